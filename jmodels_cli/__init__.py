@@ -1,0 +1,22 @@
+"""Runs GGUF language models on the CPU. The names in `__all__` are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jmodels_cli.errors import JModelsError
+
+if TYPE_CHECKING:
+    from jmodels_cli.generation import Result, Stream
+    from jmodels_cli.model import Model
+
+__version__ = "0.1.0"
+__all__ = ["JModelsError", "Model", "Result", "Stream"]
+
+# Imported on first use, so that `jmodels --help` does not wait for NumPy.
+_LAZY = {"Model": "model", "Result": "generation", "Stream": "generation"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,3 @@
+from jmodels_cli.commands import main
+
+main(prog_name="jmodels")

@@ -1,0 +1,55 @@
+"""The command line. A command imports the engine only when it runs, which keeps --help quick."""
+
+import logging
+import os
+import sys
+from typing import Any
+
+import click
+
+from jmodels_cli import __version__
+from jmodels_cli.commands import bench, convert, info, run, tokenize, verify
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.reporting import log
+
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except JModelsError as error:
+            raise click.ClickException(str(error)) from error
+        except MemoryError:
+            raise click.ClickException("out of memory") from None
+        except KeyboardInterrupt:
+            click.echo(err=True)
+            sys.exit(INTERRUPTED)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"Note: {record.getMessage()}", err=True)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run.run, bench.bench, verify.verify, tokenize.tokenize, info.info, convert.convert],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="jmodels")
+def main() -> None:
+    """Run GGUF language models on the CPU, with the same logits on every machine.
+
+    MODEL is a GGUF file, a folder with a safetensors model, or a Hugging Face name such as
+    owner/repo or owner/repo:Q8_0.
+
+    \b
+    Example:
+      jmodels run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+    """
+    # We never call BLAS, whose threads would spin on our cores as NumPy starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    log.handlers = [_Notices()]
+    log.setLevel(logging.WARNING)

@@ -1,0 +1,180 @@
+import csv
+import json
+import sys
+from collections.abc import Iterable
+from itertools import product
+from typing import Any
+
+import click
+
+from jmodels_cli.commands.options import CommaList, chosen_settings, compute_options
+from jmodels_cli.reporting import mebibytes
+
+Row = dict[str, Any]
+COUNTS = CommaList(click.IntRange(0))
+WIDTHS = {
+    "model": 6,
+    "size": 11,
+    "params": 9,
+    "isa": 11,
+    "policy": 11,
+    "threads": 7,
+    "batch": 5,
+    "test": 14,
+    "t/s": 16,
+    "GB/s": 5,
+    "of read": 7,
+    "ratio": 5,
+}
+
+
+@click.command()
+@click.argument("model")
+@click.option(
+    "-p",
+    "--n-prompt",
+    type=COUNTS,
+    metavar="N,...",
+    default="512",
+    show_default=True,
+    help="Prompt tokens; 0 skips the test.",
+)
+@click.option(
+    "-n",
+    "--n-gen",
+    type=COUNTS,
+    metavar="N,...",
+    default="128",
+    show_default=True,
+    help="Decoded tokens; 0 skips the test.",
+)
+@click.option(
+    "-d",
+    "--n-depth",
+    type=COUNTS,
+    metavar="N,...",
+    default="0",
+    show_default=True,
+    help="Tokens in the context beforehand.",
+)
+@click.option(
+    "--parallel",
+    type=CommaList(click.IntRange(1)),
+    metavar="N,...",
+    default="1",
+    show_default=True,
+    help="Sequences that decode together.",
+)
+@click.option(
+    "-r",
+    "--repetitions",
+    type=click.IntRange(1, 10000),
+    metavar="N",
+    default=5,
+    show_default=True,
+    help="Samples for each row.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["md", "json", "csv"]),
+    default="md",
+    show_default=True,
+    help="The format.",
+)
+@click.option("--profile", is_flag=True, help="Add the time of each operation.")
+@compute_options(lists=True)
+def bench(
+    model: str,
+    n_prompt: list[int],
+    n_gen: list[int],
+    n_depth: list[int],
+    parallel: list[int],
+    repetitions: int,
+    output: str,
+    profile: bool,
+    **compute: Any,
+) -> None:
+    """Measure tokens/s, with llama-bench's tests.
+
+    Decode rows also give GB/s, and its share of this machine's plain read rate. With lists for
+    --threads, --batch-size, --isa or --policy, each row has its ratio to the test's first row.
+
+    \b
+    Examples:
+      jmodels bench model.gguf -t 1,2
+      jmodels bench model.gguf --isa scalar,auto -p 64 -n 16
+    """
+    from jmodels_cli.locate import open_model
+    from jmodels_cli.measure import bench as measure
+    from jmodels_cli.measure.trial import Test
+
+    tests = []
+    for depth in n_depth:
+        tests += [Test(count, 0, depth) for count in n_prompt if count]
+        tests += [Test(0, count, depth, width) for count in n_gen if count for width in parallel]
+    if not tests:
+        raise click.UsageError("-p and -n are both 0, which leaves nothing to measure")
+    listed = "isa", "threads", "batch_size"
+    variants = [
+        chosen_settings(compute | dict(zip(listed, values, strict=True)))
+        for values in product(*(compute[name] or [None] for name in listed))
+    ]
+    policies = compute["policy"]
+    rows = measure.bench(
+        open_model(model), tests, policies, variants, repetitions, compute["ctx_size"], profile
+    )
+    if output == "json":
+        click.echo(json.dumps(list(rows), indent=2))
+    elif output == "csv":
+        _print_csv(list(rows))
+    else:
+        _print_markdown(rows, with_ratio=len(policies) * len(variants) > 1)
+
+
+def _print_csv(rows: list[Row]) -> None:
+    writer = csv.DictWriter(sys.stdout, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in row.items()}
+        )
+
+
+def _print_markdown(rows: Iterable[Row], with_ratio: bool) -> None:
+    widths = {name: width for name, width in WIDTHS.items() if with_ratio or name != "ratio"}
+
+    def line(cells: Iterable[object]) -> None:
+        click.echo(
+            "| "
+            + " | ".join(f"{c:>{w}}" for c, w in zip(cells, widths.values(), strict=False))
+            + " |"
+        )
+
+    done: list[Row] = []
+    for row in rows:
+        if not done:
+            line(widths)
+            line("-" * (width - 1) + ":" for width in widths.values())
+        line(_cells(row))
+        done.append(row)
+    for row in done:
+        if profile := row.get("profile_ms"):
+            click.echo("\n{test}, {isa}, {policy}, {n_threads} threads\n".format_map(row))
+            click.echo("| operation    | ms/token |  share |\n| ------------ | -------: | -----: |")
+            for name, milliseconds in profile.items():
+                share = milliseconds / sum(profile.values())
+                click.echo(f"| {name:12} | {milliseconds:8.3f} | {share:6.1%} |")
+
+
+def _cells(row: Row) -> list[object]:
+    return [
+        row["model_type"],
+        mebibytes(row["model_size"]),
+        f"{row['model_n_params'] / 1e6:.1f} M",
+        *(row[key] for key in ("isa", "policy", "n_threads", "n_batch", "test")),
+        f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
+        f"{row['gb_per_s']:.1f}" if row["n_gen"] else "",
+        f"{row['read_share']:.0%}" if row["n_gen"] else "",
+        f"{row['ratio']:.2f}",
+    ]

@@ -1,0 +1,35 @@
+import json
+
+import click
+
+from jmodels_cli.commands.text_input import file_option, read_text, stdin_is_piped
+
+
+@click.command()
+@click.argument("model")
+@click.argument("text", required=False)
+@file_option
+@click.option("--special", is_flag=True, help="Parse control tokens that are spelled out.")
+@click.option("--no-bos", is_flag=True, help="Add no BOS token, even if the model wants one.")
+def tokenize(model: str, text: str | None, file: str | None, special: bool, no_bos: bool) -> None:
+    """Print the token ids of a text.
+
+    The ids are one JSON array. The text is TEXT, --file or piped stdin, and a file that holds only
+    a vocabulary is enough.
+
+    \b
+    Example:
+      jmodels tokenize model.gguf "Hello, world"
+    """
+    if text is not None and file is not None:
+        raise click.UsageError("give the text once: as TEXT or with --file")
+    if text is None:
+        if file is None and not stdin_is_piped():
+            raise click.UsageError("there is no text; give TEXT, --file or piped text")
+        text = read_text(file or "-")
+
+    from jmodels_cli.locate import open_model
+    from jmodels_cli.text.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(open_model(model).metadata)
+    click.echo(json.dumps(tokenizer.encode(text, special, bos=not no_bos)))

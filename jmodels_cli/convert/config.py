@@ -1,0 +1,123 @@
+"""From transformers' config.json to GGUF's keys."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGUFWriter, RopeScalingType
+from numpy.typing import NDArray
+
+from jmodels_cli.architectures.gemma3 import LAYERS_OF_27B
+from jmodels_cli.architectures.rope import frequencies
+from jmodels_cli.errors import JModelsError, check_integer
+from jmodels_cli.files.metadata import MAX_SIZE
+from jmodels_cli.files.safetensors import read_json
+
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "gemma3": "gemma3", "gemma3_text": "gemma3"}
+ACTIVATIONS = {"llama": "silu", "gemma3": "gelu_pytorch_tanh"}
+
+# transformers leaves out what equals its own defaults.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
+    "gemma3": {
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "query_pre_attn_scalar": 256,
+        "rms_norm_eps": 1e-6,
+        "rope_local_base_freq": 1e4,
+        "rope_theta": 1e6,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+    },
+}
+
+
+class Config:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / "config.json").exists():
+            raise JModelsError(f"{folder} has no config.json; name a GGUF file or a model's folder")
+        whole = read_json(folder / "config.json")
+        kind = whole.get("model_type")
+        if kind not in ARCHITECTURES:
+            raise JModelsError(
+                f"unknown architecture {kind!r}; jmodels converts {', '.join(ARCHITECTURES)}"
+            )
+        if "quantization_config" in whole:
+            raise JModelsError(f"the model in {folder} is already quantized; convert the original")
+        self.architecture = ARCHITECTURES[kind]
+        given = {**whole, **whole.get("text_config", {})}
+        self.values = DEFAULTS[self.architecture] | {
+            k: v for k, v in given.items() if v is not None
+        }
+
+        self.layers = self._size("num_hidden_layers")
+        self.width = self._size("hidden_size")
+        self.heads = self._size("num_attention_heads")
+        self.kv_heads = self._size("num_key_value_heads", self.heads)
+        self.head_size = self._size("head_dim", self.width // self.heads)
+        # Version 5 of transformers gathers RoPE's settings, by kind of layer where they differ.
+        rope = self.values.get("rope_parameters") or self.values.get("rope_scaling", {})
+        self._rope = {"rope_theta": self.values["rope_theta"], **rope.get("full_attention", rope)}
+        self._sliding_rope = rope.get("sliding_attention", {})
+        self._rope_type = self._rope.get("rope_type", self._rope.get("type", "default"))
+
+    def add_keys(self, writer: GGUFWriter) -> None:
+        expected = ACTIVATIONS[self.architecture]
+        activation = self.values.get("hidden_activation", self.values.get("hidden_act", expected))
+        if activation != expected:
+            raise JModelsError(f"GGUF's {self.architecture} has no {activation!r} activation")
+        writer.add_block_count(self.layers)
+        writer.add_context_length(self._size("max_position_embeddings"))
+        writer.add_embedding_length(self.width)
+        writer.add_feed_forward_length(self._size("intermediate_size"))
+        writer.add_head_count(self.heads)
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+        writer.add_layer_norm_rms_eps(float(self.values["rms_norm_eps"]))
+        writer.add_rope_dimension_count(self.head_size)
+        writer.add_rope_freq_base(float(self._rope["rope_theta"]))
+        if self._rope_type == "linear":
+            writer.add_rope_scaling_type(RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(float(self._rope["factor"]))
+        elif self._rope_type not in ("default", "llama3"):
+            raise JModelsError(
+                f"the model scales RoPE by {self._rope_type!r}, which jmodels cannot do"
+            )
+        if self.architecture == "gemma3":
+            self._add_gemma_keys(writer)
+
+    def rope_divisors(self) -> NDArray[np.float32] | None:
+        """Llama 3.1 slows its long waves by a factor, keeps its short ones, and blends between."""
+        if self._rope_type != "llama3":
+            return None
+        rope = self._rope
+        turns = np.array(frequencies(rope["rope_theta"], [1] * (self.head_size // 2)), np.float64)
+        turns_in_context = turns * (rope["original_max_position_embeddings"] / (1 << 64))
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = np.clip((turns_in_context - low) / (high - low), 0, 1)
+        return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
+
+    def _add_gemma_keys(self, writer: GGUFWriter) -> None:
+        values = self.values
+        # GGUF has no key for the attention's scale, so it must be the one that readers assume.
+        implied = self.width / self.heads if self.layers == LAYERS_OF_27B else self.head_size
+        if values["query_pre_attn_scalar"] != implied or "attn_logit_softcapping" in values:
+            raise JModelsError("GGUF's gemma3 cannot express this model's attention scale or cap")
+        period = values["sliding_window_pattern"]
+        slides = [kind == "sliding_attention" for kind in values.get("layer_types", ())]
+        if False in slides:
+            period = slides.index(False) + 1
+        # Older llama.cpp reads a period, but ignores an array.
+        regular = slides == [(index + 1) % period > 0 for index in range(len(slides))]
+        writer.add_sliding_window_pattern(period if regular else slides)
+        writer.add_sliding_window(self._size("sliding_window"))
+        base = self._sliding_rope.get("rope_theta", values["rope_local_base_freq"])
+        writer.add_rope_freq_base_swa(float(base))
+        if "final_logit_softcapping" in values:
+            writer.add_final_logit_softcapping(float(values["final_logit_softcapping"]))
+
+    def _size(self, key: str, default: int | None = None) -> int:
+        return check_integer(f"{key} in config.json", self.values.get(key, default), 1, MAX_SIZE)

@@ -1,0 +1,1 @@
+"""Packs weights and runs forward passes. The only part that touches the native library."""

@@ -1,0 +1,125 @@
+"""Keys and values, in pages that are allocated as a sequence grows and freed behind its windows."""
+
+from dataclasses import asdict, dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jmodels_cli.engine.native import PAGE, address, allocate, lib, padded
+from jmodels_cli.errors import JModelsError
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of a layer's attention."""
+
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    window: int = 0  # positions that a query sees, its own included; 0 for all
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads or self.heads > self.kv_heads * lib.JM_MAX_GROUP:
+            raise JModelsError(
+                f"{self.heads} heads cannot share {self.kv_heads} KV heads: each must serve "
+                f"the same number, and at most {lib.JM_MAX_GROUP}"
+            )
+        if (size := max(self.key_size, self.value_size)) > lib.JM_MAX_HEAD:
+            raise JModelsError(f"a head has {size} dimensions, and the limit is {lib.JM_MAX_HEAD}")
+
+    @property
+    def page_bytes(self) -> int:
+        return self.kv_heads * PAGE * (self.key_size + padded(self.value_size)) * 2
+
+    @property
+    def partial_floats(self) -> int:
+        """Of one row's attention over one page."""
+        return int(self.heads * (lib.JM_PARTIAL_HEAD + padded(self.value_size)))
+
+
+@dataclass(frozen=True)
+class LayerCache(Heads):
+    """As jm_cache."""
+
+    table: int = 0
+    offset: int = 0
+
+
+class CacheLayout:
+    """Layers with the same window share pages, and so a page table."""
+
+    def __init__(self) -> None:
+        self.page_bytes: dict[int, int] = {}  # by window, in the order of the tables
+        self.partial_floats = 0
+
+    def add(self, heads: Heads) -> LayerCache:
+        offset = self.page_bytes.get(heads.window, 0)
+        self.page_bytes[heads.window] = offset + heads.page_bytes
+        self.partial_floats = max(self.partial_floats, heads.partial_floats)
+        table = list(self.page_bytes).index(heads.window)
+        return LayerCache(**asdict(heads), table=table, offset=offset)
+
+    def size(self, length: int) -> int:
+        """Of a sequence that holds `length` tokens, in bytes."""
+        return sum(
+            size * (_pages(length) - _first_page(window, length))
+            for window, size in self.page_bytes.items()
+        )
+
+    def bytes_seen(self, position: int) -> int:
+        """Of the keys and values that a token attends to."""
+        return sum(
+            size // PAGE * min(position + 1, window or position + 1)
+            for window, size in self.page_bytes.items()
+        )
+
+
+class Sequence:
+    """The state of one text: what its tokens so far have left in the cache."""
+
+    def __init__(self, layout: CacheLayout) -> None:
+        self.layout = layout
+        self.length = 0
+        self.addresses = np.zeros((0, len(layout.page_bytes)), np.uint64)  # [page][table]
+        self.pages: dict[tuple[int, int], NDArray[np.uint8]] = {}
+
+    def reserve(self, count: int) -> None:
+        """Makes room for `count` more tokens."""
+        for page in range(len(self.addresses), _pages(self.length + count)):
+            fresh = [allocate(size) for size in self.layout.page_bytes.values()]
+            self.pages.update({(page, table): memory for table, memory in enumerate(fresh)})
+            self.addresses = np.vstack(
+                [self.addresses, np.array([*map(address, fresh)], np.uint64)]
+            )
+
+    def commit(self, count: int) -> None:
+        """Keeps the tokens of a finished forward pass. Until then, the next one overwrites them."""
+        for table, window in enumerate(self.layout.page_bytes):
+            for page in range(
+                _first_page(window, self.length), _first_page(window, self.length + count)
+            ):
+                self.addresses[page, table] = 0
+                del self.pages[page, table]
+        self.length += count
+
+    def fork(self) -> "Sequence":
+        """A snapshot that goes on independently. Full pages never change, so they are shared."""
+        twin = Sequence(self.layout)
+        twin.length = self.length
+        full = self.length // PAGE
+        twin.addresses = self.addresses[:full].copy()
+        twin.pages = {key: memory for key, memory in self.pages.items() if key[0] < full}
+        twin.reserve(0)
+        for key, memory in twin.pages.items():
+            if key[0] == full:
+                memory[:] = self.pages[key]
+        return twin
+
+
+def _pages(length: int) -> int:
+    return -(-length // PAGE)
+
+
+def _first_page(window: int, position: int) -> int:
+    return max(0, position - window + 1) // PAGE if window else 0

@@ -1,0 +1,93 @@
+"""Lowers a graph to C structs, with buffers for batches of up to a given size."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jmodels_cli.engine.graph import Graph, Op, Value
+from jmodels_cli.engine.kv_cache import LayerCache
+from jmodels_cli.engine.native import CHUNK, allocate, ffi, lib, padded, pointer, round_up
+from jmodels_cli.engine.weights import Matrix
+
+Buffers = dict[tuple[Value, str], NDArray[np.uint8]]
+
+_STRUCT_NAMES = {"merge": "attend"}
+_ELEMENT_TYPES = {"float32": "float", "uint64": "uint64_t"}
+
+
+class Program:
+    def __init__(self, graph: Graph, rows: int) -> None:
+        self.graph = graph  # owns what the structs point to
+        self.buffers = _share_buffers(graph, rows)
+        self.ops = lower(graph.ops, self.buffers)
+
+    def floats(self, value: Value) -> NDArray[np.float32]:
+        return self.buffers[value, "floats"].view(np.float32).reshape(-1, padded(value.width))
+
+    def direct_logits_to(self, logits: NDArray[np.float32]) -> None:
+        assert logits.shape[1] == padded(self.graph.logits.width)
+        self.ops[len(self.ops) - 1].matmul.parts[0].out.floats = pointer(logits, "float")
+
+
+def buffer_sizes(value: Value, rows: int) -> dict[str, int]:
+    """In bytes, for each form that the value needs."""
+    sizes = {}
+    if value.floats:
+        sizes["floats"] = rows * padded(value.width) * 4
+    if value.blocks:
+        chunks = round_up(value.width, CHUNK) // CHUNK
+        blocks = (chunks * rows + lib.JM_TILE_SLACK) * (CHUNK // lib.JM_BLOCK)
+        sizes["blocks"] = blocks * ffi.sizeof("jm_block")
+    return sizes
+
+
+def lower(ops: list[Op], buffers: Buffers) -> Any:
+    """A jm_op array."""
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: convert(value) for key, value in item.items() if value is not None}
+        if isinstance(item, list):
+            return [convert(value) for value in item]
+        if isinstance(item, Value):
+            floats = pointer(buffers.get((item, "floats")), "float")
+            blocks = pointer(buffers.get((item, "blocks")), "jm_block")
+            return floats, blocks, item.width, padded(item.width)
+        if isinstance(item, Matrix):
+            assert item.panels is not None
+            return pointer(item.panels, "uint8_t"), item.format.index, item.rows, item.columns
+        if isinstance(item, np.ndarray):
+            return pointer(item, _ELEMENT_TYPES[item.dtype.name])
+        return vars(item) if isinstance(item, LayerCache) else item
+
+    structs = [
+        {
+            "kind": getattr(lib, f"JM_{op.kind.upper()}"),
+            _STRUCT_NAMES.get(op.kind, op.kind): convert(op.fields),
+        }
+        for op in ops
+    ]
+    return ffi.new("jm_op[]", structs)
+
+
+def _share_buffers(graph: Graph, rows: int) -> Buffers:
+    """A buffer is free again after its value's last use, so all layers work in the same few."""
+    steps = [[lookup.out for lookup in graph.inputs], *(list(op.values()) for op in graph.ops)]
+    last_use = {value: index for index, step in enumerate(steps) for value in step}
+    buffers: Buffers = {}
+    free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+    for index, step in enumerate(steps):
+        forms = {
+            (value, form): size
+            for value in step
+            for form, size in buffer_sizes(value, rows).items()
+        }
+        for key, size in forms.items():
+            if key not in buffers:
+                buffers[key] = free[size].pop() if free[size] else allocate(size)
+        for key, size in forms.items():
+            if last_use[key[0]] == index:
+                free[size].append(buffers[key])
+    return buffers

@@ -1,0 +1,123 @@
+"""Runs a graph on one instruction set, with its own threads and buffers."""
+
+import os
+import threading
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jmodels_cli.engine.call import Span, Workspace
+from jmodels_cli.engine.graph import Floats, Graph
+from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.native import KERNELS, ffi, lib, padded, pointer
+from jmodels_cli.engine.program import Program
+from jmodels_cli.engine.settings import Settings
+from jmodels_cli.errors import JModelsError
+
+# Batches of up to this many rows are bound by memory, and count as decode.
+DECODE_ROWS = 8
+
+
+class Runner:
+    """Threads may share one. They take turns, a batch at a time."""
+
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self.graph, self.settings = graph, settings
+        self.kernels = KERNELS[settings.isa]
+        self.profile: NDArray[np.int64] | None = None  # set it to collect each op's nanoseconds
+        threads = max(settings.threads, settings.decode_threads)
+        self._program = Program(graph, settings.batch_size)
+        self._workspace = Workspace(graph.cache, settings.batch_size, threads)
+        self._pool = _start_pool(threads)
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._pool is not None:
+                ffi.release(self._pool)
+                self._pool = None
+
+    def new_sequence(self) -> Sequence:
+        return Sequence(self.graph.cache)
+
+    def feed(self, sequence: Sequence, tokens: list[int], wanted: list[int]) -> Iterator[Floats]:
+        """Runs any number of tokens, and yields each batch's share of the wanted logits."""
+        size = self.settings.batch_size
+        for start in range(0, len(tokens), size):
+            share = wanted[bisect_left(wanted, start) : bisect_left(wanted, start + size)]
+            span = Span(sequence, tokens[start : start + size], [at - start for at in share])
+            yield self.forward([span])
+
+    def last_logits(self, sequence: Sequence, tokens: list[int]) -> Floats:
+        *_, last = self.feed(sequence, tokens, [len(tokens) - 1])
+        row: Floats = last[0]
+        return row
+
+    def forward(self, spans: list[Span]) -> Floats:
+        """One batch in one native call. If it fails or is interrupted, no sequence advances."""
+        tokens = [token for span in spans for token in span.tokens]
+        assert min(tokens) >= 0 and max(tokens) < self.graph.token_limit
+        decoding = len(tokens) <= DECODE_ROWS
+        with self._lock:
+            if self._pool is None:
+                raise JModelsError("the model is closed")
+            threads = self.settings.decode_threads if decoding else self.settings.threads
+            call = self._workspace.call(spans, threads)
+            call.nanoseconds = pointer(self.profile, "int64_t")
+            width = self.graph.logits.width
+            logits = np.empty((call.wanted_count, padded(width)), np.float32)
+            self._program.direct_logits_to(logits)
+            self._look_up(tokens)
+            if decoding:
+                self._run(call)
+            else:
+                self._run_interruptibly(call)
+            if not np.isfinite(logits).all():
+                raise JModelsError("the model's logits are not finite; its file may be damaged")
+            for span in spans:
+                span.sequence.commit(len(span.tokens))
+        return logits[:, :width]
+
+    def _look_up(self, tokens: list[int]) -> None:
+        for lookup in self.graph.inputs:
+            rows = self._program.floats(lookup.out)[: len(tokens)]
+            rows[:, lookup.out.width :] = 0
+            rows[:, : lookup.out.width] = lookup.table.dequantize(np.array(tokens, np.int32))
+            rows *= np.float32(lookup.scale)
+
+    def _run(self, call: Any) -> bool:
+        """False if it was cancelled."""
+        ops = self._program.ops
+        return bool(lib.jm_forward(self._pool, self.kernels, ops, len(ops), call))
+
+    def _run_interruptibly(self, call: Any) -> None:
+        """Python handles Ctrl-C only between native calls, so another thread makes a long one."""
+        running = threading.RLock()
+
+        def run() -> None:
+            with running:
+                if not call.cancel:
+                    self._run(call)
+
+        helper = threading.Thread(target=run)
+        try:
+            helper.start()
+            helper.join()
+        finally:
+            call.cancel = 1
+            # C must be done with our buffers before we leave, however often Ctrl-C comes.
+            while True:
+                with suppress(KeyboardInterrupt), running:
+                    break
+
+
+def _start_pool(threads: int) -> Any:
+    pool, owner = lib.jm_pool_create(threads), os.getpid()
+    if not pool:
+        raise JModelsError(f"the system refused to start {threads} threads; ask for fewer")
+    # A forked child has no workers to wait for.
+    return ffi.gc(pool, lambda pool: os.getpid() == owner and lib.jm_pool_destroy(pool))

@@ -1,0 +1,43 @@
+"""How a model runs. None of it changes a logit."""
+
+from dataclasses import dataclass
+
+from jmodels_cli.choices import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, MAX_THREADS
+from jmodels_cli.engine.cpu import default_threads
+from jmodels_cli.errors import check_integer
+
+# Decode is bound by memory, which half of a large machine's cores are enough to saturate.
+ALL_CORES_DECODE_UP_TO = 16
+
+
+@dataclass(frozen=True)
+class Settings:
+    isa: str
+    threads: int
+    decode_threads: int
+    batch_size: int
+
+    @staticmethod
+    def choose(
+        isa: str,
+        threads: int | None = None,
+        decode_threads: int | None = None,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+    ) -> "Settings":
+        """Checks what is given, and takes the rest from the machine."""
+        if threads is None:
+            threads = default_threads()
+            fitting = min(threads, max(ALL_CORES_DECODE_UP_TO, threads // 2))
+        else:
+            fitting = threads
+        return Settings(
+            isa,
+            check_integer("threads", threads, 1, MAX_THREADS),
+            check_integer(
+                "decode_threads",
+                fitting if decode_threads is None else decode_threads,
+                1,
+                MAX_THREADS,
+            ),
+            check_integer("batch_size", batch_size, 1, MAX_BATCH_SIZE),
+        )

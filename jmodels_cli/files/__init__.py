@@ -1,0 +1,1 @@
+"""Finds, downloads, reads and checks model files."""

@@ -1,0 +1,127 @@
+"""A GGUF model on disk: its metadata, and its tensors mapped from one file or several shards."""
+
+import mmap
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType
+from gguf.quants import dequantize
+from numpy.typing import NDArray
+
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.metadata import Metadata
+from jmodels_cli.files.reader import BulkReader, CutOffError
+
+SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+_OLD_GGML = "is in the old GGML format; download a GGUF version of the model"
+_FOREIGN_STARTS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the model; run `git lfs pull`",
+    b"<": "is a web page, not a model; download the file itself, from its /resolve/ link",
+    b"lmgg": _OLD_GGML,
+    b"fmgg": _OLD_GGML,
+    b"tjgg": _OLD_GGML,
+    b"pk\x03\x04": "is a zip archive or a PyTorch checkpoint; jmodels reads GGUF and safetensors",
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]  # outermost first, so a matrix is (rows, columns)
+    rows: NDArray[np.uint8]  # the stored bytes of each row
+    mapping: mmap.mmap
+    offset: int
+
+    def dequantize(self, rows: slice | NDArray[np.int32] = slice(None)) -> NDArray[np.float32]:
+        try:
+            # A damaged scale gives NaN, which is reported when it reaches the logits.
+            with np.errstate(all="ignore"):
+                return dequantize(self.rows[rows], self.type)
+        except NotImplementedError:
+            raise JModelsError(
+                f"tensor {self.name!r} has type {self.type.name}, which jmodels cannot run; "
+                "use another quantization of this model"
+            ) from None
+
+    def release(self, first: int, end: int) -> None:
+        """Drops rows from this process's memory. Reading them again still works."""
+        start = self.offset + first * self.rows.shape[1]
+        aligned = start - start % mmap.PAGESIZE
+        self.mapping.madvise(
+            mmap.MADV_DONTNEED, aligned, start - aligned + self.rows[first:end].nbytes
+        )
+
+
+class GGUFFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        readers = [_read(path)]
+        shard_count = Metadata(readers[0].values()).integer("split.count", 1, least=0)
+        if shard_count > 1:
+            readers = [_read(shard) for shard in _find_shards(path)]
+        self.metadata = Metadata(readers[0].values())
+        self.size = sum(len(reader.data) for reader in readers)
+        self.tensors = {tensor.name: tensor for reader in readers for tensor in _tensors(reader)}
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all shards of the set that `name` belongs to; just `name` for a whole file."""
+    if not (match := SHARD_NAME.fullmatch(name)):
+        return [name]
+    return [f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf" for n in range(max(1, int(match[2])))]
+
+
+def _find_shards(path: Path) -> list[Path]:
+    shards = [path.with_name(name) for name in shard_names(path.name)]
+    if len(shards) < 2:
+        raise JModelsError(f"{path} is one shard of several; keep their -00001-of-0000N.gguf names")
+    for shard in shards:
+        if not shard.exists():
+            raise JModelsError(f"the shard {shard} is missing; download it beside the others")
+    return shards
+
+
+def _read(path: Path) -> BulkReader:
+    try:
+        with path.open("rb") as file:
+            _check_start(path, file.read(64))
+        return BulkReader(path)
+    except OSError as error:
+        raise JModelsError(f"cannot read {path}: {error.strerror}") from None
+    except CutOffError:
+        raise JModelsError(
+            f"{path} is cut off: it ends after {path.stat().st_size} bytes; download it again"
+        ) from None
+    except (ValueError, KeyError) as error:
+        raise JModelsError(f"{path} is not a GGUF file that jmodels can read: {error}") from None
+
+
+def _check_start(path: Path, start: bytes) -> None:
+    if start.startswith(b"GGUF"):
+        return
+    if not start:
+        raise JModelsError(f"{path} is empty; download it again")
+    if start[8:10] == b'{"':
+        raise JModelsError(f"{path} is a safetensors file; name the folder that holds it")
+    for prefix, reason in _FOREIGN_STARTS.items():
+        if start.lstrip().lower().startswith(prefix):
+            raise JModelsError(f"{path} {reason}")
+    raise JModelsError(f"{path} is not a GGUF file")
+
+
+def _tensors(reader: BulkReader) -> list[Tensor]:
+    mapping: Any = reader.data.base
+    tensors = []
+    for stored in reader.tensors:
+        shape = tuple(reversed(stored.shape.tolist()))
+        rows = stored.data.view(np.uint8).reshape(stored.n_elements // shape[-1], -1)
+        tensors.append(
+            Tensor(stored.name, stored.tensor_type, shape, rows, mapping, stored.data_offset)
+        )
+    mapping.madvise(mmap.MADV_DONTNEED)  # the header has been copied out
+    return tensors

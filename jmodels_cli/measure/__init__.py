@@ -1,0 +1,1 @@
+"""What `bench`, `verify` and `info` find out about a model."""

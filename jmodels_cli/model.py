@@ -1,0 +1,147 @@
+"""The public face of a loaded model."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jmodels_cli.architectures import build_network
+from jmodels_cli.choices import DEFAULT_BATCH_SIZE
+from jmodels_cli.engine.isa import choose_isa
+from jmodels_cli.engine.runner import Runner
+from jmodels_cli.engine.settings import Settings
+from jmodels_cli.errors import JModelsError, check_integer
+from jmodels_cli.generation import Options, Request, Stream
+from jmodels_cli.locate import ModelName, open_model
+from jmodels_cli.text.chat import ChatFormat, Message
+from jmodels_cli.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class _Parts:
+    runner: Runner
+    tokenizer: Tokenizer
+    chat_format: ChatFormat
+    ctx_size: int
+    load_s: float
+
+
+class Model:
+    """A model in memory, from `Model.load`. Threads may share one."""
+
+    def __init__(self, parts: _Parts) -> None:
+        self._open_parts: _Parts | None = parts
+
+    @classmethod
+    def load(
+        cls,
+        model: ModelName,
+        *,
+        threads: int | None = None,
+        decode_threads: int | None = None,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        ctx_size: int | None = None,
+        policy: str = "packed",
+        isa: str | None = None,
+        disable_neon: bool = False,
+        disable_avx2: bool = False,
+    ) -> "Model":
+        """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face."""
+        start = time.perf_counter()
+        isa = choose_isa(isa, disable_neon, disable_avx2)
+        settings = Settings.choose(isa, threads, decode_threads, batch_size)
+        file = open_model(model)
+        network = build_network(file, policy)
+        context = network.context_size(ctx_size)
+        with network.weights.packing(settings.threads):
+            tokenizer = Tokenizer(file.metadata)
+            if len(tokenizer.vocabulary) > network.vocabulary_size:
+                raise JModelsError(
+                    f"the model file has {len(tokenizer.vocabulary)} tokens, "
+                    f"but embeddings for only {network.vocabulary_size}"
+                )
+            chat_format = ChatFormat(file.metadata, tokenizer)
+            runner = Runner(network.graph, settings)
+        return cls(_Parts(runner, tokenizer, chat_format, context, time.perf_counter() - start))
+
+    def close(self) -> None:
+        """Stops the threads and frees the weights."""
+        parts, self._open_parts = self._open_parts, None
+        if parts:
+            parts.runner.close()
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._parts.chat_format.available
+
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        """With BOS if the model wants it. `special` parses control tokens that are spelled out."""
+        return self._parts.tokenizer.encode(text, special)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """Control tokens print nothing."""
+        return self._parts.tokenizer.decode(ids)
+
+    def logits(
+        self, ids: Iterable[int], *, rows: Iterable[int] | None = None
+    ) -> NDArray[np.float32]:
+        """For each token, the scores of the next. `rows` picks some, indexed as in a list."""
+        runner = self._parts.runner
+        tokens = self._fitting(self._parts.tokenizer.checked(ids), spare=0)
+        count = len(tokens)
+        if rows is not None and not isinstance(rows, Iterable):
+            raise JModelsError(f"rows must be a list of integers, not {rows!r}")
+        picked = [
+            check_integer("a row", row, -count, count - 1) % count
+            for row in (range(count) if rows is None else rows)
+        ]
+        wanted = sorted(set(picked))
+        result, done = np.empty((len(wanted), runner.graph.logits.width), np.float32), 0
+        for logits in runner.feed(runner.new_sequence(), tokens, wanted):
+            result[done : done + len(logits)] = logits
+            done += len(logits)
+        return result if picked == wanted else result[np.searchsorted(wanted, picked)]
+
+    def generate(self, prompt: str | Iterable[int], **options: "Unpack[Options]") -> Stream:
+        """Continues a text, or token ids, with no chat template."""
+        tokenizer = self._parts.tokenizer
+        tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.checked(prompt)
+        return self._stream(tokens, False, options)
+
+    def chat(self, messages: Sequence[Message], **options: "Unpack[Options]") -> Stream:
+        """The assistant's reply to messages that each have a `role` and a `content`."""
+        return self._stream(self._parts.chat_format.encode(messages), True, options)
+
+    @property
+    def _parts(self) -> _Parts:
+        if self._open_parts is None:
+            raise JModelsError("the model is closed")
+        return self._open_parts
+
+    def _stream(self, prompt: list[int], starts_text: bool, options: Options) -> Stream:
+        parts = self._parts
+        room = parts.ctx_size - len(self._fitting(prompt, spare=1))
+        request = Request.checked(prompt, room, starts_text, options)
+        return Stream(parts.runner, parts.tokenizer, request, parts.load_s)
+
+    def _fitting(self, tokens: list[int], spare: int) -> list[int]:
+        if not tokens:
+            raise JModelsError("the prompt is empty")
+        if len(tokens) + spare > self._parts.ctx_size:
+            raise JModelsError(
+                f"the prompt has {len(tokens)} tokens, which does not fit a context of "
+                f"{self._parts.ctx_size}{' with room for a reply' * spare}"
+            )
+        return tokens

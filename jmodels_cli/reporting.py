@@ -1,0 +1,28 @@
+"""Notices and progress bars. Both go to stderr, and the logger's level silences both."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("jmodels")
+
+
+def shows_progress() -> bool:
+    return sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)
+
+
+@contextmanager
+def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """Yields a function that advances a bar, which appears only if the work takes a while."""
+    if not shows_progress():
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=total, unit=unit, unit_scale=True, delay=0.7, leave=False) as bar:
+        yield bar.update
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / (1 << 20):,.1f} MiB"

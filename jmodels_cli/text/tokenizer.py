@@ -1,0 +1,89 @@
+"""Text to tokens and back, from a GGUF file's metadata."""
+
+from collections.abc import Iterable
+from numbers import Integral
+
+from gguf import TokenType
+
+from jmodels_cli.errors import JModelsError, check_text
+from jmodels_cli.files.metadata import Metadata
+from jmodels_cli.text.byte_level import ByteLevel
+from jmodels_cli.text.sentencepiece import SentencePiece
+from jmodels_cli.text.specials import SpecialTokens, unescape
+from jmodels_cli.text.vocabulary import Vocabulary
+
+SCHEMES: dict[str, type[SentencePiece | ByteLevel]] = {"llama": SentencePiece, "gpt2": ByteLevel}
+
+
+class Tokenizer:
+    def __init__(self, metadata: Metadata) -> None:
+        keys = metadata.section("tokenizer.ggml")
+        name = keys.text("model")
+        if name not in SCHEMES:
+            raise JModelsError(
+                f"unknown tokenizer {name!r}; jmodels has SentencePiece ('llama') and BPE ('gpt2')"
+            )
+        self.vocabulary = Vocabulary(keys)
+        self._scheme = SCHEMES[name](keys, self.vocabulary)
+        self.bos = self.vocabulary.declared("bos", self._scheme.default_bos)
+        self.eos = self.vocabulary.declared("eos", self._scheme.default_eos)
+        self.adds_space = self._scheme.adds_space
+        self._adds_bos = keys.flag("add_bos_token", self._scheme.adds_bos)
+        self._user_defined = self._specials(self.vocabulary.user_defined)
+        self._control = self._specials(self.vocabulary.control)
+
+    def encode(self, text: str, special: bool = False, bos: bool = True) -> list[int]:
+        """With `special`, control tokens that are spelled out in the text become themselves."""
+        check_text("the text", text)
+        tokens = self._encode_marked(text) if special else self._encode_plain(text)
+        return self._with_bos(tokens) if bos else tokens
+
+    def protect(self, text: str) -> str:
+        """Marks a user's text so that it stays text in `encode_rendered`."""
+        return self._control.escape(text)
+
+    def encode_rendered(self, prompt: str) -> list[int]:
+        """A chat template's output, in which only the template's own control tokens count."""
+        return self._with_bos(self._encode_marked(prompt))
+
+    def piece(self, token: int) -> bytes:
+        """What a token prints, which may be part of a character. Control tokens print nothing."""
+        if token in self.vocabulary.user_defined:
+            return self.vocabulary.pieces[token]
+        if token in self.vocabulary.control or self.vocabulary.types[token] == TokenType.UNUSED:
+            return b""
+        return self._scheme.decode(token)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        text = b"".join(map(self.piece, self.checked(tokens))).decode(errors="replace")
+        return text.removeprefix(" " * self.adds_space)
+
+    def checked(self, tokens: object) -> list[int]:
+        if not isinstance(tokens, Iterable) or isinstance(tokens, str | bytes):
+            raise JModelsError(f"token ids must be a list of integers, not {type(tokens).__name__}")
+        ids, size = list(tokens), len(self.vocabulary)
+        for token in ids:
+            if not isinstance(token, Integral) or not 0 <= int(token) < size:
+                raise JModelsError(f"{token!r} is not a token id; they run from 0 to {size - 1}")
+        return list(map(int, ids))
+
+    def _encode_marked(self, text: str) -> list[int]:
+        tokens = []
+        for part in self._control.split(text):
+            tokens += [part] if isinstance(part, int) else self._encode_plain(unescape(part))
+        return tokens
+
+    def _encode_plain(self, text: str) -> list[int]:
+        tokens = []
+        for part in self._user_defined.split(text):
+            tokens += [part] if isinstance(part, int) else self._scheme.encode(part)
+        return tokens
+
+    def _with_bos(self, tokens: list[int]) -> list[int]:
+        """Templates and raw prompts often bring their own."""
+        if not self._adds_bos or self.bos is None or tokens[:1] == [self.bos]:
+            return tokens
+        return [self.bos, *tokens]
+
+    def _specials(self, tokens: set[int]) -> SpecialTokens:
+        return SpecialTokens({self.vocabulary.spelling(token): token for token in sorted(tokens)})

@@ -1,0 +1,69 @@
+"""A model's pieces, and which of them are special."""
+
+import numpy as np
+from gguf import TokenType
+
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.metadata import Metadata
+
+# Files often declare only one of the tokens that end a turn, so these count by their spelling.
+END_SPELLINGS = (
+    b"</s>",
+    b"<EOT>",
+    b"<end_of_turn>",
+    b"<end_of_utterance>",
+    b"<eos>",
+    b"<|end_of_text|>",
+    b"<|endoftext|>",
+    b"<|end|>",
+    b"<|eom_id|>",
+    b"<|eot_id|>",
+    b"<|im_end|>",
+)
+FILL_IN_SPELLINGS = (
+    b"<file_sep>",
+    b"<fim_pad>",
+    b"<reponame>",
+    b"<|file_sep|>",
+    b"<|fim_pad|>",
+    b"<|repo_name|>",
+)
+
+
+class Vocabulary:
+    def __init__(self, keys: Metadata) -> None:
+        self._keys = keys
+        self.pieces = keys.strings("tokens")
+        self.ids = dict(zip(self.pieces, range(len(self.pieces)), strict=True))
+        self.types = keys.numbers("token_type", len(self), TokenType.NORMAL)
+
+        spelled = {self.ids[p] for p in END_SPELLINGS + FILL_IN_SPELLINGS if p in self.ids}
+        declared = {
+            self.declared(role) for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+        }
+        self.ends = spelled | {token for token in declared if token is not None}
+        self.control = spelled | self._of_type(TokenType.CONTROL) | self._of_type(TokenType.UNKNOWN)
+        self.user_defined = self._of_type(TokenType.USER_DEFINED) - self.control
+        self._unknown = self.declared("unknown")
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def declared(self, role: str, default: int | None = None) -> int | None:
+        """The token that the file gives a role such as `bos`. Some write -1 for none."""
+        key = f"{role}_token_id"
+        token = self._keys.integer(key, least=-1, most=1 << 32) if key in self._keys else default
+        return token if token is not None and 0 <= token < len(self) else None
+
+    def spelling(self, token: int | None) -> str:
+        return "" if token is None else self.pieces[token].decode(errors="replace")
+
+    def fallback(self, piece: bytes, text: str) -> int:
+        """The token for a piece of `text` that cannot be cut any smaller."""
+        token = self.ids.get(piece, self._unknown)
+        if token is None:
+            raise JModelsError(f"the model's vocabulary has no token for part of {text[:40]!r}")
+        return token
+
+    def _of_type(self, kind: TokenType) -> set[int]:
+        return set(np.flatnonzero(self.types == kind).tolist())

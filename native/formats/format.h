@@ -1,0 +1,111 @@
+/* What a quantized format tells the shared kernels.
+ *
+ * A panel is a run of packed superblocks, each holding the same columns of 16 rows:
+ *
+ *     header | block 0: header, planes | block 1: header, planes | ...
+ *
+ * Most formats have one block to a superblock; K-quants have eight. Headers hold one field after
+ * another, each for all 16 rows. planes.h describes the codes. */
+#pragma once
+
+#include "planes.h"
+
+enum { HALF_FIELD = 2 * JM_PANEL, BYTE_FIELD = JM_PANEL };
+
+/* weight = scale * half_scale * (code - zero_point) + minimum, for LANES rows of a block. */
+typedef struct {
+    vfloat scale;
+    vfloat minimum;      /* if has_minimum */
+    vint half_scales[2]; /* if has_half_scales: for the block's first and last 16 columns */
+} block_scales;
+
+typedef struct {
+    const char *name;
+    int stored_bytes; /* of one row's superblock in the file */
+    int blocks;
+    int header_bytes, block_header_bytes;
+    int bits;       /* codes of 8 bits are signed, and all others unsigned */
+    int zero_point; /* 0, or 2^(bits - 1) */
+    bool has_minimum, has_half_scales;
+
+    /* Copies a stored block's scales to `row` of the packed headers, and gives its codes. */
+    void (*repack)(const uint8_t *stored, int block, int row, uint8_t *header,
+                   uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]);
+    block_scales (*scales)(const uint8_t *header, const uint8_t *block_header, int row);
+} quant_format;
+
+INLINE int packed_block_bytes(const quant_format *format) {
+    return format->block_header_bytes + format->bits * PLANE_BYTES;
+}
+
+INLINE int superblock_bytes(const quant_format *format) {
+    return format->header_bytes + format->blocks * packed_block_bytes(format);
+}
+
+/* Where a block's three parts begin, in bytes from the start of its panel or chunk. */
+typedef struct {
+    size_t header, block_header, planes;
+} block_place;
+
+INLINE block_place place_block(const quant_format *format, unsigned block) {
+    size_t header = (size_t)(block / format->blocks) * superblock_bytes(format);
+    size_t block_header =
+        header + format->header_bytes + block % format->blocks * packed_block_bytes(format);
+    return (block_place){header, block_header, block_header + format->block_header_bytes};
+}
+
+INLINE size_t quant_panel_bytes(const quant_format *format, int columns) {
+    return place_block(format, columns / JM_BLOCK).header;
+}
+
+INLINE block_scales read_scales(const quant_format *format, const uint8_t *panel, block_place at,
+                                int row) {
+    return format->scales(panel + at.header, panel + at.block_header, row);
+}
+
+/* ---- Pieces that several formats share ---- */
+
+INLINE void put_half(uint8_t *header, int field, int row, const uint8_t *half) {
+    memcpy(header + field * HALF_FIELD + 2 * row, half, 2);
+}
+
+INLINE vfloat half_field(const uint8_t *header, int field, int row) {
+    return vf_load_f16(header + field * HALF_FIELD + 2 * row);
+}
+
+INLINE vint byte_field(const uint8_t *header, int field, int row) {
+    return vi_load_i8(header + field * BYTE_FIELD + row);
+}
+
+INLINE block_scales scale_only(const uint8_t *header, const uint8_t *block_header, int row) {
+    return (block_scales){.scale = half_field(header, 0, row)};
+}
+
+INLINE block_scales scale_and_minimum(const uint8_t *header, const uint8_t *block_header, int row) {
+    return (block_scales){.scale = half_field(header, 0, row),
+                          .minimum = half_field(header, 1, row)};
+}
+
+/* 16 bytes, with columns 0-15 in the low nibbles and 16-31 in the high ones. */
+INLINE void split_nibbles(const uint8_t *nibbles, uint32_t groups[BLOCK_GROUPS]) {
+    UNROLL for (int g = 0; g < 4; g++) {
+        groups[g] = load_u32(nibbles + 4 * g) & 0x0F0F0F0F;
+        groups[g + 4] = load_u32(nibbles + 4 * g) >> 4 & 0x0F0F0F0F;
+    }
+}
+
+/* Bit i of `bits` becomes the fifth bit of column i. The multiplier puts a copy of four bits at
+ * every seventh place, which lands bit j on the lowest bit of byte j. */
+INLINE void add_fifth_bits(uint32_t bits, uint32_t groups[BLOCK_GROUPS]) {
+    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
+        groups[g] |= ((bits >> 4 * g & 15) * 0x00204081 & 0x01010101) << 4;
+    }
+}
+
+/* 32 bytes, one for each column: ORs `bits` bits of each from bit `from` into bit `to`. */
+INLINE void add_bit_field(const uint8_t *bytes, int from, int bits, int to,
+                          uint32_t groups[BLOCK_GROUPS]) {
+    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
+        groups[g] |= (load_u32(bytes + 4 * g) >> from & ((1u << bits) - 1) * 0x01010101) << to;
+    }
+}

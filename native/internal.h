@@ -1,0 +1,74 @@
+/* What the kernels and the runtime share, beyond the ABI. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "jmodels.h"
+
+#ifdef __FAST_MATH__
+#error "jmodels promises the same bits everywhere: build it without -ffast-math"
+#endif
+
+/* Kernels are specialized by inlining them with a constant format or tile shape. */
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline))
+#define ALIGNED __attribute__((aligned(64)))
+/* Arrays of vectors live in registers only when the loops over them are unrolled. */
+#ifdef __clang__
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+
+enum {
+    CHUNK_BLOCKS = JM_CHUNK / JM_BLOCK,
+    BLOCK_GROUPS = JM_BLOCK / 4, /* a group is four columns: one 32-bit lane of codes */
+    CACHE_LINE = 64,
+};
+
+/* Computes units [first, end) of an operation. `scratch` belongs to the calling thread. */
+typedef void op_kernel(const jm_op *op, const jm_call *call, int first, int end, void *scratch);
+
+struct jm_kernels {
+    op_kernel *ops[JM_OP_KINDS];
+    void (*softmax_weights)(const float *logits, int count, float top, float temperature,
+                            float *weights);
+};
+
+extern const jm_kernels jm_scalar_kernels, jm_avx2_kernels, jm_neon_kernels;
+
+INLINE int min_int(int a, int b) { return a < b ? a : b; }
+INLINE int max_int(int a, int b) { return a > b ? a : b; }
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+INLINE int padded(int width) { return ceil_div(width, JM_STRIP) * JM_STRIP; }
+
+INLINE uint32_t load_u32(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return word;
+}
+
+INLINE uint32_t float_bits(float value) { return load_u32(&value); }
+
+INLINE float bits_float(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE float *row_floats(const jm_value *value, int row) {
+    return value->floats + (size_t)row * value->stride;
+}
+
+INLINE void clear_padding(const jm_value *value, int row) {
+    for (int i = value->width; i < value->stride; i++)
+        row_floats(value, row)[i] = 0;
+}
+
+INLINE jm_block *row_block(const jm_value *value, int row_count, int row, int block) {
+    size_t chunk = (size_t)block / CHUNK_BLOCKS;
+    return value->blocks + (chunk * row_count + row) * CHUNK_BLOCKS + block % CHUNK_BLOCKS;
+}

@@ -1,0 +1,94 @@
+/* Vectors of one lane, in portable C. This file defines what every instruction set's vector.h must
+ * compute. Arithmetic, shifts and bitwise operators come from the compiler's vector extension. */
+#pragma once
+
+#include <math.h>
+
+enum { LANES = 1 };
+
+typedef float vfloat;
+typedef int32_t vint;
+typedef uint32_t vbytes; /* four bytes to a lane */
+
+INLINE vfloat vf_splat(float value) { return value; }
+INLINE vfloat vf_load(const float *from) { return *from; }
+INLINE void vf_store(float *to, vfloat value) { *to = value; }
+
+/* Both give b when either is NaN or both are zeros, as x86 does. */
+INLINE vfloat vf_max(vfloat a, vfloat b) { return a > b ? a : b; }
+INLINE vfloat vf_min(vfloat a, vfloat b) { return a < b ? a : b; }
+
+INLINE vfloat vf_zero_where_less(vfloat a, vfloat b, vfloat value) { return a < b ? 0 : value; }
+
+/* a * b + c, rounded once. */
+INLINE vfloat vf_fma(vfloat a, vfloat b, vfloat c) {
+#if defined(__x86_64__) && !defined(__FMA__)
+    /* libm's fmaf is a call, and a very slow one on a CPU without the instruction. In double the
+     * product is exact, and rounding the sum twice goes wrong only if the first rounding lands
+     * halfway between two floats. That place is known, except among the subnormals. */
+    double sum = (double)a * b + c;
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    bool halfway = (bits & 0x1FFFFFFF) == 0x10000000;
+    bool subnormal = (bits << 1) - 1 < (uint64_t)(1023 - 126) << 53;
+    if (__builtin_expect(!halfway && !subnormal, 1))
+        return (float)sum;
+#endif
+    return fmaf(a, b, c);
+}
+
+INLINE vfloat vf_from_int(vint value) { return (float)value; }
+INLINE vfloat vf_from_bits(vint bits) { return bits_float(bits); }
+INLINE vint vi_bits(vfloat value) { return (vint)float_bits(value); }
+
+INLINE vint vi_splat(int32_t value) { return value; }
+INLINE vint vi_load(const int32_t *from) { return *from; }
+INLINE vint vi_load_i8(const uint8_t *from) { return (int8_t)*from; }
+INLINE vint vi_max(vint a, vint b) { return a > b ? a : b; }
+INLINE int32_t vi_max_across(vint value) { return value; }
+
+/* Rounds 32 values within [-127, 127] to the nearest integer, ties to even. */
+INLINE void round_to_codes(const vfloat values[JM_BLOCK / LANES], int8_t codes[JM_BLOCK]) {
+    for (int i = 0; i < JM_BLOCK; i++)
+        codes[i] = (int8_t)(values[i] + 0x1.8p23f - 0x1.8p23f);
+}
+
+INLINE vfloat vf_load_bf16(const uint8_t *from) {
+    uint16_t half;
+    memcpy(&half, from, sizeof half);
+    return bits_float((uint32_t)half << 16);
+}
+
+INLINE vfloat vf_load_f16(const uint8_t *from) {
+    uint16_t half;
+    memcpy(&half, from, sizeof half);
+    uint32_t sign = (uint32_t)(half & 0x8000) << 16, magnitude = half & 0x7FFF;
+    if (magnitude < 0x0400)
+        return bits_float(sign | float_bits((float)magnitude * 0x1p-24f));
+    uint32_t rebias = magnitude < 0x7C00 ? 127 - 15 : 255 - 31;
+    return bits_float(sign | ((magnitude << 13) + (rebias << 23)));
+}
+
+/* For NaN and values within [-65504, 65504]. Rounds to nearest, ties to even. */
+INLINE void vf_store_f16(uint8_t *to, vfloat value) {
+    uint32_t magnitude = float_bits(value) & 0x7FFFFFFF;
+    uint16_t half;
+    if (value != value)
+        half = 0x7E00;
+    else if (magnitude < float_bits(0x1p-14f)) /* 0.5's last place is a subnormal half's step */
+        half = float_bits(bits_float(magnitude) + 0.5f) - float_bits(0.5f);
+    else
+        half = (magnitude - ((127 - 15) << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+    half |= float_bits(value) >> 16 & 0x8000;
+    memcpy(to, &half, sizeof half);
+}
+
+INLINE vbytes vb_load(const uint8_t *from) { return load_u32(from); }
+
+/* Each byte is shifted right and masked. The mask never keeps a bit that came from a neighbour. */
+INLINE vbytes vb_shift_and(vbytes bytes, int shift, uint8_t mask) {
+    return bytes >> shift & mask * 0x01010101u;
+}
+
+/* Byte `index` of each lane, as a signed number. */
+INLINE vint vb_signed_byte(vbytes bytes, int index) { return (int8_t)(bytes >> 8 * index); }

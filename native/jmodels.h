@@ -1,0 +1,239 @@
+/* The whole ABI of the native library. cffi reads this file as it stands, so it holds plain
+ * declarations only, and its includer brings <stdint.h>.
+ *
+ * Nothing here checks its arguments or allocates during a forward pass: Python does both. */
+
+enum {
+    JM_BLOCK = 32,      /* columns that share one activation scale */
+    JM_PANEL = 16,      /* weight rows that are interleaved in memory */
+    JM_STRIP = 32,      /* two panels: the unit of work, and what every width is padded to */
+    JM_CHUNK = 256,     /* columns of a strip that are unpacked at a time */
+    JM_PAGE = 128,      /* positions in a KV page, which is also one attention chunk */
+    JM_MAX_HEAD = 512,  /* dimensions of a head */
+    JM_MAX_GROUP = 64,  /* query heads on one KV head */
+    JM_MAX_PARTS = 3,   /* matrices that one operation multiplies */
+    JM_TILE_SLACK = 16, /* rows past the batch's end that a tile may read, and then discards */
+    JM_SPLIT_ROWS = 8,  /* attention is split by page, too, for batches of up to this many rows */
+    JM_PARTIAL_HEAD =
+        16 /* floats before a partial result's values: its maximum, its sum, padding */
+};
+
+/* ---- Weights ---- */
+
+typedef struct {
+    const char *name; /* as GGUF names the type */
+    int32_t columns;  /* columns in one stored block; 1 for float types */
+    int32_t stored_bytes;
+    int32_t packed_bytes; /* of those columns, for the 16 rows of a panel */
+} jm_format;
+
+typedef struct {
+    const uint8_t *panels;
+    int32_t format; /* index for jm_format_at */
+    int32_t rows;   /* before padding to JM_STRIP */
+    int32_t columns;
+} jm_matrix;
+
+/* The formats in index order, then NULL. */
+const jm_format *jm_format_at(int32_t index);
+
+/* Repacks rows as GGUF stores them. `panels` is zeroed and has room for whole panels. */
+void jm_pack(int32_t format, const uint8_t *stored, int32_t rows, int32_t columns, uint8_t *panels);
+
+/* ---- Activations ---- */
+
+/* 32 activations in [-127, 127], in one cache line. */
+typedef struct {
+    int8_t codes[32];
+    float scale;
+    float scaled_sum; /* scale * sum */
+    int32_t sum;
+    int32_t offsets[5]; /* multiples of partial sums, as the instruction set's tile wants them */
+} jm_block;
+
+/* One vector for each row of the batch, in the forms that its readers need; the other is NULL. */
+typedef struct {
+    float *floats;    /* [row][stride], zero from width on */
+    jm_block *blocks; /* [chunk][row][JM_CHUNK / JM_BLOCK], so that a tile reads front to back */
+    int32_t width;
+    int32_t stride; /* width, padded to JM_STRIP */
+} jm_value;
+
+/* ---- Operations ---- */
+
+typedef enum {
+    JM_EMBED,
+    JM_NORM,
+    JM_MATMUL,
+    JM_GATED,
+    JM_ANGLES,
+    JM_HEADS,
+    JM_ATTEND,
+    JM_MERGE,
+    JM_SELECT,
+    JM_OP_KINDS
+} jm_op_kind;
+
+typedef enum { JM_SILU, JM_GELU } jm_activation;
+
+/* out = scale * table[token] */
+typedef struct {
+    jm_matrix table;
+    jm_value out;
+    float scale;
+} jm_embed;
+
+/* out = weight * in / rms(in), or out += that. */
+typedef struct {
+    jm_value in, out;
+    const float *weight;
+    float epsilon;
+    int32_t accumulate;
+} jm_norm;
+
+typedef struct {
+    jm_matrix matrix;
+    const float *bias; /* or NULL */
+    jm_value out;
+} jm_projection;
+
+/* For each part, out = matrix * in + bias, or out += that. Quantized matrices read in.blocks if
+ * it is there, and everything else reads in.floats. */
+typedef struct {
+    jm_value in;
+    jm_projection parts[3];
+    int32_t part_count;
+    int32_t accumulate;
+    float softcap; /* if not 0, out = softcap * tanh(out / softcap) */
+} jm_matmul;
+
+/* out = activation(gate * in) * (up * in) */
+typedef struct {
+    jm_value in, out;
+    jm_projection gate, up; /* their `out` is unused */
+    jm_activation activation;
+} jm_gated;
+
+/* out = the cosines, then the sines, of position * frequency; each half is padded to JM_STRIP. */
+typedef struct {
+    const uint64_t *frequencies; /* per dimension of a head, in 2^-64 turns per position */
+    jm_value out;
+} jm_angles;
+
+/* A layer's heads, and where its keys and values lie. For each KV head, a page holds two float16
+ * matrices in panels: keys, with a row per position, then values, with a column per position. */
+typedef struct {
+    int32_t heads, kv_heads, key_size, value_size;
+    int32_t window; /* positions that a query sees, its own included; 0 for all */
+    int32_t table;  /* which of a sequence's page tables */
+    int64_t offset; /* of this layer within a page, in bytes */
+} jm_cache;
+
+/* Normalizes and rotates each head. Scales queries in place, and stores keys and values. */
+typedef struct {
+    jm_cache cache;
+    jm_value queries, keys, values, angles;
+    const float *query_norm, *key_norm; /* or NULL */
+    float epsilon;
+    float scale;
+    int32_t rotated;  /* dimensions at the front of a head that turn */
+    int32_t adjacent; /* pairs are (2i, 2i + 1), not (i, i + rotated / 2) */
+} jm_heads;
+
+/* JM_ATTEND and then JM_MERGE, with the same arguments, give out = softmax(queries * keys) *
+ * values. out.floats is always there. */
+typedef struct {
+    jm_cache cache;
+    jm_value queries, out;
+} jm_attend;
+
+/* Moves the wanted rows of each value to the front. Later operations see those rows only. */
+typedef struct {
+    jm_value values[3];
+    int32_t count;
+} jm_select;
+
+typedef struct {
+    jm_op_kind kind;
+    union {
+        jm_embed embed;
+        jm_norm norm;
+        jm_matmul matmul;
+        jm_gated gated;
+        jm_angles angles;
+        jm_heads heads;
+        jm_attend attend;
+        jm_select select;
+    };
+} jm_op;
+
+/* ---- A forward pass ---- */
+
+typedef struct {
+    int32_t token, sequence, position;
+} jm_row;
+
+typedef struct {
+    const jm_row *rows; /* a sequence's rows are adjacent, and ascend by position */
+    int32_t row_count;
+    const int32_t *wanted; /* ascending indices into rows */
+    const jm_row *wanted_rows;
+    int32_t wanted_count;
+    const uint64_t *const *sequences; /* page addresses: [sequence][page * table_count + table] */
+    int32_t table_count;
+    /* With `partials`, attention is split by page and JM_MERGE joins the pages: room for
+     * [pages seen][JM_SPLIT_ROWS][head][JM_PARTIAL_HEAD + padded value_size]. May be NULL. */
+    float *partials;
+    uint8_t *scratch; /* scratch_bytes for each of the pool's threads */
+    int64_t scratch_bytes;
+    int32_t threads;
+    int32_t cancel;       /* another thread may set this during the call */
+    int64_t *nanoseconds; /* if not NULL, each operation's time is added here */
+} jm_call;
+
+typedef struct jm_kernels jm_kernels;
+typedef struct jm_pool jm_pool;
+
+typedef struct {
+    const char *name;
+    const jm_kernels *kernels; /* NULL if this CPU lacks the instructions */
+} jm_isa;
+
+/* The instruction sets of this build from slowest to fastest, then NULL. */
+const jm_isa *jm_isa_at(int32_t index);
+
+/* Starts threads - 1 workers, since the caller is one of them. NULL if the system refuses. */
+jm_pool *jm_pool_create(int32_t threads);
+void jm_pool_destroy(jm_pool *pool);
+
+int64_t jm_scratch_bytes(int32_t rows);
+
+/* Runs the operations in order. Returns 0 if it was cancelled. One call at a time for a pool. */
+int32_t jm_forward(jm_pool *pool, const jm_kernels *kernels, const jm_op *ops, int32_t op_count,
+                   const jm_call *call);
+
+/* How an operation is cut up: any thread may compute any range of its units. */
+typedef struct {
+    int32_t units;
+    int32_t most; /* that one thread takes at a time */
+} jm_plan;
+
+jm_plan jm_plan_op(const jm_op *op, const jm_call *call);
+
+/* The units in a thread's next claim, when `left` of them are unclaimed. */
+int32_t jm_claim_size(jm_plan plan, int32_t left, int32_t threads);
+
+/* Computes units [first, end) of one operation on the calling thread. */
+void jm_run_units(const jm_kernels *kernels, const jm_op *op, const jm_call *call, int32_t first,
+                  int32_t end);
+
+/* ---- Sampling ---- */
+
+/* weights = exp((logits - top) / temperature), with the same bits on every instruction set. */
+void jm_softmax_weights(const jm_kernels *kernels, const float *logits, int32_t count, float top,
+                        float temperature, float *weights);
+
+/* ---- Measuring ---- */
+
+/* Brings every cache line in from memory, and returns a sum that depends on each. */
+uint32_t jm_read_memory(const uint8_t *memory, int64_t bytes);

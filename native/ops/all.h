@@ -1,0 +1,28 @@
+/* The kernels, written once. An instruction set includes this after its vector.h and tile.h. */
+#pragma once
+
+#include "attention.h"
+#include "embed.h"
+#include "heads.h"
+#include "matmul.h"
+#include "norm.h"
+#include "rope.h"
+#include "select.h"
+#include "softmax.h"
+
+#define SHARED_KERNELS                                                                             \
+    {                                                                                              \
+        .ops =                                                                                     \
+            {                                                                                      \
+                [JM_EMBED] = run_embed,                                                            \
+                [JM_NORM] = run_norm,                                                              \
+                [JM_MATMUL] = run_matmul,                                                          \
+                [JM_GATED] = run_gated,                                                            \
+                [JM_ANGLES] = run_angles,                                                          \
+                [JM_HEADS] = run_heads,                                                            \
+                [JM_ATTEND] = run_attend,                                                          \
+                [JM_MERGE] = run_merge,                                                            \
+                [JM_SELECT] = run_select,                                                          \
+            },                                                                                     \
+        .softmax_weights = softmax_weights,                                                        \
+    }

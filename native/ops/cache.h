@@ -1,0 +1,61 @@
+/* Where keys and values lie, and how attention is cut into units. The runtime plans with this too.
+ */
+#pragma once
+
+#include "scratch.h"
+
+enum {
+    HALF_BYTES = 2,
+    COLUMN_BYTES = JM_PANEL * HALF_BYTES,
+    VALUE_PANEL_BYTES = JM_PAGE * COLUMN_BYTES
+};
+
+INLINE size_t key_panel_bytes(const jm_cache *cache) {
+    return (size_t)cache->key_size * COLUMN_BYTES;
+}
+
+typedef struct {
+    uint8_t *keys, *values;
+} head_page;
+
+INLINE head_page find_page(const jm_cache *cache, const jm_call *call, int sequence, int page,
+                           int kv_head) {
+    size_t key_bytes = (size_t)JM_PAGE * cache->key_size * HALF_BYTES;
+    size_t value_bytes = (size_t)JM_PAGE * padded(cache->value_size) * HALF_BYTES;
+    uintptr_t address = call->sequences[sequence][(size_t)page * call->table_count + cache->table];
+    uint8_t *keys = (uint8_t *)address + cache->offset + kv_head * (key_bytes + value_bytes);
+    return (head_page){keys, keys + key_bytes};
+}
+
+INLINE int first_visible(const jm_cache *cache, int position) {
+    return cache->window ? max_int(0, position - cache->window + 1) : 0;
+}
+
+INLINE int first_page(const jm_cache *cache, int position) {
+    return first_visible(cache, position) / JM_PAGE;
+}
+
+INLINE int pages_seen(const jm_cache *cache, int position) {
+    return position / JM_PAGE - first_page(cache, position) + 1;
+}
+
+INLINE int most_pages_seen(const jm_cache *cache, const jm_call *call) {
+    int most = 0;
+    for (int row = 0; row < call->row_count; row++)
+        most = max_int(most, pages_seen(cache, call->rows[row].position));
+    return most;
+}
+
+INLINE int group_size(const jm_cache *cache) { return cache->heads / cache->kv_heads; }
+
+/* A few rows on a few KV heads are too little to share out, so each page is a unit of its own. */
+INLINE bool splits_by_page(const jm_call *call) {
+    return call->partials && call->row_count <= JM_SPLIT_ROWS;
+}
+
+/* Otherwise a unit is a KV head and this many rows, which read each page once between them. With
+ * one KV head, a batch of 256 still makes 64 units for 64 cores, if four heads share it. */
+INLINE int rows_per_unit(const jm_cache *cache, const jm_call *call) {
+    int cached = max_int(1, 48 / group_size(cache));
+    return min_int(cached, ceil_div(call->row_count * cache->kv_heads, call->threads));
+}

@@ -1,0 +1,33 @@
+/* Looks tokens up in a packed matrix, so that a tied embedding is held once. A unit is a row. */
+#pragma once
+
+#include "strip.h"
+
+static void run_embed(const jm_op *op, const jm_call *call, int first, int end, void *memory) {
+    const jm_matrix *table = &op->embed.table;
+    const quant_kernels *quant = quant_kernels_of(table);
+    const float_format format = (float_format)table->format;
+    float (*stage)[JM_PANEL] = memory;
+
+    for (int row = first; row < end; row++) {
+        int token = call->rows[row].token, lane = token % JM_PANEL, vector = lane / LANES * LANES;
+        const uint8_t *panel =
+            table->panels + token / JM_PANEL * bytes_before(table, table->columns);
+        float *out = row_floats(&op->embed.out, row);
+        clear_padding(&op->embed.out, row);
+
+        for (int column = 0; column < table->columns; column += JM_CHUNK) {
+            const uint8_t *chunk = panel + bytes_before(table, column);
+            int columns = min_int(JM_CHUNK, table->columns - column);
+            if (quant)
+                quant->dequantize(chunk, columns, lane, lane + 1, stage);
+            else
+                for (int i = 0; i < columns; i++)
+                    vf_store(&stage[i][vector],
+                             load_weights(format,
+                                          chunk + (i * JM_PANEL + vector) * float_bytes(format)));
+            for (int i = 0; i < columns; i++)
+                out[column + i] = stage[i][lane] * op->embed.scale;
+        }
+    }
+}

@@ -1,0 +1,80 @@
+/* A strip of float weights times float activations: one fma for each column, in ascending order.
+ * Attention runs on this too, since a KV page is laid out as float16 panels. */
+#pragma once
+
+#include "../formats/floats.h"
+
+enum { PANEL_VECTORS = JM_PANEL / LANES, FLOAT_PREFETCH_BYTES = 1024 };
+
+/* out[token][0..31] = the sum over columns of weights * x[token], added to `out` if `resume`. */
+typedef struct {
+    const uint8_t *weights;
+    size_t panel_bytes; /* from the strip's first panel to its second */
+    int columns;
+    const float *x;
+    size_t x_stride;
+    float *out;
+    size_t out_stride;
+    int tokens;
+    bool resume;
+} float_product;
+
+INLINE void float_tile(float_format format, const float_product *product, int first_panel,
+                       int panels, int first_token, int tokens) {
+    const uint8_t *weights = product->weights + first_panel * product->panel_bytes;
+    const float *x = product->x + first_token * product->x_stride;
+    float *out = product->out + first_token * product->out_stride + first_panel * JM_PANEL;
+    const size_t panel_bytes = product->panel_bytes, x_stride = product->x_stride;
+    const size_t out_stride = product->out_stride;
+    const int vectors = panels * PANEL_VECTORS;
+
+    vfloat sums[FLOAT_TILE_TOKENS][2 * PANEL_VECTORS];
+    UNROLL for (int t = 0; t < tokens; t++) {
+        UNROLL for (int v = 0; v < vectors; v++) {
+            sums[t][v] = product->resume ? vf_load(out + t * out_stride + v * LANES) : vf_splat(0);
+        }
+    }
+    for (const float *end = x + product->columns; x < end; x++) {
+        vfloat column[2 * PANEL_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) {
+            const uint8_t *panel = weights + v / PANEL_VECTORS * panel_bytes;
+            if (v % PANEL_VECTORS == 0)
+                __builtin_prefetch(panel + FLOAT_PREFETCH_BYTES);
+            column[v] =
+                load_weights(format, panel + v % PANEL_VECTORS * LANES * float_bytes(format));
+        }
+        UNROLL for (int t = 0; t < tokens; t++) {
+            vfloat input = vf_splat(x[t * x_stride]);
+            UNROLL for (int v = 0; v < vectors; v++) {
+                sums[t][v] = vf_fma(column[v], input, sums[t][v]);
+            }
+        }
+        weights += float_panel_bytes(format, 1);
+    }
+    UNROLL for (int t = 0; t < tokens; t++) {
+        UNROLL for (int v = 0; v < vectors; v++) {
+            vf_store(out + t * out_stride + v * LANES, sums[t][v]);
+        }
+    }
+}
+
+INLINE void multiply_floats(float_format format, const float_product *product) {
+    /* A lone token has too few sums in one panel to hide the latency of an fma. */
+    if (LANES > 1 && product->tokens == 1) {
+        float_tile(format, product, 0, 2, 0, 1);
+        return;
+    }
+    for (int panel = 0; panel < 2; panel++) {
+        for (int token = 0; token < product->tokens; token += FLOAT_TILE_TOKENS) {
+            int left = min_int(FLOAT_TILE_TOKENS, product->tokens - token);
+            UNROLL for (int tokens = 1; tokens <= FLOAT_TILE_TOKENS; tokens++) {
+                if (tokens == left)
+                    float_tile(format, product, panel, 1, token, tokens);
+            }
+        }
+    }
+}
+
+OUTLINE void multiply_f32(const float_product *product) { multiply_floats(F32, product); }
+OUTLINE void multiply_f16(const float_product *product) { multiply_floats(F16, product); }
+OUTLINE void multiply_bf16(const float_product *product) { multiply_floats(BF16, product); }

@@ -1,0 +1,53 @@
+/* Transcendental functions from +, *, / and fma alone, which IEEE 754 rounds alike everywhere. */
+#pragma once
+
+/* 0 below -87, so that no result is subnormal; exp(88) above 88; NaN for NaN. */
+INLINE vfloat vf_exp(vfloat x) {
+    const float lowest = -87.0f, highest = 88.0f, log2_e = 0x1.715476p0f;
+    const float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+    /* Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits. */
+    const float rounder = 0x1.8p23f + 127;
+
+    vfloat capped = vf_min(vf_splat(highest), x);
+    vfloat rounded = vf_fma(capped, vf_splat(log2_e), vf_splat(rounder));
+    vfloat n = rounded - rounder;
+    vfloat r = vf_fma(n, vf_splat(-ln2_low), vf_fma(n, vf_splat(-ln2_high), capped));
+
+    /* Taylor's series: for |r| <= ln(2) / 2, the first term left out is 1.2e-7. */
+    vfloat series = vf_fma(r, vf_splat(1.0f / 720), vf_splat(1.0f / 120));
+    series = vf_fma(series, r, vf_splat(1.0f / 24));
+    series = vf_fma(series, r, vf_splat(1.0f / 6));
+    series = vf_fma(series, r, vf_splat(0.5f));
+    series = vf_fma(series, r, vf_splat(1.0f));
+    series = vf_fma(series, r, vf_splat(1.0f));
+
+    vfloat power = vf_from_bits((vi_bits(rounded) & 0xFF) << 23);
+    return vf_zero_where_less(x, vf_splat(lowest), series * power);
+}
+
+/* sin(2 pi phase / 2^32) */
+INLINE vfloat vf_sine(vint phase) {
+    vfloat turns = vf_from_int(phase) * 0x1p-32f;
+    turns = vf_min(turns, 0.5f - turns);
+    turns = vf_max(turns, -0.5f - turns);
+    vfloat x = turns * 0x1.921fb6p2f, square = x * x;
+
+    /* Taylor's series: for |x| <= pi / 2, the first term left out is 7e-10. */
+    vfloat series = vf_fma(square, vf_splat(1.0f / 6227020800.0f), vf_splat(-1.0f / 39916800.0f));
+    series = vf_fma(series, square, vf_splat(1.0f / 362880));
+    series = vf_fma(series, square, vf_splat(-1.0f / 5040));
+    series = vf_fma(series, square, vf_splat(1.0f / 120));
+    series = vf_fma(series, square, vf_splat(-1.0f / 6));
+    return vf_fma(series * square, x, x);
+}
+
+/* The last term is 0, or NaN for an infinite x, which must not come out looking finite. */
+INLINE vfloat vf_tanh(vfloat x) { return 1.0f - 2.0f / (vf_exp(x + x) + 1.0f) + (x - x); }
+
+/* GELU in its tanh form, which is x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)). */
+INLINE vfloat activate(jm_activation activation, vfloat x) {
+    vfloat exponent = -x;
+    if (activation == JM_GELU)
+        exponent *= vf_fma(x * x, vf_splat(1.5957691216f * 0.044715f), vf_splat(1.5957691216f));
+    return x / (1.0f + vf_exp(exponent));
+}

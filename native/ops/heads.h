@@ -1,0 +1,68 @@
+/* Prepares queries for attention, and puts keys and values in the cache. A unit is a row. */
+#pragma once
+
+#include "cache.h"
+#include "norm.h"
+#include "rope.h"
+
+INLINE void load_head(const float *from, int size, float head[JM_MAX_HEAD]) {
+    memcpy(head, from, size * sizeof(float));
+    for (int i = size; i < padded(size); i++)
+        head[i] = 0;
+}
+
+static void turn_head(const jm_heads *heads, int row, const float *from, const float *norm,
+                      float head[JM_MAX_HEAD]) {
+    const int size = heads->cache.key_size;
+    load_head(from, size, head);
+    if (norm) {
+        float scale = inverse_rms(head, size, heads->epsilon);
+        for (int i = 0; i < size; i += LANES)
+            vf_store(head + i, vf_load(head + i) * scale * vf_load(norm + i));
+    }
+    const float *cosines = row_floats(&heads->angles, row);
+    rotate(head, heads->rotated, heads->adjacent, cosines, cosines + heads->angles.stride / 2);
+}
+
+/* NaN passes the clamp, and so reaches the logits. */
+INLINE void store_halves(uint8_t *to, const float *from, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        vfloat value = vf_min(vf_splat(65504), vf_max(vf_splat(-65504), vf_load(from + i)));
+        vf_store_f16(to + i * HALF_BYTES, value);
+    }
+}
+
+static void run_heads(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+    const jm_heads *heads = &op->heads;
+    const jm_cache *cache = &heads->cache;
+    const int key_size = cache->key_size, value_size = cache->value_size;
+    float head[JM_MAX_HEAD] ALIGNED;
+    uint8_t halves[JM_MAX_HEAD * HALF_BYTES] ALIGNED;
+
+    for (int row = first; row < end; row++) {
+        for (int h = 0; h < cache->heads; h++) {
+            float *query = row_floats(&heads->queries, row) + h * key_size;
+            turn_head(heads, row, query, heads->query_norm, head);
+            for (int i = 0; i < key_size; i++)
+                query[i] = head[i] * heads->scale;
+        }
+        const jm_row at = call->rows[row];
+        const int slot = at.position % JM_PAGE;
+        for (int h = 0; h < cache->kv_heads; h++) {
+            head_page page = find_page(cache, call, at.sequence, at.position / JM_PAGE, h);
+
+            turn_head(heads, row, row_floats(&heads->keys, row) + h * key_size, heads->key_norm,
+                      head);
+            store_halves(halves, head, key_size);
+            uint8_t *key =
+                page.keys + slot / JM_PANEL * key_panel_bytes(cache) + slot % JM_PANEL * HALF_BYTES;
+            for (int i = 0; i < key_size; i++)
+                memcpy(key + i * COLUMN_BYTES, halves + i * HALF_BYTES, HALF_BYTES);
+
+            load_head(row_floats(&heads->values, row) + h * value_size, value_size, head);
+            for (int i = 0; i < value_size; i += JM_PANEL)
+                store_halves(page.values + i / JM_PANEL * VALUE_PANEL_BYTES + slot * COLUMN_BYTES,
+                             head + i, JM_PANEL);
+        }
+    }
+}

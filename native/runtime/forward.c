@@ -1,0 +1,63 @@
+/* The entry points that compute: a list of operations on the pool, or a piece of one in place. */
+#include "pool.h"
+
+#include "float_mode.h"
+
+typedef struct {
+    const jm_kernels *kernels;
+    const jm_op *ops;
+    int op_count, current;
+    jm_call call; /* a copy, since JM_SELECT changes the rows */
+    const int32_t *cancel;
+    int64_t started;
+} forward_pass;
+
+static bool advance(void *context, jm_plan *plan) {
+    forward_pass *pass = context;
+    jm_call *call = &pass->call;
+    if (call->nanoseconds) {
+        int64_t now = jm_nanoseconds();
+        if (pass->current >= 0)
+            call->nanoseconds[pass->current] += now - pass->started;
+        pass->started = now;
+    }
+    if (pass->current >= 0 && pass->ops[pass->current].kind == JM_SELECT) {
+        call->rows = call->wanted_rows;
+        call->row_count = call->wanted_count;
+    }
+    if (++pass->current == pass->op_count || __atomic_load_n(pass->cancel, __ATOMIC_RELAXED))
+        return false;
+    *plan = jm_plan_op(&pass->ops[pass->current], call);
+    return true;
+}
+
+static void run(void *context, int first, int end, int thread) {
+    const forward_pass *pass = context;
+    const jm_op *op = &pass->ops[pass->current];
+    const jm_call *call = &pass->call;
+    pass->kernels->ops[op->kind](op, call, first, end,
+                                 call->scratch + thread * call->scratch_bytes);
+}
+
+int32_t jm_forward(jm_pool *pool, const jm_kernels *kernels, const jm_op *ops, int32_t op_count,
+                   const jm_call *call) {
+    fenv_t mode = enter_default_float_mode();
+    forward_pass pass = {kernels, ops, op_count, -1, *call, &call->cancel, 0};
+    jm_pool_run(pool, &(pool_job){advance, run, &pass}, call->threads);
+    restore_float_mode(&mode);
+    return pass.current == op_count;
+}
+
+void jm_run_units(const jm_kernels *kernels, const jm_op *op, const jm_call *call, int32_t first,
+                  int32_t end) {
+    fenv_t mode = enter_default_float_mode();
+    kernels->ops[op->kind](op, call, first, end, call->scratch);
+    restore_float_mode(&mode);
+}
+
+void jm_softmax_weights(const jm_kernels *kernels, const float *logits, int32_t count, float top,
+                        float temperature, float *weights) {
+    fenv_t mode = enter_default_float_mode();
+    kernels->softmax_weights(logits, count, top, temperature, weights);
+    restore_float_mode(&mode);
+}

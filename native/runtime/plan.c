@@ -1,0 +1,48 @@
+/* Cuts operations into units, and units into claims. No sum is ever shared between units. */
+#include "../internal.h"
+
+#include "../ops/cache.h"
+
+int64_t jm_scratch_bytes(int32_t rows) {
+    size_t matmul =
+        sizeof(matmul_scratch) + 2 * (size_t)(rows + JM_TILE_SLACK) * sizeof(float[JM_STRIP]);
+    return matmul > sizeof(attention_scratch) ? matmul : sizeof(attention_scratch);
+}
+
+/* Decode streams from memory and wants long claims. In prefill a strip is long work in itself, and
+ * short claims keep a descheduled thread from holding up the rest. */
+static jm_plan plan_strips(int strips, const jm_call *call) {
+    return (jm_plan){strips, max_int(1, 64 / call->row_count)};
+}
+
+static jm_plan plan_attention(const jm_cache *cache, const jm_call *call) {
+    if (splits_by_page(call))
+        return (jm_plan){most_pages_seen(cache, call) * cache->kv_heads * call->row_count, 64};
+    return (jm_plan){ceil_div(call->row_count, rows_per_unit(cache, call)) * cache->kv_heads, 1};
+}
+
+jm_plan jm_plan_op(const jm_op *op, const jm_call *call) {
+    if (call->row_count == 0)
+        return (jm_plan){0, 1};
+    switch (op->kind) {
+    case JM_MATMUL: {
+        int strips = 0;
+        for (int i = 0; i < op->matmul.part_count; i++)
+            strips += ceil_div(op->matmul.parts[i].matrix.rows, JM_STRIP);
+        return plan_strips(strips, call);
+    }
+    case JM_GATED:
+        return plan_strips(ceil_div(op->gated.gate.matrix.rows, JM_STRIP), call);
+    case JM_ATTEND:
+        return plan_attention(&op->attend.cache, call);
+    case JM_SELECT:
+        return (jm_plan){1, 1};
+    default:
+        return (jm_plan){call->row_count, 32};
+    }
+}
+
+/* Claims shrink with the work that is left, so threads finish together whatever their speeds. */
+int32_t jm_claim_size(jm_plan plan, int32_t left, int32_t threads) {
+    return min_int(plan.most, max_int(1, left / (2 * threads)));
+}

@@ -1,0 +1,196 @@
+/* There is no barrier: a step ends when its units are done, whichever threads did them. The thread
+ * that finishes the last unit plans the next step, and runs it at once if it is a single unit. So a
+ * thread that the system has put aside delays the others only while it holds a claim. */
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "float_mode.h"
+
+/* A waiting thread spins, then offers its core to others, and then sleeps. It stays up for about
+ * as long as Python takes between two tokens. */
+enum { SPIN_NANOSECONDS = 20 * 1000, AWAKE_NANOSECONDS = 1000 * 1000, SPINS_PER_CLOCK = 32 };
+
+typedef struct {
+    jm_pool *pool;
+    int index;
+    pthread_t thread;
+} worker;
+
+struct jm_pool {
+    /* These two are written only while no unit is unclaimed, and read only by a claim's holder. */
+    pool_job job;
+    int units;
+
+    ALIGNED atomic_int unclaimed;
+    atomic_int most; /* a stale value only changes the size of one claim */
+    atomic_int threads;
+    atomic_bool finished, stopping;
+    ALIGNED atomic_int unfinished;
+
+    ALIGNED atomic_int sleepers;
+    pthread_mutex_t mutex;
+    pthread_cond_t work;     /* for threads that the job uses */
+    pthread_cond_t enlisted; /* for the others, which a step must not wake */
+    int worker_count;
+    worker workers[];
+};
+
+int64_t jm_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb"); /* `yield` takes no time on most cores */
+#endif
+}
+
+static void broadcast(jm_pool *pool, pthread_cond_t *condition) {
+    pthread_mutex_lock(&pool->mutex);
+    pthread_cond_broadcast(condition);
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+/* A sleeper counts itself before it looks for work, and work is published before this looks for
+ * sleepers, so one of the two always sees the other. */
+static void wake_sleepers(jm_pool *pool) {
+    if (pool->sleepers)
+        broadcast(pool, &pool->work);
+}
+
+static void publish_next_step(jm_pool *pool, int thread) {
+    jm_plan plan;
+    while (pool->job.advance(pool->job.context, &plan)) {
+        if (plan.units > 1 && pool->threads > 1) {
+            pool->units = plan.units;
+            atomic_store_explicit(&pool->most, plan.most, memory_order_relaxed);
+            atomic_store_explicit(&pool->unfinished, plan.units, memory_order_relaxed);
+            pool->unclaimed = plan.units;
+            wake_sleepers(pool);
+            return;
+        }
+        if (plan.units > 0)
+            pool->job.run(pool->job.context, 0, plan.units, thread);
+    }
+    pool->finished = true;
+    wake_sleepers(pool);
+}
+
+static void run_claims(jm_pool *pool, int thread) {
+    int left;
+    while ((left = pool->unclaimed) > 0 && thread < pool->threads) {
+        int size = jm_claim_size((jm_plan){.most = pool->most}, left, pool->threads);
+        /* This may succeed on a later step with as many units left. That claim is just as good. */
+        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - size))
+            continue;
+        int first = pool->units - left;
+        pool->job.run(pool->job.context, first, first + size, thread);
+        if (atomic_fetch_sub(&pool->unfinished, size) == size)
+            publish_next_step(pool, thread);
+    }
+}
+
+static bool has_news(jm_pool *pool, int thread) {
+    return pool->unclaimed > 0 || (thread == 0 ? pool->finished : pool->stopping);
+}
+
+static void wait_for_news(jm_pool *pool, int thread) {
+    for (int64_t start = 0, waited = 0; waited < AWAKE_NANOSECONDS;) {
+        for (int spin = 0; spin < SPINS_PER_CLOCK; spin++, relax())
+            if (has_news(pool, thread))
+                return;
+        if (waited > SPIN_NANOSECONDS)
+            sched_yield();
+        int64_t now = jm_nanoseconds();
+        start = start ? start : now;
+        waited = now - start;
+    }
+    pthread_mutex_lock(&pool->mutex);
+    pool->sleepers++;
+    while (!has_news(pool, thread))
+        pthread_cond_wait(&pool->work, &pool->mutex);
+    pool->sleepers--;
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+static void wait_until_enlisted(jm_pool *pool, int thread) {
+    pthread_mutex_lock(&pool->mutex);
+    while (thread >= pool->threads && !pool->stopping)
+        pthread_cond_wait(&pool->enlisted, &pool->mutex);
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+static void *work(void *argument) {
+    const worker *self = argument;
+    jm_pool *pool = self->pool;
+    enter_default_float_mode();
+    while (!pool->stopping) {
+        if (self->index >= pool->threads)
+            wait_until_enlisted(pool, self->index);
+        wait_for_news(pool, self->index);
+        run_claims(pool, self->index);
+    }
+    return NULL;
+}
+
+void jm_pool_run(jm_pool *pool, const pool_job *job, int threads) {
+    pool->job = *job;
+    pool->finished = false;
+    if (atomic_exchange(&pool->threads, threads) < threads)
+        broadcast(pool, &pool->enlisted);
+    publish_next_step(pool, 0);
+    while (!pool->finished) {
+        run_claims(pool, 0);
+        wait_for_news(pool, 0);
+    }
+}
+
+jm_pool *jm_pool_create(int32_t threads) {
+    size_t bytes = sizeof(jm_pool) + (threads - 1) * sizeof(worker);
+    jm_pool *pool;
+    if (posix_memalign((void **)&pool, CACHE_LINE, bytes))
+        return NULL;
+    memset(pool, 0, bytes);
+    pthread_mutex_init(&pool->mutex, NULL);
+    pthread_cond_init(&pool->work, NULL);
+    pthread_cond_init(&pool->enlisted, NULL);
+
+    /* Workers inherit a full mask, so that Ctrl-C wakes a thread that runs Python. */
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    for (; pool->worker_count < threads - 1; pool->worker_count++) {
+        worker *next = &pool->workers[pool->worker_count];
+        *next = (worker){.pool = pool, .index = pool->worker_count + 1};
+        if (pthread_create(&next->thread, NULL, work, next))
+            break;
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+
+    if (pool->worker_count == threads - 1)
+        return pool;
+    jm_pool_destroy(pool);
+    return NULL;
+}
+
+void jm_pool_destroy(jm_pool *pool) {
+    pool->stopping = true;
+    broadcast(pool, &pool->work);
+    broadcast(pool, &pool->enlisted);
+    for (int i = 0; i < pool->worker_count; i++)
+        pthread_join(pool->workers[i].thread, NULL);
+    pthread_cond_destroy(&pool->work);
+    pthread_cond_destroy(&pool->enlisted);
+    pthread_mutex_destroy(&pool->mutex);
+    free(pool);
+}
