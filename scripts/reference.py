@@ -1,0 +1,31 @@
+"""llama.cpp's logits, and how far other logits are from them."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+PEER_SCRIPT = Path(__file__).with_name("llama_cpp_peer.py")
+
+
+def llama_cpp_logits(python: str, model: Path, tokens: list[int]) -> NDArray[np.float32]:
+    command = [python, str(PEER_SCRIPT), "logits", str(model)]
+    output = subprocess.check_output(command, input=json.dumps(tokens).encode())
+    return np.frombuffer(output, np.float32).reshape(len(tokens), -1)
+
+
+def mean_kl(reference: NDArray[np.float32], logits: NDArray[np.float32]) -> float:
+    """KL(reference || logits) in nats, averaged over the rows."""
+    total = 0.0
+    for expected, actual in zip(
+        map(_log_softmax, reference), map(_log_softmax, logits), strict=True
+    ):
+        total += float((np.exp(expected) * (expected - actual)).sum())
+    return total / len(reference)
+
+
+def _log_softmax(row: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted = row.astype(np.float64) - row.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

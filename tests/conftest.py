@@ -1,0 +1,42 @@
+import os
+from functools import cache
+
+import pytest
+
+from jmodels_cli import JModelsError
+from jmodels_cli.locate import find_source
+from make_models import SMOLLM2
+from random_model import as_type, write_model
+from support import require
+from tiny import TINY, mixed_types
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("JMODELS_ISA", "JMODELS_KERNELS")):
+                patch.delenv(name)
+        patch.setenv("JMODELS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name, type) is the path of one of the small seeded models."""
+    folder = tmp_path_factory.mktemp("tiny")
+
+    @cache
+    def make(name="llama", kind="Q8_0"):
+        encode = mixed_types() if kind == "mixed" else as_type(kind)
+        return write_model(folder / f"{name}-{kind}.gguf", TINY[name], encode)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder():
+    try:
+        return find_source(SMOLLM2)[0]
+    except JModelsError as error:
+        require(False, str(error))

@@ -1,0 +1,134 @@
+"""Models that transformers saved give transformers' logits and tokens after `convert`."""
+
+import importlib.util
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from jmodels_cli import Model
+from jmodels_cli.files.gguf_file import GGUFFile
+from reference import mean_kl
+from support import assert_refused, jmodels, llama_cpp, require, shared_file, vocabulary_cases
+from tiny import PROMPT
+
+SMALL = {
+    "vocab_size": 32000,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.15,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+GEMMA = {
+    "query_pre_attn_scalar": 32,
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
+}
+CONFIGS = {
+    "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True},
+    "mistral": {},
+    "gemma3_text": GEMMA,
+}
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    require(
+        importlib.util.find_spec("transformers") and importlib.util.find_spec("torch"),
+        "needs transformers and torch",
+    )
+    return importlib.import_module("transformers")
+
+
+@pytest.fixture(scope="module")
+def tokenizer_folder(transformers, tmp_path_factory):
+    """Llama 2's tokenizer.json, as transformers derives it from the public vocabulary."""
+    folder = tmp_path_factory.mktemp("tokenizer")
+    keys = GGUFFile(shared_file("vocab/ggml-vocab-llama-spm.gguf")).metadata.section(
+        "tokenizer.ggml"
+    )
+    pieces = [piece.decode() for piece in keys.strings("tokens")]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    scores = dict(zip(pieces, keys.numbers("scores", None).tolist(), strict=True))
+    merges = transformers.tokenization_utils_base.generate_merges(vocabulary, scores)
+    transformers.LlamaTokenizer(vocabulary, merges, add_bos_token=True).save_pretrained(folder)
+    return folder
+
+
+def saved(transformers, tokenizer_folder, folder, kind):
+    import torch
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **SMALL, **CONFIGS[kind])
+    )
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    shutil.copytree(tokenizer_folder, folder)
+    model.save_pretrained(folder, max_shard_size="5MB")
+    return model(torch.tensor([PROMPT[:100]])).logits[0].detach().numpy()
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_logits_and_tokens(transformers, tokenizer_folder, tmp_path, kind):
+    expected = saved(transformers, tokenizer_folder, tmp_path / "source", kind)
+    out = tmp_path / "model.gguf"
+    assert jmodels("convert", tmp_path / "source", out, "--type", "f32").returncode == 0
+    with Model.load(out) as model:
+        assert mean_kl(expected, model.logits(PROMPT[:100])) < 1e-5
+        for text, ids in vocabulary_cases("llama-spm"):
+            assert model.tokenize(text) == [1, *ids]
+        ours = model.generate("Hello", max_tokens=3).result().text
+    theirs = llama_cpp("llama-simple", "-m", out, "-n", 3, "Hello")
+    assert theirs.rstrip("\n").endswith("Hello" + ours)
+
+
+def test_a_folder_is_converted_once_and_again_when_it_changes(
+    transformers, tokenizer_folder, tmp_path
+):
+    source = tmp_path / "source"
+    saved(transformers, tokenizer_folder, source, "mistral")
+
+    def facts():
+        return json.loads(jmodels("info", source, "--json").stdout)
+
+    first = facts()
+    assert "Q8_0" in first["tensor_types"] and facts()["path"] == first["path"]
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 77}))
+    assert facts()["ctx_size"] == 77
+
+    out = tmp_path / "out" / "model.gguf"
+    shard = max(source.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-10])
+    assert_refused(jmodels("convert", source, out), "cut off")
+    (source / "config.json").write_text(json.dumps(config | {"model_type": "mamba"}))
+    assert_refused(jmodels("convert", source, out), "unknown architecture", "mamba")
+    assert not list(out.parent.iterdir())
+
+
+def test_smollm2_prompts_match(transformers, smollm2_folder):
+    theirs = transformers.AutoTokenizer.from_pretrained(smollm2_folder)
+    messages = [{"role": "user", "content": "Wie spät ist es? 12:30\n\n  ok"}]
+    text = shared_file("text/wikitext-2-test-head.txt").read_text(encoding="utf-8")[:20000]
+    with Model.load(smollm2_folder) as model:
+        assert model.tokenize(text) == theirs.encode(text)
+        expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        np.testing.assert_array_equal(model._parts.chat_format.encode(messages), expected)

@@ -1,0 +1,74 @@
+"""The instruction set and the thread count that are chosen when nobody says."""
+
+import platform
+
+import pytest
+
+from jmodels_cli import JModelsError
+from jmodels_cli.engine import settings
+from jmodels_cli.engine.cpu import linux_threads
+from jmodels_cli.engine.isa import choose_isa
+from jmodels_cli.engine.native import KERNELS
+
+OWN, OTHER = ("avx2", "neon") if platform.machine() == "x86_64" else ("neon", "avx2")
+BEST = list(KERNELS)[-1]
+CPU = "sys/devices/system/cpu/cpu"
+
+
+def test_flags_win_over_the_environment(monkeypatch):
+    assert choose_isa() == BEST
+    assert choose_isa(**{f"disable_{OWN}": True}) == "scalar"
+    for variable, value in (
+        ("JMODELS_ISA", "scalar"),
+        (f"JMODELS_KERNELS_DISABLE_{OWN.upper()}", "1"),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, value)
+            assert (choose_isa(), choose_isa("auto")) == ("scalar", BEST)
+
+
+def test_the_other_architectures_flag_only_says_so(caplog):
+    assert choose_isa(**{f"disable_{OTHER}": True}) == BEST
+    assert f"--disable-{OTHER} changes nothing" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "message"), [(OTHER, "cannot run"), ("sse9", "unknown")])
+def test_an_instruction_set_that_is_not_there(name, message):
+    with pytest.raises(JModelsError, match=message):
+        choose_isa(name)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8),
+        ({f"{CPU}{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
+        ({f"{CPU}{n}/cpu_capacity": c for n, c in enumerate([1024, 850, 850] + [300] * 5)}, 3),
+        ({"sys/devices/cpu_core/cpus": "0-3,6"}, 5),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "250000 100000"}, 2),
+        (
+            {
+                "proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/docker/x",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": 300000,
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": 100000,
+            },
+            3,
+        ),
+    ],
+)
+def test_default_threads(tmp_path, files, expected):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert linux_threads(set(range(8)), tmp_path) == expected
+    assert linux_threads({7}, tmp_path) == 1
+
+
+@pytest.mark.parametrize(("cores", "decode"), [(2, 2), (16, 16), (64, 32)])
+def test_decode_has_its_own_count(monkeypatch, cores, decode):
+    monkeypatch.setattr(settings, "default_threads", lambda: cores)
+    assert settings.Settings.choose("scalar").decode_threads == decode
+    assert settings.Settings.choose("scalar", threads=40).decode_threads == 40
+    assert settings.Settings.choose("scalar", decode_threads=1).decode_threads == 1

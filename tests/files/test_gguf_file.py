@@ -1,0 +1,83 @@
+import random
+import struct
+
+import numpy as np
+import pytest
+from gguf import GGUFReader
+
+from jmodels_cli import JModelsError, Model
+from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.reader import BulkReader
+from support import assert_same_bits, llama_cpp
+
+
+@pytest.mark.parametrize("name", ["llama3", "gemma3"])
+def test_the_bulk_reader_equals_the_stock_one(tiny, name):
+    path = tiny(name, "mixed")
+    stock, bulk = GGUFReader(path), BulkReader(path)
+    values = bulk.values()
+    assert list(values) == list(stock.fields)
+    for key, value in values.items():
+        if isinstance(value, list):
+            value = [item.decode() for item in value]
+        np.testing.assert_array_equal(value, stock.fields[key].contents())
+    for ours, theirs in zip(bulk.tensors, stock.tensors, strict=True):
+        assert (ours.name, ours.tensor_type) == (theirs.name, theirs.tensor_type)
+        np.testing.assert_array_equal(ours.data, theirs.data)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html><html>", "web page"),
+        (b"tjgg\x03\0\0\0", "old GGML"),
+        (b'\x08\0\0\0\0\0\0\0{"a": 1}', "safetensors"),
+        (b"\x89PNG\r\n", "not a GGUF file"),
+        (b"GGUF" + struct.pack("<IQQ", 9, 0, 0), "version 9"),
+        (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "big-endian"),
+        (b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0), "limit"),
+    ],
+)
+def test_a_foreign_file_is_named_as_such(tmp_path, content, message):
+    (tmp_path / "model.gguf").write_bytes(content)
+    with pytest.raises(JModelsError, match=message):
+        GGUFFile(tmp_path / "model.gguf")
+
+
+def test_a_file_cut_off_anywhere(tiny, tmp_path):
+    data = tiny().read_bytes()
+    for size in [*range(4, 120, 5), *range(120, len(data), 1009), len(data) - 40]:
+        (tmp_path / "cut").write_bytes(data[:size])
+        with pytest.raises(JModelsError, match="cut off"):
+            GGUFFile(tmp_path / "cut")
+
+
+def test_a_damaged_header_runs_or_is_refused(tiny, tmp_path):
+    data, generator = tiny().read_bytes(), random.Random(0)
+    end = GGUFReader(tiny()).data_offset
+    refused = 0
+    for _ in range(300):
+        damaged = bytearray(data)
+        at = generator.choice([generator.randrange(700), end - generator.randrange(1800)])
+        damaged[at] = generator.choice([0, 1, 9, 127, 255])
+        (tmp_path / "damaged").unlink(missing_ok=True)
+        (tmp_path / "damaged").write_bytes(damaged)
+        try:
+            with Model.load(tmp_path / "damaged", threads=1) as model:
+                model.generate("the", max_tokens=1).result()
+        except JModelsError as error:
+            assert "\n" not in str(error)
+            refused += 1
+    assert 100 < refused < 300
+
+
+def test_any_shard_loads_the_set(tiny, tmp_path):
+    llama_cpp("llama-gguf-split", "--split-max-tensors", 8, tiny(), tmp_path / "m")
+    first, _, last = sorted(tmp_path.iterdir())
+    with Model.load(last) as split, Model.load(tiny()) as whole:
+        assert_same_bits(split.logits([5, 6]), whole.logits([5, 6]))
+    first.unlink()
+    with pytest.raises(JModelsError, match=f"{first.name} is missing"):
+        Model.load(last)

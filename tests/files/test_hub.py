@@ -1,0 +1,126 @@
+"""Hub names, through the real client and a mock hub on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from jmodels_cli.files.hub import HubName
+from support import assert_refused, jmodels
+
+REPOSITORIES = {
+    "acme/many": [
+        "m-BF16.gguf",
+        "m-F16.gguf",
+        "m-Q4_K_M.gguf",
+        "m.Q8_0.gguf",
+        "m-UD-Q4_K_XL.gguf",
+        "mmproj-Q5_0.gguf",
+    ],
+    "acme/eight": ["m-f16.gguf", "m-q8_0.gguf"],
+    "acme/one": ["model.gguf"],
+    "acme/none": ["README.md"],
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        repository = re.search(r"acme/\w+", self.path)
+        repository = repository and repository[0]
+        if repository == "acme/gated":
+            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        elif repository not in REPOSITORIES:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif self.path.startswith("/api/"):
+            files = [
+                {"type": "file", "path": f, "size": 1, "oid": "0"} for f in REPOSITORIES[repository]
+            ]
+            self.reply(200, json.dumps(files).encode(), {})
+        else:
+            tag = hashlib.sha256(self.path.encode()).hexdigest()
+            self.reply(200, self.server.model, {"ETag": f'"{tag}"', "X-Repo-Commit": "a" * 40})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.model, server.requests = tiny().read_bytes(), []
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        for name in "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN":
+            monkeypatch.delenv(name, raising=False)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def chosen(name):
+    done = jmodels("info", name, "--json")
+    assert done.returncode == 0, done.stderr
+    return Path(json.loads(done.stdout)["path"]).name
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("acme/many", "m-Q4_K_M.gguf"),
+        ("hf.co/acme/many:q8_0", "m.Q8_0.gguf"),
+        ("acme/many:F16", "m-F16.gguf"),
+        ("acme/many:UD-Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("acme/eight", "m-q8_0.gguf"),
+        ("acme/one", "model.gguf"),
+    ],
+)
+def test_the_right_file_and_no_other_is_downloaded(hub, name, file):
+    assert chosen(name) == file
+    assert {Path(path).name for path in hub.requests if "/resolve/" in path} == {file}
+
+
+def test_a_cached_name_makes_no_request(hub):
+    chosen("acme/many")
+    hub.requests.clear()
+    assert (chosen("acme/many"), hub.requests) == ("m-Q4_K_M.gguf", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("acme/many:Q5_0", "BF16, F16, Q4_K_M, Q4_K_XL, Q8_0"),
+        ("acme/gated", "hf auth login"),
+        ("acme/absent", "neither a path nor"),
+        ("acme/none", "no GGUF or safetensors"),
+    ],
+)
+def test_refusals(hub, name, words):
+    assert_refused(jmodels("info", name), words)
+
+
+def test_an_existing_path_wins(hub, tmp_path, monkeypatch):
+    (tmp_path / "acme").mkdir()
+    (tmp_path / "acme/many").write_bytes(hub.model)
+    monkeypatch.chdir(tmp_path)
+    assert (chosen("acme/many"), hub.requests) == ("many", [])
+
+
+@pytest.mark.parametrize("name", ["models/a.gguf", "./a/b", "/a/b", "a/b/c", "a"])
+def test_what_looks_like_a_path_is_not_sent_to_the_hub(name):
+    assert HubName.parse(name) is None

@@ -1,0 +1,119 @@
+"""Runs a few operations on one instruction set, in ragged ranges and between guards."""
+
+import itertools
+
+import numpy as np
+
+from jmodels_cli.engine.call import Span, Workspace
+from jmodels_cli.engine.graph import Graph, Value
+from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.native import CHUNK, FORMATS, KERNELS, allocate, ffi, lib, padded
+from jmodels_cli.engine.program import buffer_sizes, lower
+from jmodels_cli.engine.weights import Matrix
+from random_model import as_type
+
+GUARD, POISON = 256, 0xFF  # as floats, the poison is NaN
+BLOCK = np.dtype(
+    [("codes", "i1", 32), ("scale", "f"), ("scaled_sum", "f"), ("sum", "i"), ("offsets", "V20")]
+)
+SIMD = [isa for isa in KERNELS if isa != "scalar"]
+
+
+def packed(name, stored, columns):
+    matrix = Matrix(len(stored), columns, FORMATS[name])
+    matrix.panels = allocate(matrix.size)
+    matrix.pack(stored)
+    return matrix
+
+
+def identity(size):
+    return packed("F32", as_type("F32")("", np.eye(size, dtype="f"))[0].view("B"), size)
+
+
+def vector(values):
+    result = np.zeros(padded(len(values)), np.float32)
+    result[: len(values)] = values
+    return result
+
+
+class Rig:
+    def __init__(self, int8=True):
+        self.graph = Graph(int8_activations=int8)
+        self.inputs = {}
+
+    def input(self, rows):
+        value = Value(rows.shape[1], floats=True)
+        self.inputs[value] = rows
+        return value
+
+    def run(self, isa, tokens, sequence=None, wanted=(), first_row=0):
+        """Returns an Outcome. Inputs give their rows from `first_row` on."""
+        count = len(tokens)
+        values = {value for op in self.graph.ops for value in op.values()}
+        whole = {}
+        for value in values:
+            value.floats |= not value.blocks
+            for form, size in buffer_sizes(value, count).items():
+                whole[value, form] = allocate(size + 2 * GUARD)
+                whole[value, form][:] = POISON
+        outcome = Outcome({key: memory[GUARD:-GUARD] for key, memory in whole.items()}, count)
+        for value, rows in self.inputs.items():
+            outcome.padded_floats(value)[:] = [vector(row) for row in rows[first_row:][:count]]
+
+        sequence = sequence or Sequence(self.graph.cache)
+        workspace = Workspace(self.graph.cache, count, 1)
+        call = workspace.call([Span(sequence, tokens, list(wanted))], 1)
+        ops = lower(self.graph.ops, outcome.buffers)
+        for index in range(len(ops)):
+            op = ffi.addressof(ops, index)
+            units = lib.jm_plan_op(op, call).units
+            cuts = sorted({0, min(1, units), units * 2 // 3, units}, reverse=True)
+            for end, first in itertools.pairwise(cuts):
+                lib.jm_run_units(KERNELS[isa], op, call, first, end)
+        sequence.commit(count)
+        for memory in whole.values():
+            assert (memory[:GUARD] == POISON).all() and (memory[-GUARD:] == POISON).all()
+        return outcome
+
+    def run_everywhere(self, tokens, **options):
+        """Scalar's outcome, once every other instruction set has given the same bits."""
+        expected = self.run("scalar", tokens, **options)
+        for isa in SIMD:
+            self.run(isa, tokens, **options).assert_same_as(expected, isa)
+        return expected
+
+
+class Outcome:
+    def __init__(self, buffers, rows):
+        self.buffers, self.rows = buffers, rows
+
+    def padded_floats(self, value):
+        return self.buffers[value, "floats"].view(np.float32).reshape(self.rows, -1)
+
+    def floats(self, value):
+        return self.padded_floats(value)[:, : value.width]
+
+    def blocks(self, value):
+        """By row, then block."""
+        per_chunk, chunks = CHUNK // 32, -(-value.width // CHUNK)
+        blocks = self.buffers[value, "blocks"].view(BLOCK)[: chunks * self.rows * per_chunk]
+        by_row = blocks.reshape(chunks, self.rows, per_chunk).swapaxes(0, 1).reshape(self.rows, -1)
+        return by_row[:, : value.width // 32]
+
+    def as_multiplied(self, value):
+        """What a matrix product sees of the value, in float64."""
+        if not value.blocks:
+            return self.floats(value).astype(np.float64)
+        blocks = self.blocks(value)
+        return (blocks["codes"] * blocks["scale"][..., None].astype(np.float64)).reshape(
+            self.rows, -1
+        )
+
+    def assert_same_as(self, other, label):
+        for value, form in self.buffers:
+            if form == "floats":
+                pairs = [(self.padded_floats(value), other.padded_floats(value))]
+            else:  # the offsets are each instruction set's own
+                pairs = [(self.blocks(value)[f], other.blocks(value)[f]) for f in BLOCK.names[:-1]]
+            for ours, theirs in pairs:
+                assert ours.tobytes() == theirs.tobytes(), f"{label} differs from scalar in {form}"

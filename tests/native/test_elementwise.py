@@ -1,0 +1,140 @@
+"""Norms, quantization and the project's own functions, against NumPy in float64."""
+
+import numpy as np
+import pytest
+
+from jmodels_cli.architectures.rope import frequencies
+from jmodels_cli.engine.graph import Linear, Op
+from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.native import KERNELS, lib, pointer
+from kernel_rig import SIMD, Rig, identity, vector
+from support import assert_same_bits
+
+SWEEP = (
+    np.concatenate(
+        [np.linspace(-12, 12, 2001), np.geomspace(1e-30, 1e4, 39), -np.geomspace(1e-30, 1e4, 40)]
+    )
+    .astype("f")
+    .reshape(-1, 32)
+)
+
+
+@pytest.mark.parametrize("width", [1, 20, 64, 1153])
+def test_norm(width):
+    random = np.random.default_rng(width)
+    x, weight, residual = (
+        random.normal(size=(5, width)),
+        random.normal(size=width),
+        random.normal(size=(5, width)),
+    )
+    rig = Rig()
+    source = rig.input(x)
+    out = rig.graph.norm(source, vector(weight), 0.01)
+    total = rig.graph.norm(source, vector(weight), 0.01, add_to=rig.input(residual))
+    outcome = rig.run_everywhere([0] * 5)
+    expected = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 0.01) * weight
+    np.testing.assert_allclose(outcome.floats(out), expected, rtol=1e-5)
+    np.testing.assert_allclose(outcome.floats(total), residual + expected, atol=1e-5)
+
+
+def quantizing(x):
+    rig = Rig()
+    [out] = rig.graph.matmul(rig.input(x), Linear(identity(x.shape[1])))
+    out.blocks = True
+    return rig, out
+
+
+def test_quantization():
+    random = np.random.default_rng(0)
+    x = (random.normal(size=(9, 320)) * 10 ** random.uniform(-25, 25, (9, 1))).astype("f")
+    x[0, :32] = [127, *np.arange(-15, 16) + 0.5]  # ties go to even
+    x[1, :32] = 2.0**-101
+    x[2, :32] = 0
+    rig, out = quantizing(x)
+    blocks = rig.run_everywhere([0] * 9).blocks(out)
+
+    grouped = x.reshape(9, -1, 32)
+    largest = np.abs(grouped).max(axis=2)
+    largest[largest < 2.0**-100] = 0
+    inverse = np.divide(np.float32(127), largest, out=np.zeros_like(largest), where=largest > 0)
+    np.testing.assert_array_equal(blocks["codes"], np.rint(grouped * inverse[..., None]))
+    np.testing.assert_array_equal(blocks["scale"], largest / np.float32(127))
+    np.testing.assert_array_equal(blocks["sum"], blocks["codes"].sum(axis=2))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("isa", KERNELS)
+def test_quantization_does_not_hide_non_finite_values(isa, bad):
+    rig, out = quantizing(np.array([[1.0] * 31 + [bad]]))
+    assert np.isnan(rig.run(isa, [0]).blocks(out)["scale"]).all()
+
+
+@pytest.mark.parametrize("isa", KERNELS)
+def test_norm_does_not_hide_an_overflow(isa):
+    rig = Rig()
+    out = rig.graph.norm(rig.input(np.full((1, 32), 1e30)), vector(np.ones(32)), 0)
+    assert np.isnan(rig.run(isa, [0]).floats(out)).all()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_activation(activation):
+    rig = Rig()
+    out = rig.graph.gated(
+        rig.input(SWEEP), Linear(identity(32)), Linear(identity(32), vector([1] * 32)), activation
+    )
+    x = SWEEP.astype(np.float64)
+    inner = x / 2 if activation == "silu" else np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)
+    expected = x * (1 + np.tanh(inner)) / 2 * (SWEEP + 1)
+    np.testing.assert_allclose(
+        rig.run_everywhere([0] * len(x)).floats(out), expected, rtol=5e-6, atol=1e-9
+    )
+
+
+def test_softcap():
+    rig = Rig()
+    [out] = rig.graph.matmul(rig.input(SWEEP), Linear(identity(32)), softcap=3)
+    np.testing.assert_allclose(
+        rig.run_everywhere([0] * len(SWEEP)).floats(out), 3 * np.tanh(SWEEP / 3.0), atol=2e-6
+    )
+
+
+def test_exp():
+    logits = np.linspace(-100, 0, 10007, dtype=np.float32)
+
+    def weights(isa):
+        out = np.full(len(logits) + 1, -1, np.float32)
+        lib.jm_softmax_weights(
+            KERNELS[isa], pointer(logits, "float"), len(logits), 0, 1, pointer(out, "float")
+        )
+        assert out[-1] == -1
+        return out[:-1]
+
+    expected = np.where(logits < -87, 0, np.exp(logits.astype(np.float64)))
+    np.testing.assert_allclose(weights("scalar"), expected, rtol=3e-7)
+    for isa in SIMD:
+        assert_same_bits(weights(isa), weights("scalar"))
+
+
+@pytest.mark.parametrize("start", [0, 130_000])
+def test_angles_stay_accurate_far_out(start):
+    rig = Rig()
+    angles = rig.graph.rotation(frequencies(5e5, [1] * 16), adjacent=False).angles
+    radians = np.outer(np.arange(start, start + 50), 5e5 ** -(np.arange(16) / 16))
+    radians = np.hstack([-radians, radians])
+    outcomes = {}
+    for isa in KERNELS:
+        sequence = Sequence(rig.graph.cache)
+        sequence.length = start
+        outcomes[isa] = rig.run(isa, [0] * 50, sequence)
+        outcomes[isa].assert_same_as(outcomes["scalar"], isa)
+    np.testing.assert_allclose(
+        outcomes["scalar"].floats(angles), np.hstack([np.cos(radians), np.sin(radians)]), atol=5e-7
+    )
+
+
+def test_select():
+    x = np.random.default_rng(0).normal(size=(7, 40)).astype("f")
+    rig = Rig()
+    value = rig.input(x)
+    rig.graph.ops.append(Op("select", {"values": [value], "count": 1}))
+    assert_same_bits(rig.run_everywhere([0] * 7, wanted=[0, 2, 6]).floats(value)[:3], x[[0, 2, 6]])

@@ -1,0 +1,117 @@
+"""Every format on every instruction set equals scalar, and scalar equals the gguf package."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType
+from gguf.quants import dequantize
+
+from jmodels_cli.engine.graph import Linear
+from jmodels_cli.engine.native import FORMATS, PANEL
+from kernel_rig import Rig, identity, packed, vector
+from support import assert_same_bits
+from tiny import random_rows
+
+QUANTIZED = [name for name, format in FORMATS.items() if format.quantized]
+
+
+def ragged_columns(name):
+    """Past one chunk, and ending in part of one if the format allows."""
+    return {1: 301, 32: 352, 256: 512}[FORMATS[name].columns]
+
+
+def check_product(name, stored, x, int8=True):
+    columns = x.shape[1]
+    rig = Rig(int8)
+    normed = rig.graph.norm(rig.input(x), vector(np.ones(columns)), 0)
+    [out] = rig.graph.matmul(normed, Linear(packed(name, stored, columns)))
+    outcome = rig.run_everywhere([0] * len(x))
+
+    weights = dequantize(stored, GGMLQuantizationType[name]).astype(np.float64)
+    inputs = outcome.as_multiplied(normed)
+    error = np.abs(outcome.floats(out) - inputs @ weights.T)
+    assert (error <= 2e-6 * (np.abs(inputs) @ np.abs(weights).T) + 1e-9).all()
+    assert not outcome.padded_floats(out)[:, out.width :].any()
+    return outcome, normed, out
+
+
+@pytest.mark.parametrize("int8", [True, False], ids=["int8", "float"])
+@pytest.mark.parametrize(
+    ("rows", "batch"), [(1, 1), (97, 1), (33, 2), (47, 3), (16, 8), (81, 9), (40, 23)]
+)
+@pytest.mark.parametrize("name", FORMATS)
+def test_random_products(name, rows, batch, int8):
+    random, columns = np.random.default_rng([rows, batch]), ragged_columns(name)
+    x = random.normal(size=(batch, columns)) * 10 ** random.uniform(-2, 1, columns)
+    check_product(name, random_rows(random, name, rows, columns), x, int8)
+
+
+# 0x80 is a weight of -128 and a Q6_K scale of -128. The others fill every plane with an extreme.
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+@pytest.mark.parametrize("batch", [1, 4, 12])
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_extreme_codes_do_not_overflow(name, batch, fill):
+    patterns = [[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [1, -1, 1, -1]]
+    x = np.tile((patterns * 3)[:batch], 64).astype(float)
+    stored = random_rows(np.random.default_rng(fill), name, 20, 256, fill)
+    outcome, normed, _ = check_product(name, stored, x)
+    assert (np.abs(outcome.blocks(normed)["codes"]) == 127).all()
+
+
+def test_largest_q6_k_sum():
+    stored = random_rows(np.random.default_rng(0), "Q6_K", 16, 256, fill=0)
+    stored[:, 192:208] = 0x80  # every weight is -32 * -128
+    for batch in 1, 12:
+        check_product("Q6_K", stored, np.ones((batch, 256)))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_packing_loses_nothing(name):
+    columns = ragged_columns(name)
+    stored = random_rows(np.random.default_rng(1), name, 37, columns)
+    rig = Rig()
+    out = rig.graph.embed(packed(name, stored, columns))
+    looked_up = rig.run_everywhere(list(range(37))).floats(out)
+    assert_same_bits(looked_up, dequantize(stored, GGMLQuantizationType[name]))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_packing_keeps_the_size(name):
+    assert FORMATS[name].packed_bytes <= 1.03 * PANEL * FORMATS[name].stored_bytes
+
+
+def test_every_finite_half_is_read_exactly():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)].reshape(31, -1)
+    rig = Rig()
+    out = rig.graph.embed(packed("F16", halves.view(np.uint8), halves.shape[1]))
+    assert_same_bits(rig.run_everywhere(list(range(31))).floats(out), halves.astype(np.float32))
+
+
+def test_fma_rounds_once():
+    """The sum is just past halfway between two floats, by less than a double can hold."""
+    weights = np.array([[1, 1 + 2.0**-15]], np.float32)
+    x = np.array([[2.0**24 + 2, 1 - 2.0**-15]], np.float32)  # 2^24 + 3 - 2^-30
+    rig = Rig()
+    [out] = rig.graph.matmul(rig.input(x), Linear(packed("F32", weights.view("B"), 2)))
+    assert rig.run_everywhere([0]).floats(out)[0, 0] == 2.0**24 + 2
+
+
+@pytest.mark.parametrize("batch", [1, 11])
+def test_parts_biases_and_residual(batch):
+    random = np.random.default_rng(2)
+    x, residual, bias = (
+        random.normal(size=(batch, 40)),
+        random.normal(size=(batch, 40)),
+        random.normal(size=40),
+    )
+    stored = [random_rows(random, "F32", rows, 40) for rows in (70, 5, 33)]
+    rig = Rig()
+    source = rig.input(x)
+    outs = rig.graph.matmul(source, *(Linear(packed("F32", rows, 40)) for rows in stored))
+    [total] = rig.graph.matmul(
+        source, Linear(identity(40), vector(bias)), add_to=rig.input(residual)
+    )
+    outcome = rig.run_everywhere([0] * batch)
+    for out, rows in zip(outs, stored, strict=True):
+        np.testing.assert_allclose(outcome.floats(out), x @ rows.view("f").T, atol=1e-5)
+    np.testing.assert_allclose(outcome.floats(total), residual + x + bias, atol=1e-6)

@@ -1,0 +1,68 @@
+"""What tests need from outside the project, and how they run the command."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+PROJECT = Path(__file__).parents[1]
+SHARED = PROJECT.parent / "shared"
+COMMAND = [sys.executable, "-m", "jmodels_cli"]
+
+
+def require(condition, reason):
+    """Skips a test that cannot run here, except where everything is meant to be installed."""
+    if not condition:
+        (pytest.fail if os.environ.get("JMODELS_TEST_NO_SKIPS") else pytest.skip)(reason)
+
+
+def shared_file(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"the public test file ../shared/{name} is absent")
+    return SHARED / name
+
+
+def llama_cpp(program, *arguments):
+    require(shutil.which(program), f"llama.cpp's {program} is not on the PATH")
+    command = [program, *map(str, arguments)]
+    return subprocess.run(
+        command, check=True, capture_output=True, stdin=subprocess.DEVNULL
+    ).stdout.decode()
+
+
+def jmodels(*arguments, stdin=b"", env=None):
+    """Runs the command in a process of its own."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        env=os.environ | (env or {}),
+        check=False,
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    return done
+
+
+def assert_refused(done, *words):
+    """One line that names the cause, nothing on stdout, and exit status 1."""
+    assert (done.returncode, done.stdout) == (1, ""), done.stderr
+    assert done.stderr.count("\n") == 1, done.stderr
+    for word in words:
+        assert word in done.stderr
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def vocabulary_cases(name):
+    """llama.cpp's texts for a vocabulary, each with its ids."""
+    texts = shared_file(f"vocab/ggml-vocab-{name}.gguf.inp").read_bytes().decode()
+    lines = shared_file(f"vocab/ggml-vocab-{name}.gguf.out").read_text().splitlines()
+    ids = [list(map(int, line.split())) for line in lines]
+    assert len(ids) > 40
+    return list(zip(texts.split("\n__ggml_vocab_test__\n")[:-1], ids, strict=True))

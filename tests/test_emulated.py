@@ -1,0 +1,93 @@
+"""Other CPUs, under qemu: the kernel tests on each, and one hash from all."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+
+import pytest
+
+from support import PROJECT, jmodels, require
+
+EMULATE = PROJECT / "scripts" / "emulate"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def emulators():
+    require(
+        platform.machine() == "x86_64" and shutil.which("apt-get"),
+        "emulation needs Debian on x86-64",
+    )
+    tools = "qemu-aarch64", "aarch64-linux-gnu-gcc"
+    require(
+        all(map(shutil.which, tools)), "run `scripts/emulate neoverse-n1 info` once to install qemu"
+    )
+
+
+def emulate(cpu, *arguments, env=None):
+    command = [EMULATE, cpu, *map(str, arguments)]
+    return subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        cwd=PROJECT,
+        env=os.environ | (env or {}),
+        check=False,
+    )
+
+
+def test_arm_kernels_equal_scalar():
+    done = emulate("max", "--pytest", "-q", "-p", "no:cacheprovider", "tests/native")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "skipped" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("cpu", "flags", "name", "isa"),
+    [
+        ("neoverse-n1", [], "gemma3-capped", "neon"),
+        ("neoverse-n1", ["--disable-neon"], "gemma3", "scalar"),
+        ("max", [], "llama3", "neon"),
+        ("cortex-a72", [], "llama", "scalar"),
+        ("Nehalem", [], "llama-ragged", "scalar"),
+    ],
+)
+def test_one_hash_on_every_cpu(tiny, cpu, flags, name, isa):
+    arguments = ["verify", tiny(name, "mixed"), "--json"]
+    done = emulate(cpu, *arguments, *flags)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["runs"][0]["isa"] == isa
+    assert report["logits_sha256"] == json.loads(jmodels(*arguments).stdout)["logits_sha256"]
+
+
+def test_sampled_text_is_the_same_on_arm(tiny):
+    arguments = [
+        "run",
+        tiny("gemma3"),
+        "-p",
+        "hi",
+        "-n",
+        "30",
+        "--temp",
+        "0.9",
+        "--top-p",
+        "0.9",
+        "--seed",
+        "5",
+        "--json",
+    ]
+    theirs = json.loads(
+        emulate("neoverse-n1", *arguments, env={"JMODELS_KERNELS_DISABLE_NEON": "1"}).stdout
+    )
+    assert (theirs["isa"], theirs["token_ids"]) == (
+        "scalar",
+        json.loads(jmodels(*arguments).stdout)["token_ids"],
+    )
+
+
+def test_a_missing_instruction_set_is_an_error_not_a_crash():
+    done = emulate("cortex-a72", "info", "--isa", "neon")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "cannot run neon" in done.stderr

@@ -1,0 +1,132 @@
+"""The public Python API."""
+
+import dataclasses
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from jmodels_cli import JModelsError, Model
+from jmodels_cli.engine.native import KERNELS
+from random_model import as_type, write_model
+from tiny import TINY
+
+LONG = {"max_tokens": 40, "ignore_eos": True, "temp": 1.0, "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    with Model.load(tiny("gemma3"), threads=2, ctx_size=100) as model:
+        yield model
+
+
+def test_greedy_generation_follows_the_logits(model):
+    prompt = model.tokenize("the")
+    result = model.generate(prompt, max_tokens=12, ignore_eos=True).result()
+    best = model.logits(prompt + result.token_ids).argmax(axis=1)
+    assert result.token_ids == best[len(prompt) - 1 : -1].tolist()
+    assert (result.finish_reason, result.prompt_tokens, result.seed) == (
+        "length",
+        len(prompt),
+        None,
+    )
+    assert result.text_sha256 == hashlib.sha256(result.text.encode()).hexdigest()
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.text = ""
+
+
+def test_pieces_join_to_the_result(model):
+    stream = model.generate("the", **LONG)
+    assert "".join(stream) == stream.result().text == model.generate("the", **LONG).result().text
+
+
+def test_a_seed_gives_the_same_tokens_everywhere(tiny, model):
+    drawn = model.generate("the", **LONG | {"seed": None}).result()
+    for isa in KERNELS:
+        with Model.load(tiny("gemma3"), isa=isa, threads=3, batch_size=2) as other:
+            assert (
+                other.generate("the", **LONG | {"seed": drawn.seed}).result().token_ids
+                == drawn.token_ids
+            )
+    assert (
+        model.generate("the", **LONG | {"seed": drawn.seed + 1}).result().token_ids
+        != drawn.token_ids
+    )
+
+
+def test_a_stop_string_ends_the_text(model):
+    text = model.generate("the", **LONG).result().text
+    result = model.generate("the", stop=["never", text[20:23]], **LONG).result()
+    assert (result.text, result.finish_reason) == (text[: text.index(text[20:23])], "stop")
+
+
+def test_an_undeclared_end_of_turn_stops_and_is_not_printed(tmp_path):
+    def always_end_the_turn(keys, tensors):
+        tensors["output.bias"] = np.eye(331, dtype="f")[4] * 100  # <|im_end|>; EOS is </s>
+
+    with Model.load(
+        write_model(tmp_path / "m", TINY["llama3"], as_type("F16"), always_end_the_turn)
+    ) as model:
+        result = model.chat([{"role": "user", "content": "Hi"}]).result()
+    assert (result.text, result.token_ids, result.finish_reason) == ("", [], "stop")
+    assert result.decode_tokens_per_s is None
+
+
+def test_a_full_context_finishes_with_length(model):
+    result = model.generate([5] * 97, ignore_eos=True).result()
+    assert (len(result.token_ids), result.finish_reason) == (3, "length")
+
+
+def test_closing_a_stream_keeps_what_there_was(model):
+    stream = model.generate("the", **LONG)
+    first = next(stream)
+    stream.close()
+    assert (list(stream), stream.result().text) == ([], first)
+
+
+def test_threads_that_share_a_model_get_their_own_answers(model):
+    def answer(seed):
+        return model.generate([seed + 5] * 20, **LONG | {"seed": seed}).result().token_ids
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(answer, range(8))) == list(map(answer, range(8)))
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda m: m.generate([5] * 101), "101 tokens.* 100"),
+        (lambda m: m.generate([]), "empty"),
+        (lambda m: m.generate([331]), "not a token id"),
+        (lambda m: m.generate(None), "list of integers"),
+        (lambda m: m.generate("a", temp=float("nan")), "temp"),
+        (lambda m: m.generate("a", max_tokens=-1), "max_tokens"),
+        (lambda m: m.generate("a", temperature=1), "unknown option"),
+        (lambda m: m.generate("a", stop=[""]), "empty"),
+        (lambda m: m.logits([1.5]), "not a token id"),
+        (lambda m: m.logits([1], rows=[1]), "row"),
+        (lambda m: m.tokenize(b"a"), "string"),
+    ],
+)
+def test_misuse_is_a_jmodels_error(model, misuse, message):
+    with pytest.raises(JModelsError, match=message):
+        misuse(model)
+
+
+@pytest.mark.parametrize(
+    "option", [{"threads": 0}, {"batch_size": 1.5}, {"ctx_size": -1}, {"policy": "x"}]
+)
+def test_bad_load_options(tiny, option):
+    with pytest.raises(JModelsError, match=next(iter(option))):
+        Model.load(tiny(), **option)
+
+
+def test_a_closed_model_says_so(tiny):
+    model = Model.load(tiny())
+    stream = model.generate("the")
+    model.close()
+    model.close()
+    for use in lambda: model.logits([1]), stream.result:
+        with pytest.raises(JModelsError, match="closed"):
+            use()
