@@ -22,6 +22,7 @@
 #else
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 enum {
     CHUNK_BLOCKS = JM_CHUNK / JM_BLOCK,
@@ -68,7 +69,7 @@ INLINE void clear_padding(const jm_value *value, int row) {
         row_floats(value, row)[i] = 0;
 }
 
-INLINE jm_block *row_block(const jm_value *value, int row_count, int row, int block) {
-    size_t chunk = (size_t)block / CHUNK_BLOCKS;
+INLINE jm_block *row_block(const jm_value *value, int row_count, int row, unsigned block) {
+    size_t chunk = block / CHUNK_BLOCKS;
     return value->blocks + (chunk * row_count + row) * CHUNK_BLOCKS + block % CHUNK_BLOCKS;
 }

@@ -53,7 +53,7 @@ def bench(
                     trial.sample()
                     advance(1)
             for policy, trial in trials:
-                row = model | {"policy": policy} | _rates(trial, baseline=trials[0][1])
+                row: Row = model | {"policy": policy} | _rates(trial, baseline=trials[0][1])
                 if test.n_gen:
                     limit = machine_rate(trial.runner.settings.decode_threads) / 1e9
                     reached = row["avg_ts"] * trial.bytes_per_token() / 1e9

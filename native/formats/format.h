@@ -47,11 +47,15 @@ typedef struct {
     size_t header, block_header, planes;
 } block_place;
 
+INLINE block_place place_in_superblock(const quant_format *format, unsigned block) {
+    size_t block_header = format->header_bytes + (size_t)block * packed_block_bytes(format);
+    return (block_place){0, block_header, block_header + format->block_header_bytes};
+}
+
 INLINE block_place place_block(const quant_format *format, unsigned block) {
     size_t header = (size_t)(block / format->blocks) * superblock_bytes(format);
-    size_t block_header =
-        header + format->header_bytes + block % format->blocks * packed_block_bytes(format);
-    return (block_place){header, block_header, block_header + format->block_header_bytes};
+    block_place at = place_in_superblock(format, block % format->blocks);
+    return (block_place){header, header + at.block_header, header + at.planes};
 }
 
 INLINE size_t quant_panel_bytes(const quant_format *format, int columns) {

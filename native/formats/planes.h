@@ -5,7 +5,7 @@
  * possible sit in the low bits of a plane, where one AND frees them; the rest are cut up to fill
  * the high bits. With groups named a to h, the bytes of the planes are, from bit 7 to bit 0:
  *
- *     4 bits   eeeeaaaa ffffbbbb ggggcccc hhhhdddd
+ *     4 bits   bbbbaaaa ddddcccc ffffeeee hhhhgggg
  *     5 bits   fffaaaaa gggbbbbb hhhccccc hffddddd hggeeeee
  *     6 bits   ddaaaaaa ddbbbbbb ddcccccc hheeeeee hhffffff hhgggggg
  *     8 bits   aaaaaaaa bbbbbbbb ... hhhhhhhh
@@ -13,6 +13,7 @@
 #pragma once
 
 enum { PLANE_BYTES = 4 * JM_PANEL, MAX_PIECES = 12 };
+enum { PANEL_VECTORS = JM_PANEL / LANES, STRIP_VECTORS = JM_STRIP / LANES };
 
 /* `bits` bits of a group's codes, from `code_bit` up, lie in `plane` from `plane_bit` up. */
 typedef struct {
@@ -21,8 +22,8 @@ typedef struct {
 
 /* clang-format off */
 static const code_piece CODE_PIECES[9][MAX_PIECES] = {
-    [4] = {{0, 0, 4, 0, 0}, {1, 0, 4, 1, 0}, {2, 0, 4, 2, 0}, {3, 0, 4, 3, 0},
-           {4, 0, 4, 0, 4}, {5, 0, 4, 1, 4}, {6, 0, 4, 2, 4}, {7, 0, 4, 3, 4}},
+    [4] = {{0, 0, 4, 0, 0}, {1, 0, 4, 0, 4}, {2, 0, 4, 1, 0}, {3, 0, 4, 1, 4},
+           {4, 0, 4, 2, 0}, {5, 0, 4, 2, 4}, {6, 0, 4, 3, 0}, {7, 0, 4, 3, 4}},
     [5] = {{0, 0, 5, 0, 0}, {1, 0, 5, 1, 0}, {2, 0, 5, 2, 0}, {3, 0, 5, 3, 0}, {4, 0, 5, 4, 0},
            {5, 0, 3, 0, 5}, {5, 3, 2, 3, 5},
            {6, 0, 3, 1, 5}, {6, 3, 2, 4, 5},
@@ -50,14 +51,21 @@ INLINE void pack_codes(int bits, const uint32_t groups[BLOCK_GROUPS], int row, u
     }
 }
 
-/* The codes of LANES rows from `row` on. `bits` is a constant, so the table folds away. */
-INLINE void unpack_codes(int bits, const uint8_t *planes, int row, vbytes groups[BLOCK_GROUPS]) {
+/* One group of the LANES rows whose lanes start at `planes`. The table folds away, since `bits`
+ * and `group` are constants. */
+INLINE vbytes unpack_group(int bits, const uint8_t *planes, int group) {
+    vbytes codes = {0};
     UNROLL for (int i = 0; i < MAX_PIECES; i++) {
         code_piece piece = CODE_PIECES[bits][i];
-        if (piece.bits == 0)
-            continue;
-        vbytes plane = vb_load(planes + piece.plane * PLANE_BYTES + 4 * row);
-        vbytes field = vb_shift_and(plane, piece.plane_bit - piece.code_bit, piece_mask(piece));
-        groups[piece.group] = piece.code_bit == 0 ? field : groups[piece.group] | field;
+        if (piece.group == group && piece.bits)
+            codes |= vb_shift_and(vb_load(planes + piece.plane * PLANE_BYTES),
+                                  piece.plane_bit - piece.code_bit, piece_mask(piece));
+    }
+    return codes;
+}
+
+INLINE void unpack_codes(int bits, const uint8_t *planes, int row, vbytes groups[BLOCK_GROUPS]) {
+    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
+        groups[g] = unpack_group(bits, planes + 4 * row, g);
     }
 }

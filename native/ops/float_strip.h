@@ -3,8 +3,13 @@
 #pragma once
 
 #include "../formats/floats.h"
+#include "../formats/planes.h"
 
-enum { PANEL_VECTORS = JM_PANEL / LANES, FLOAT_PREFETCH_BYTES = 1024 };
+enum {
+    FLOAT_PREFETCH_BYTES = 1024,
+    WIDENED_COLUMNS = 128, /* 16 KiB, which leaves half of a first-level cache to activations */
+    MOST_UNWIDENED_TOKENS = 2 * FLOAT_TILE_TOKENS,
+};
 
 /* out[token][0..31] = the sum over columns of weights * x[token], added to `out` if `resume`. */
 typedef struct {
@@ -28,17 +33,17 @@ INLINE void float_tile(float_format format, const float_product *product, int fi
     const size_t out_stride = product->out_stride;
     const int vectors = panels * PANEL_VECTORS;
 
-    vfloat sums[FLOAT_TILE_TOKENS][2 * PANEL_VECTORS];
+    vfloat sums[FLOAT_TILE_TOKENS][STRIP_VECTORS];
     UNROLL for (int t = 0; t < tokens; t++) {
         UNROLL for (int v = 0; v < vectors; v++) {
             sums[t][v] = product->resume ? vf_load(out + t * out_stride + v * LANES) : vf_splat(0);
         }
     }
     for (const float *end = x + product->columns; x < end; x++) {
-        vfloat column[2 * PANEL_VECTORS];
+        vfloat column[STRIP_VECTORS];
         UNROLL for (int v = 0; v < vectors; v++) {
             const uint8_t *panel = weights + v / PANEL_VECTORS * panel_bytes;
-            if (v % PANEL_VECTORS == 0)
+            if (v % PANEL_VECTORS == 0 && (format != F32 || tokens < FLOAT_TILE_TOKENS))
                 __builtin_prefetch(panel + FLOAT_PREFETCH_BYTES);
             column[v] =
                 load_weights(format, panel + v % PANEL_VECTORS * LANES * float_bytes(format));
@@ -76,5 +81,32 @@ INLINE void multiply_floats(float_format format, const float_product *product) {
 }
 
 OUTLINE void multiply_f32(const float_product *product) { multiply_floats(F32, product); }
-OUTLINE void multiply_f16(const float_product *product) { multiply_floats(F16, product); }
-OUTLINE void multiply_bf16(const float_product *product) { multiply_floats(BF16, product); }
+
+/* Converting competes with the fmas, so for many tokens it is done once, ahead of them. */
+INLINE void multiply_halves(float_format format, const float_product *product) {
+    if (product->tokens <= MOST_UNWIDENED_TOKENS) {
+        multiply_floats(format, product);
+        return;
+    }
+    float wide[2][WIDENED_COLUMNS * JM_PANEL] ALIGNED;
+    float_product piece = *product;
+    piece.weights = (const uint8_t *)wide;
+    piece.panel_bytes = sizeof *wide;
+    int column = 0;
+    do {
+        piece.columns = min_int(WIDENED_COLUMNS, product->columns - column);
+        piece.x = product->x + column;
+        for (int p = 0; p < 2; p++) {
+            const uint8_t *from =
+                product->weights + p * product->panel_bytes + float_panel_bytes(format, column);
+            for (int i = 0; i < piece.columns * JM_PANEL; i += LANES)
+                vf_store(&wide[p][i], load_weights(format, from + i * float_bytes(format)));
+        }
+        multiply_f32(&piece);
+        piece.resume = true;
+        column += WIDENED_COLUMNS;
+    } while (column < product->columns);
+}
+
+OUTLINE void multiply_f16(const float_product *product) { multiply_halves(F16, product); }
+OUTLINE void multiply_bf16(const float_product *product) { multiply_halves(BF16, product); }

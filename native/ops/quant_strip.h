@@ -3,10 +3,9 @@
 #pragma once
 
 #include "../formats/format.h"
-#include "float_strip.h"
 #include "scratch.h"
 
-enum { STRIP_VECTORS = JM_STRIP / LANES, PREFETCH_BYTES = 1024 };
+enum { PREFETCH_BYTES = 2048, MOST_DIRECT_TOKENS = 8 };
 
 /* out[token][0..31] = strip * in[token]. `out` has room for whole tiles. */
 typedef struct {
@@ -18,10 +17,10 @@ typedef struct {
     void *stage;
 } quant_product;
 
-INLINE vfloat join_block(const quant_format *format, vfloat sum, vint dot, vfloat scale,
-                         vfloat minimum, const jm_block *block) {
-    sum = vf_fma(vf_from_int(dot), scale * block->scale, sum);
-    return format->has_minimum ? vf_fma(minimum, vf_splat(block->scaled_sum), sum) : sum;
+INLINE vfloat join_block(const quant_format *format, vfloat sum, vint dot,
+                         const block_scales *scales, const jm_block *input) {
+    sum = vf_fma(vf_from_int(dot), scales->scale * input->scale, sum);
+    return format->has_minimum ? vf_fma(scales->minimum, vf_splat(input->scaled_sum), sum) : sum;
 }
 
 INLINE void prefetch_block(const quant_format *format, const uint8_t *from) {
@@ -31,120 +30,140 @@ INLINE void prefetch_block(const quant_format *format, const uint8_t *from) {
     }
 }
 
-/* For decode, which is bound by memory: codes go from the packed stream to the multiplier. The two
- * panels advance together, since two streams draw more from memory than one. */
-INLINE void multiply_direct(const quant_format *format, const quant_product *product, int tokens) {
-    const size_t panel_bytes = quant_panel_bytes(format, product->columns);
-    const int blocks = product->columns / JM_BLOCK;
-    const uint8_t *strip = product->strip;
-    const jm_value in = *product->in;
-    float (*out)[JM_STRIP] = product->out;
-
-    for (int b = 0; b < blocks; b++) {
-        const block_place at = place_block(format, b);
-        const jm_block *inputs = row_block(&in, tokens, 0, b);
-        for (int p = 0; p < 2; p++) {
-            const uint8_t *panel = strip + p * panel_bytes;
-            prefetch_block(format, panel + at.block_header + PREFETCH_BYTES);
-            UNROLL for (int row = 0; row < JM_PANEL; row += LANES) {
-                vbytes groups[BLOCK_GROUPS];
-                unpack_codes(format->bits, panel + at.planes, row, groups);
-                block_scales scales = read_scales(format, panel, at, row);
-                for (int t = 0; t < tokens; t++) {
-                    const jm_block *input = inputs + t * CHUNK_BLOCKS;
-                    float *sum = &out[t][p * JM_PANEL + row];
-                    vint dot = direct_dot(format, groups, &scales, input);
-                    vf_store(sum, join_block(format, vf_load(sum), dot, scales.scale,
-                                             scales.minimum, input));
-                }
-            }
-        }
-    }
-}
-
 typedef struct {
     staged_codes codes;
-    vfloat scale[PANEL_VECTORS], minimum[PANEL_VECTORS];
+    block_scales scales[STRIP_VECTORS];
 } staged_block;
 
-typedef struct {
-    staged_block blocks[2][CHUNK_BLOCKS];
-    int16_t wide[TILE_TOKENS * CHUNK_BLOCKS][JM_BLOCK];
-} staged_chunk;
-
-_Static_assert(sizeof(staged_chunk) <= STAGE_BYTES, "a staged chunk must fit the scratch");
+_Static_assert(sizeof(staged_block[CHUNK_BLOCKS]) <= STAGE_BYTES, "a chunk must fit the scratch");
 _Static_assert((int)TILE_TOKENS <= (int)JM_TILE_SLACK, "a tile must not read past the slack");
 
-INLINE void stage_panel(const quant_format *format, const uint8_t *chunk, int blocks,
-                        staged_block *staged) {
-    for (int b = 0; b < blocks; b++) {
-        const block_place at = place_block(format, b);
-        prefetch_block(format, chunk + at.block_header + quant_panel_bytes(format, JM_CHUNK));
+INLINE void stage_block(const quant_format *format, const uint8_t *strip, size_t panel_bytes,
+                        int block, staged_block *staged) {
+    const block_place at = place_block(format, block);
+    for (int p = 0; p < 2; p++, strip += panel_bytes) {
+        prefetch_block(format, strip + at.block_header + quant_panel_bytes(format, JM_CHUNK));
         for (int row = 0; row < JM_PANEL; row += LANES) {
+            const int vector = (p * JM_PANEL + row) / LANES;
             vbytes groups[BLOCK_GROUPS];
-            unpack_codes(format->bits, chunk + at.planes, row, groups);
-            block_scales scales = read_scales(format, chunk, at, row);
-            stage_codes(format, groups, &scales, row, &staged[b].codes);
-            staged[b].scale[row / LANES] = scales.scale;
+            unpack_codes(format->bits, strip + at.planes, row, groups);
+            stage_codes(format, groups, vector, &staged->codes);
+            block_scales scales = read_scales(format, strip, at, row);
+            staged->scales[vector].scale = scales.scale;
             if (format->has_minimum)
-                staged[b].minimum[row / LANES] = scales.minimum;
+                staged->scales[vector].minimum = scales.minimum;
+            UNROLL for (int half = 0; half < 2 * format->has_half_scales; half++) {
+                staged->scales[vector].half_scales[half] = scales.half_scales[half];
+            }
         }
     }
 }
 
-INLINE void widen_codes(const int8_t *restrict codes, int16_t *restrict wide) {
-#pragma GCC unroll 1
-    for (int i = 0; i < JM_BLOCK; i++)
-        wide[i] = codes[i];
-}
-
-INLINE void multiply_tile(const quant_format *format, const staged_block *staged, int blocks,
-                          const jm_block *inputs, const int16_t (*wide)[JM_BLOCK], float *out) {
+INLINE void staged_tile(const quant_format *format, const staged_block *staged, int blocks,
+                        int first_vector, const jm_block *inputs, float *out) {
     for (int b = 0; b < blocks; b++) {
-        vint dots[TILE_TOKENS][PANEL_VECTORS];
-        tile_dots(format, &staged[b].codes, inputs + b, wide + b, dots);
+        const block_scales *scales = &staged[b].scales[first_vector];
+        vint dots[TILE_TOKENS][STRIP_VECTORS];
+        tile_dots(format, &staged[b].codes, first_vector, scales, inputs + b, dots);
         UNROLL for (int t = 0; t < TILE_TOKENS; t++) {
             const jm_block input = inputs[t * CHUNK_BLOCKS + b];
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
                 float *sum = out + t * JM_STRIP + v * LANES;
-                vf_store(sum, join_block(format, vf_load(sum), dots[t][v], staged[b].scale[v],
-                                         staged[b].minimum[v], &input));
+                vf_store(sum, join_block(format, vf_load(sum), dots[t][v], &scales[v], &input));
             }
         }
+#ifdef __x86_64__
+        /* With 16 registers the sums stay in memory, and gcc would keep a second copy of each. */
+        __asm__("" : "+r"(out));
+#endif
     }
 }
 
 /* For prefill: a chunk is unpacked once, and stays in the first-level cache while tokens go by. */
 INLINE void multiply_staged(const quant_format *format, const quant_product *product) {
     const size_t panel_bytes = quant_panel_bytes(format, product->columns);
-    staged_chunk *staged = product->stage;
+    staged_block *staged = product->stage;
 
-    for (int column = 0; column < product->columns; column += JM_CHUNK) {
-        const int blocks = min_int(JM_CHUNK, product->columns - column) / JM_BLOCK;
-        const uint8_t *chunk = product->strip + quant_panel_bytes(format, column);
-        for (int p = 0; p < 2; p++)
-            stage_panel(format, chunk + p * panel_bytes, blocks, staged->blocks[p]);
+    for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
+        const int blocks = min_int(CHUNK_BLOCKS, product->columns / JM_BLOCK - first);
+        for (int b = 0; b < blocks; b++)
+            stage_block(format, product->strip, panel_bytes, first + b, &staged[b]);
 
         for (int token = 0; token < product->tokens; token += TILE_TOKENS) {
-            const jm_block *inputs =
-                row_block(product->in, product->tokens, token, column / JM_BLOCK);
-            if (tile_wants_int16(format))
-                for (int b = 0; b < TILE_TOKENS * CHUNK_BLOCKS; b++)
-                    widen_codes(inputs[b].codes, staged->wide[b]);
-            for (int p = 0; p < 2; p++)
-                multiply_tile(format, staged->blocks[p], blocks, inputs, staged->wide,
-                              &product->out[token][p * JM_PANEL]);
+            const jm_block *inputs = row_block(product->in, product->tokens, token, first);
+            for (int v = 0; v < STRIP_VECTORS; v += TILE_VECTORS)
+                staged_tile(format, staged, blocks, v, inputs, &product->out[token][v * LANES]);
         }
     }
 }
 
+#ifdef HAS_LANE_DOTS
+/* Some blocks of a chunk, for as many rows at a time as there are registers for. */
+INLINE void direct_tile(const quant_format *format, const uint8_t *chunk, size_t panel_bytes,
+                        int blocks, const jm_block *inputs, int tokens, float (*out)[JM_STRIP]) {
+    const int vectors = min_int(STRIP_VECTORS, TILE_VECTORS * TILE_TOKENS / tokens);
+    for (unsigned first = 0; first < STRIP_VECTORS; first += vectors) {
+        const uint8_t *start = chunk + first / PANEL_VECTORS * panel_bytes;
+        vfloat sums[TILE_TOKENS][STRIP_VECTORS];
+        UNROLL for (int i = 0; i < tokens * vectors; i++) {
+            sums[i / vectors][i % vectors] =
+                vf_load(&out[i / vectors][(first + i % vectors) * LANES]);
+        }
+        NO_UNROLL for (int b = 0; b < blocks; b++) {
+            const block_place at = format->blocks == CHUNK_BLOCKS ? place_in_superblock(format, b)
+                                                                  : place_block(format, b);
+            const uint8_t *planes[STRIP_VECTORS];
+            block_scales scales[STRIP_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) {
+                const uint8_t *panel = start + v / PANEL_VECTORS * panel_bytes;
+                const int row = (first % PANEL_VECTORS + v % PANEL_VECTORS) * LANES;
+                if (v % PANEL_VECTORS == 0)
+                    prefetch_block(format, panel + at.block_header + PREFETCH_BYTES);
+                planes[v] = panel + at.planes + 4 * row;
+                scales[v] = read_scales(format, panel, at, row);
+            }
+            vint dots[TILE_TOKENS][STRIP_VECTORS];
+            lane_dots(format, format->bits, planes, scales, vectors, inputs + b, tokens, dots);
+            UNROLL for (int i = 0; i < tokens * vectors; i++) {
+                const int t = i / vectors, v = i % vectors;
+                sums[t][v] = join_block(format, sums[t][v], dots[t][v], &scales[v],
+                                        &inputs[t * CHUNK_BLOCKS + b]);
+            }
+        }
+        UNROLL for (int i = 0; i < tokens * vectors; i++) {
+            vf_store(&out[i / vectors][(first + i % vectors) * LANES],
+                     sums[i / vectors][i % vectors]);
+        }
+    }
+}
+
+/* For decode, which is bound by memory: codes go from the packed stream to the multiplier. For one
+ * token the two panels advance together, since two streams draw more from memory than one. */
+INLINE void multiply_direct(const quant_format *format, const quant_product *product) {
+    const size_t panel_bytes = quant_panel_bytes(format, product->columns);
+    for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
+        const int blocks = min_int(CHUNK_BLOCKS, product->columns / JM_BLOCK - first);
+        const uint8_t *chunk = product->strip + place_block(format, first).header;
+        for (int token = 0; token < product->tokens; token += 4) {
+            const jm_block *inputs = row_block(product->in, product->tokens, token, first);
+            if (product->tokens - token == 1)
+                direct_tile(format, chunk, panel_bytes, blocks, inputs, 1, product->out + token);
+            else if (product->tokens - token == 2)
+                direct_tile(format, chunk, panel_bytes, blocks, inputs, 2, product->out + token);
+            else
+                direct_tile(format, chunk, panel_bytes, blocks, inputs, 4, product->out + token);
+        }
+    }
+}
+#endif
+
 INLINE void multiply_quant(const quant_format *format, const quant_product *product) {
-    int tiles = ceil_div(product->tokens, TILE_TOKENS);
-    memset(product->out, 0, (size_t)tiles * TILE_TOKENS * sizeof *product->out);
-    if (product->tokens > DIRECT_TOKENS || DIRECT_TOKENS == 0)
-        multiply_staged(format, product);
-    else if (product->tokens == 1)
-        multiply_direct(format, product, 1);
-    else
-        multiply_direct(format, product, product->tokens);
+    memset(product->out, 0, (product->tokens + TILE_TOKENS - 1) * sizeof *product->out);
+#ifdef HAS_LANE_DOTS
+    if (product->tokens <= MOST_DIRECT_TOKENS) {
+        multiply_direct(format, product);
+        return;
+    }
+#endif
+    multiply_staged(format, product);
 }

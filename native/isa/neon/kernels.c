@@ -10,7 +10,8 @@
 #endif
 
 #include "vector.h"
-#include "tile.h"
+#include "dot.h"
+#include "../../ops/lane_tile.h"
 #include "../../ops/all.h"
 
 const jm_kernels jm_neon_kernels = SHARED_KERNELS;

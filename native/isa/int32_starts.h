@@ -1,0 +1,29 @@
+/* What instruction sets share if they sum in int32 from the first group: a run starts from
+ * -centre * (its activations), and needs no widening at its end. */
+#pragma once
+
+#include "../formats/format.h"
+
+/* jm_block.offsets */
+enum { START_8, START_16, START_32_FIRST, START_32_SECOND, START_128 };
+
+INLINE void set_sums(jm_block *block, int32_t first_half, int32_t second_half) {
+    block->sum = first_half + second_half;
+    block->offsets[START_8] = -8 * block->sum;
+    block->offsets[START_16] = -16 * block->sum;
+    block->offsets[START_32_FIRST] = -32 * first_half;
+    block->offsets[START_32_SECOND] = -32 * second_half;
+    block->offsets[START_128] = -128 * block->sum;
+}
+
+INLINE vint start_from_centre(int centre, const jm_block *block, int run) {
+    int offset = centre == 8    ? START_8
+                 : centre == 16 ? START_16
+                 : centre == 32 ? START_32_FIRST + run
+                                : START_128;
+    return vi_splat(centre ? block->offsets[offset] : 0);
+}
+
+INLINE vint end_run(const quant_format *format, vint sums, vint half_scale, const jm_block *block) {
+    return format->has_half_scales ? sums * half_scale : sums;
+}

@@ -1,0 +1,30 @@
+/* The prefill tile on lane_dots: codes are staged as whole bytes. scalar/tile.h says what each
+ * function does. */
+#pragma once
+
+#include "dots.h"
+
+typedef struct {
+    vbytes planes[2][BLOCK_GROUPS][PANEL_VECTORS];
+} staged_codes;
+
+INLINE void stage_codes(const quant_format *format, const vbytes groups[BLOCK_GROUPS], int vector,
+                        staged_codes *staged) {
+    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
+        staged->planes[vector / PANEL_VECTORS][g][vector % PANEL_VECTORS] = groups[g];
+    }
+}
+
+INLINE void tile_dots(const quant_format *format, const staged_codes *staged, unsigned first_vector,
+                      const block_scales scales[TILE_VECTORS], const jm_block *inputs,
+                      vint dots[TILE_TOKENS][STRIP_VECTORS]) {
+    const uint8_t *first =
+        (const uint8_t *)&staged
+            ->planes[first_vector / PANEL_VECTORS][0][first_vector % PANEL_VECTORS];
+    const uint8_t *planes[TILE_VECTORS];
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        planes[v] =
+            first + v / PANEL_VECTORS * sizeof *staged->planes + v % PANEL_VECTORS * sizeof(vbytes);
+    }
+    lane_dots(format, 8, planes, scales, TILE_VECTORS, inputs, TILE_TOKENS, dots);
+}
