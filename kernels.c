@@ -1,21 +1,40 @@
 /* The native library's front door: probes the CPU once, and lists the kernels that it can run.
  * This file is compiled for the architecture's baseline, so it is safe on any CPU. */
 #include "native/internal.h"
+#include "native/isa/target.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-static bool has_avx2(void) {
-    const unsigned basics = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
-    unsigned a, b, c, d;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basics) != basics)
-        return false;
-    /* The operating system must save the xmm and ymm registers, too. */
-    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    return (a & 0x6) == 0x6 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
+typedef struct {
+    bool avx2, avx_vnni, avx512_vnni;
+} cpu_features;
+
+static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+static cpu_features probe(void) {
+    enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xE6, AVX_VNNI = 1 << 4, AVX512_VNNI = 1 << 11 };
+    cpu_features found = {0};
+    unsigned a, b, c, d, saved;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C))
+        return found;
+    /* The operating system must save the wider registers, too. */
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if (!has_all(saved, SAVES_YMM) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
+        return found;
+    found.avx2 = true;
+    found.avx512_vnni = has_all(saved, SAVES_ZMM) && (c & AVX512_VNNI) &&
+                        has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL);
+    found.avx_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & AVX_VNNI);
+    return found;
 }
 
-#elif defined(__aarch64__) && defined(__APPLE__)
+#elif defined(__aarch64__)
+typedef struct {
+    bool dotprod, i8mm;
+} cpu_features;
+
+#ifdef __APPLE__
 #include <sys/sysctl.h>
 
 static bool has_feature(const char *name) {
@@ -24,12 +43,18 @@ static bool has_feature(const char *name) {
     return sysctlbyname(name, &present, &size, NULL, 0) == 0 && present;
 }
 
-static bool has_dotprod(void) { return has_feature("hw.optional.arm.FEAT_DotProd"); }
-
-#elif defined(__aarch64__)
+static cpu_features probe(void) {
+    return (cpu_features){has_feature("hw.optional.arm.FEAT_DotProd"),
+                          has_feature("hw.optional.arm.FEAT_I8MM")};
+}
+#else
 #include <sys/auxv.h>
 
-static bool has_dotprod(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+static cpu_features probe(void) {
+    enum { DOTPROD = 1 << 20, I8MM = 1 << 13 }; /* as Linux's asm/hwcap.h; older ones lack I8MM */
+    return (cpu_features){getauxval(AT_HWCAP) & DOTPROD, getauxval(AT_HWCAP2) & I8MM};
+}
+#endif
 #endif
 
 static jm_isa isas[8];
@@ -39,12 +64,22 @@ static void offer(const char *name, const jm_kernels *kernels, bool supported) {
     isas[isa_count++] = (jm_isa){name, supported ? kernels : NULL};
 }
 
-__attribute__((constructor)) static void probe_cpu(void) {
+__attribute__((constructor)) static void list_isas(void) {
     offer("scalar", &jm_scalar_kernels, true);
-#if defined(__x86_64__)
-    offer("avx2", &jm_avx2_kernels, has_avx2());
-#elif defined(__aarch64__)
-    offer("neon", &jm_neon_kernels, has_dotprod());
+#ifdef BUILDS_AVX2
+    const cpu_features cpu = probe();
+    offer("avx2", &jm_avx2_kernels, cpu.avx2);
+#endif
+#ifdef BUILDS_VNNI
+    offer("avx-vnni", &jm_avx_vnni_kernels, cpu.avx_vnni);
+    offer("avx512-vnni", &jm_avx512_vnni_kernels, cpu.avx512_vnni);
+#endif
+#ifdef BUILDS_NEON
+    const cpu_features cpu = probe();
+    offer("neon", &jm_neon_kernels, cpu.dotprod);
+#endif
+#ifdef BUILDS_I8MM
+    offer("neon-i8mm", &jm_neon_i8mm_kernels, cpu.dotprod && cpu.i8mm);
 #endif
 }
 

@@ -1,6 +1,6 @@
 """The names and limits that options accept. Light enough for `--help` to import."""
 
-POLICIES = ("packed", "precise", "dequantize")
+POLICIES = ("packed", "precise", "dequantize", "per-channel")
 ISAS = ("auto", "scalar", "avx2", "avx-vnni", "avx512-vnni", "neon", "neon-i8mm")
 CONVERT_TYPES = (
     "F32",

@@ -32,6 +32,7 @@ typedef struct {
     int32_t format; /* index for jm_format_at */
     int32_t rows;   /* before padding to JM_STRIP */
     int32_t columns;
+    const float *row_scales; /* not NULL if the panels are from jm_pack_per_channel */
 } jm_matrix;
 
 /* The formats in index order, then NULL. */
@@ -39,6 +40,10 @@ const jm_format *jm_format_at(int32_t index);
 
 /* Repacks rows as GGUF stores them. `panels` is zeroed and has room for whole panels. */
 void jm_pack(int32_t format, const uint8_t *stored, int32_t rows, int32_t columns, uint8_t *panels);
+
+/* The same for Q8_0 rows, which become a byte per weight and one scale per row. */
+void jm_pack_per_channel(const uint8_t *stored, int32_t rows, int32_t columns, uint8_t *panels,
+                         float *row_scales);
 
 /* ---- Activations ---- */
 
@@ -51,10 +56,11 @@ typedef struct {
     int32_t offsets[5]; /* multiples of partial sums, as the instruction set's tile wants them */
 } jm_block;
 
-/* One vector for each row of the batch, in the forms that its readers need; the other is NULL. */
+/* One vector for each row of the batch, in the forms that its readers need; the others are NULL. */
 typedef struct {
     float *floats;    /* [row][stride], zero from width on */
     jm_block *blocks; /* [chunk][row][JM_CHUNK / JM_BLOCK], so that a tile reads front to back */
+    jm_block *row_blocks; /* the same with one scale for a whole row, by JM_QUANTIZE_ROWS */
     int32_t width;
     int32_t stride; /* width, padded to JM_STRIP */
 } jm_value;
@@ -64,6 +70,7 @@ typedef struct {
 typedef enum {
     JM_EMBED,
     JM_NORM,
+    JM_QUANTIZE_ROWS,
     JM_MATMUL,
     JM_GATED,
     JM_ANGLES,
@@ -91,14 +98,19 @@ typedef struct {
     int32_t accumulate;
 } jm_norm;
 
+/* Fills value.row_blocks from value.floats. */
+typedef struct {
+    jm_value value;
+} jm_quantize_rows;
+
 typedef struct {
     jm_matrix matrix;
     const float *bias; /* or NULL */
     jm_value out;
 } jm_projection;
 
-/* For each part, out = matrix * in + bias, or out += that. Quantized matrices read in.blocks if
- * it is there, and everything else reads in.floats. */
+/* For each part, out = matrix * in + bias, or out += that. Per-channel matrices read
+ * in.row_blocks, other quantized ones in.blocks if it is there, and the rest in.floats. */
 typedef struct {
     jm_value in;
     jm_projection parts[3];
@@ -158,6 +170,7 @@ typedef struct {
     union {
         jm_embed embed;
         jm_norm norm;
+        jm_quantize_rows quantize_rows;
         jm_matmul matmul;
         jm_gated gated;
         jm_angles angles;
@@ -202,6 +215,11 @@ typedef struct {
 /* The instruction sets of this build from slowest to fastest, then NULL. */
 const jm_isa *jm_isa_at(int32_t index);
 
+/* Whether the kernels match scalar on a small fixed problem. `memory` is zeroed and page-aligned.
+ */
+int32_t jm_self_check(const jm_kernels *kernels, uint8_t *memory);
+int64_t jm_self_check_bytes(void);
+
 /* Starts threads - 1 workers, since the caller is one of them. NULL if the system refuses. */
 jm_pool *jm_pool_create(int32_t threads);
 void jm_pool_destroy(jm_pool *pool);
@@ -233,7 +251,10 @@ void jm_run_units(const jm_kernels *kernels, const jm_op *op, const jm_call *cal
 void jm_softmax_weights(const jm_kernels *kernels, const float *logits, int32_t count, float top,
                         float temperature, float *weights);
 
-/* ---- Measuring ---- */
+/* ---- Memory ---- */
+
+/* Writes a zero to each page in turn, until another thread sets *stop. */
+void jm_fault_in(uint8_t *memory, int64_t bytes, const int32_t *stop);
 
 /* Brings every cache line in from memory, and returns a sum that depends on each. */
 uint32_t jm_read_memory(const uint8_t *memory, int64_t bytes);

@@ -30,6 +30,8 @@ def bench(arguments: argparse.Namespace) -> None:
     random = np.random.default_rng(0)
 
     def rate(count: int, steps: int) -> float:
+        if not count * steps:
+            return 0
         batches = random.integers(model.n_vocab(), size=(steps, count)).tolist()
         start = time.perf_counter()
         for batch in batches:

@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -18,6 +19,8 @@ def clean_environment(tmp_path_factory):
             if name.startswith(("JMODELS_ISA", "JMODELS_KERNELS")):
                 patch.delenv(name)
         patch.setenv("JMODELS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # A background job starts with Ctrl-C ignored, and would pass that on.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         yield
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from jmodels_cli.engine.call import Span, Workspace
 from jmodels_cli.engine.graph import Graph, Value
 from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.matrix import Matrix
 from jmodels_cli.engine.native import CHUNK, FORMATS, KERNELS, allocate, ffi, lib, padded
 from jmodels_cli.engine.program import buffer_sizes, lower
-from jmodels_cli.engine.weights import Matrix
 from random_model import as_type
 
 GUARD, POISON = 256, 0xFF  # as floats, the poison is NaN
@@ -19,8 +19,10 @@ BLOCK = np.dtype(
 SIMD = [isa for isa in KERNELS if isa != "scalar"]
 
 
-def packed(name, stored, columns):
+def packed(name, stored, columns, per_channel=False):
     matrix = Matrix(len(stored), columns, FORMATS[name])
+    if per_channel:
+        matrix.row_scales = vector([0] * len(stored))
     matrix.panels = allocate(matrix.size)
     matrix.pack(stored)
     return matrix
@@ -93,10 +95,10 @@ class Outcome:
     def floats(self, value):
         return self.padded_floats(value)[:, : value.width]
 
-    def blocks(self, value):
+    def blocks(self, value, form="blocks"):
         """By row, then block."""
         per_chunk, chunks = CHUNK // 32, -(-value.width // CHUNK)
-        blocks = self.buffers[value, "blocks"].view(BLOCK)[: chunks * self.rows * per_chunk]
+        blocks = self.buffers[value, form].view(BLOCK)[: chunks * self.rows * per_chunk]
         by_row = blocks.reshape(chunks, self.rows, per_chunk).swapaxes(0, 1).reshape(self.rows, -1)
         return by_row[:, : value.width // 32]
 
@@ -114,6 +116,9 @@ class Outcome:
             if form == "floats":
                 pairs = [(self.padded_floats(value), other.padded_floats(value))]
             else:  # the offsets are each instruction set's own
-                pairs = [(self.blocks(value)[f], other.blocks(value)[f]) for f in BLOCK.names[:-1]]
+                pairs = [
+                    (self.blocks(value, form)[f], other.blocks(value, form)[f])
+                    for f in BLOCK.names[:-1]
+                ]
             for ours, theirs in pairs:
                 assert ours.tobytes() == theirs.tobytes(), f"{label} differs from scalar in {form}"

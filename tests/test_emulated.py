@@ -48,7 +48,7 @@ def test_arm_kernels_equal_scalar():
     [
         ("neoverse-n1", [], "gemma3-capped", "neon"),
         ("neoverse-n1", ["--disable-neon"], "gemma3", "scalar"),
-        ("max", [], "llama3", "neon"),
+        ("max", [], "llama3", "neon-i8mm"),
         ("cortex-a72", [], "llama", "scalar"),
         ("Nehalem", [], "llama-ragged", "scalar"),
     ],

@@ -19,7 +19,7 @@ class Network:
         self.architecture = architecture
         self.keys = keys = file.metadata.section(architecture)
         self.weights = Weights(file, policy)
-        self.graph = Graph(int8_activations=policy == "packed")
+        self.graph = Graph(int8_activations=policy in ("packed", "per-channel"))
 
         if keys.integer("expert_count", 0, least=0):
             raise JModelsError("the model is a mixture of experts, which jmodels cannot run")

@@ -1,5 +1,6 @@
 """The command line. A command imports the engine only when it runs, which keeps --help quick."""
 
+import gc
 import logging
 import os
 import sys
@@ -51,5 +52,7 @@ def main() -> None:
     """
     # We never call BLAS, whose threads would spin on our cores as NumPy starts.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make many objects and no garbage.
+    gc.set_threshold(100_000)
     log.handlers = [_Notices()]
     log.setLevel(logging.WARNING)

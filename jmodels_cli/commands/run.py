@@ -1,6 +1,8 @@
 import json
 import logging
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -98,6 +100,11 @@ def run(
     whole_prompt = _gather_prompt(text, prompt, file, raw)
     if quiet:
         log.setLevel(logging.ERROR)
+
+    from jmodels_cli.engine.memory import expect_weights
+
+    with suppress(OSError):  # a hub name has no size yet
+        expect_weights(Path(model).stat().st_size)
 
     from jmodels_cli.generation import Options
     from jmodels_cli.model import Model

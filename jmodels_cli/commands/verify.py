@@ -41,13 +41,13 @@ def verify(
     Example:
       jmodels verify model.gguf --prompt-tokens 600
     """
-    from jmodels_cli.engine.native import KERNELS
+    from jmodels_cli.engine.isa import isas_up_to
     from jmodels_cli.locate import open_model
     from jmodels_cli.measure import verify as check
     from jmodels_cli.measure.workload import load_network
 
     settings = chosen_settings(compute)
-    isas = list(KERNELS)[: list(KERNELS).index(settings.isa) + 1]
+    isas = isas_up_to(settings.isa)
     length = prompt_tokens + decode_tokens
     network = load_network(
         open_model(model), compute["policy"], settings.threads, length, compute["ctx_size"]

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.engine.kv_cache import CacheLayout, Heads
+from jmodels_cli.engine.matrix import Matrix
 from jmodels_cli.engine.native import lib, padded
-from jmodels_cli.engine.weights import Matrix
 from jmodels_cli.files.gguf_file import Tensor
 
 Floats = NDArray[np.float32]
@@ -26,6 +26,7 @@ class Value:
     width: int
     floats: bool = False
     blocks: bool = False
+    row_blocks: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ class Graph:
         written += [value for op in self.ops[:cut] for value in op.values()]
         live = {value for op in self.ops[cut:] for value in op.values()}
         carried = [value for value in dict.fromkeys(written) if value in live]
-        assert not any(value.blocks for value in carried)
+        assert not any(value.blocks or value.row_blocks for value in carried)
         self.ops.insert(cut, Op("select", {"values": carried, "count": len(carried)}))
 
     def multiplied_bytes(self) -> int:
@@ -190,7 +191,11 @@ class Graph:
     def _projection(self, x: Value, linear: Linear) -> dict[str, Any]:
         assert linear.matrix.columns == x.width
         assert linear.bias is None or len(linear.bias) == padded(linear.matrix.rows)
-        if linear.matrix.format.quantized and self.int8_activations:
+        if linear.matrix.row_scales is not None:
+            if not x.row_blocks:
+                self.ops.append(Op("quantize_rows", {"value": _as_floats(x)}))
+            x.row_blocks = True
+        elif linear.matrix.format.quantized and self.int8_activations:
             x.blocks = True
         else:
             x.floats = True

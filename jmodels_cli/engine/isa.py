@@ -2,9 +2,10 @@
 
 import os
 import platform
+from typing import Any
 
 from jmodels_cli.choices import ISAS
-from jmodels_cli.engine.native import KERNELS
+from jmodels_cli.engine.native import KERNELS, allocate, lib, pointer
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
 
@@ -29,11 +30,24 @@ def choose_isa(
         )
     if name not in ISAS:
         raise JModelsError(f"unknown instruction set {name!r}; choose from {', '.join(ISAS)}")
-    if name == "auto":
-        return list(KERNELS)[-1]
-    if name not in KERNELS:
+    if name not in ("auto", *KERNELS):
         raise JModelsError(f"this CPU cannot run {name} kernels; it runs {', '.join(KERNELS)}")
-    return name
+    candidates = isas_up_to(name)
+    while candidates[-1] != "scalar" and not matches_scalar(KERNELS[candidates[-1]]):
+        failed = candidates.pop()
+        log.warning("the %s kernels give wrong results here; trying %s", failed, candidates[-1])
+    return candidates[-1]
+
+
+def isas_up_to(name: str) -> list[str]:
+    """Those that this CPU runs, from the slowest."""
+    names = list(KERNELS)
+    return names if name == "auto" else names[: names.index(name) + 1]
+
+
+def matches_scalar(kernels: Any) -> bool:
+    memory = allocate(lib.jm_self_check_bytes())
+    return bool(lib.jm_self_check(kernels, pointer(memory, "uint8_t")))
 
 
 def _disabled_by_environment(family: str) -> bool:

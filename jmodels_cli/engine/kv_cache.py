@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.engine.native import PAGE, address, allocate, lib, padded
+from jmodels_cli.engine.memory import address
+from jmodels_cli.engine.native import PAGE, allocate, lib, padded
 from jmodels_cli.errors import JModelsError
 
 

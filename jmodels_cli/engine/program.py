@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from jmodels_cli.engine.graph import Graph, Op, Value
 from jmodels_cli.engine.kv_cache import LayerCache
+from jmodels_cli.engine.matrix import Matrix
 from jmodels_cli.engine.native import CHUNK, allocate, ffi, lib, padded, pointer, round_up
-from jmodels_cli.engine.weights import Matrix
 
 Buffers = dict[tuple[Value, str], NDArray[np.uint8]]
 
@@ -33,14 +33,10 @@ class Program:
 
 def buffer_sizes(value: Value, rows: int) -> dict[str, int]:
     """In bytes, for each form that the value needs."""
-    sizes = {}
-    if value.floats:
-        sizes["floats"] = rows * padded(value.width) * 4
-    if value.blocks:
-        chunks = round_up(value.width, CHUNK) // CHUNK
-        blocks = (chunks * rows + lib.JM_TILE_SLACK) * (CHUNK // lib.JM_BLOCK)
-        sizes["blocks"] = blocks * ffi.sizeof("jm_block")
-    return sizes
+    chunks = round_up(value.width, CHUNK) // CHUNK
+    blocks = (chunks * rows + lib.JM_TILE_SLACK) * (CHUNK // lib.JM_BLOCK) * ffi.sizeof("jm_block")
+    sizes = {"floats": rows * padded(value.width) * 4, "blocks": blocks, "row_blocks": blocks}
+    return {form: size for form, size in sizes.items() if getattr(value, form)}
 
 
 def lower(ops: list[Op], buffers: Buffers) -> Any:
@@ -54,10 +50,12 @@ def lower(ops: list[Op], buffers: Buffers) -> Any:
         if isinstance(item, Value):
             floats = pointer(buffers.get((item, "floats")), "float")
             blocks = pointer(buffers.get((item, "blocks")), "jm_block")
-            return floats, blocks, item.width, padded(item.width)
+            row_blocks = pointer(buffers.get((item, "row_blocks")), "jm_block")
+            return floats, blocks, row_blocks, item.width, padded(item.width)
         if isinstance(item, Matrix):
             assert item.panels is not None
-            return pointer(item.panels, "uint8_t"), item.format.index, item.rows, item.columns
+            panels, scales = pointer(item.panels, "uint8_t"), pointer(item.row_scales, "float")
+            return panels, item.format.index, item.rows, item.columns, scales
         if isinstance(item, np.ndarray):
             return pointer(item, _ELEMENT_TYPES[item.dtype.name])
         return vars(item) if isinstance(item, LayerCache) else item

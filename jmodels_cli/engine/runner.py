@@ -106,7 +106,8 @@ class Runner:
         helper = threading.Thread(target=run)
         try:
             helper.start()
-            helper.join()
+            while helper.is_alive():
+                helper.join(0.1)  # a signal that lands on another thread does not end the wait
         finally:
             call.cancel = 1
             # C must be done with our buffers before we leave, however often Ctrl-C comes.

@@ -4,22 +4,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.choices import POLICIES
+from jmodels_cli.engine.matrix import MAX_PER_CHANNEL_COLUMNS, Matrix
+from jmodels_cli.engine.memory import map_for_weights
 from jmodels_cli.engine.native import (
     FORMATS,
     PANEL,
     STRIP,
-    Format,
-    allocate,
-    lib,
     padded,
-    pointer,
     round_up,
 )
 from jmodels_cli.errors import JModelsError
@@ -28,37 +25,6 @@ from jmodels_cli.reporting import log, mebibytes, progress
 
 # A piece is both mapped and packed for a moment, so this bounds what loading adds to the peak.
 PIECE_BYTES = 8 << 20
-
-
-@dataclass(eq=False)
-class Matrix:
-    rows: int
-    columns: int
-    format: Format
-    panels: NDArray[np.uint8] | None = None
-
-    @property
-    def panel_bytes(self) -> int:
-        return self.columns // self.format.columns * self.format.packed_bytes
-
-    @property
-    def size(self) -> int:
-        return padded(self.rows) // PANEL * self.panel_bytes
-
-    def pack(self, stored: NDArray[np.uint8], first_row: int = 0) -> None:
-        """Packs some rows, given as GGUF stores them."""
-        row_bytes = self.columns // self.format.columns * self.format.stored_bytes
-        assert self.panels is not None and len(self.panels) == self.size
-        assert stored.shape[1] == row_bytes and first_row + len(stored) <= self.rows
-        assert first_row % PANEL == 0
-        target = self.panels[first_row // PANEL * self.panel_bytes :]
-        lib.jm_pack(
-            self.format.index,
-            pointer(stored, "uint8_t"),
-            len(stored),
-            self.columns,
-            pointer(target, "uint8_t"),
-        )
 
 
 class Weights:
@@ -104,9 +70,10 @@ class Weights:
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
         kind = self.mapped(name, rows, columns).type.name
         packs = kind in FORMATS and self.policy != "dequantize"
-        return self.matrices.setdefault(
-            name, Matrix(rows, columns, FORMATS[kind if packs else "F32"])
-        )
+        matrix = Matrix(rows, columns, FORMATS[kind if packs else "F32"])
+        if self.policy == "per-channel" and kind == "Q8_0" and columns <= MAX_PER_CHANNEL_COLUMNS:
+            matrix.row_scales = np.zeros(padded(rows), np.float32)
+        return self.matrices.setdefault(name, matrix)
 
     def check_all_used(self) -> None:
         """A tensor that we would ignore means a model that we would get wrong."""
@@ -120,7 +87,7 @@ class Weights:
     def packing(self, threads: int) -> Iterator[None]:
         """Packs every matrix on other threads while the body runs, and waits for them after it."""
         self._notice_fallbacks()
-        memory, offset = allocate(self.size), 0
+        memory, offset = np.frombuffer(map_for_weights(self.size), np.uint8), 0
         for matrix in self.matrices.values():
             matrix.panels = memory[offset : offset + matrix.size]
             offset += matrix.size

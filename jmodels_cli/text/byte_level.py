@@ -1,9 +1,5 @@
 """Byte-level BPE, which GGUF calls `gpt2`: words are spelled in bytes, and pairs merge by rank."""
 
-from collections.abc import Iterable, Iterator
-
-import regex
-
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.reporting import log
@@ -23,6 +19,8 @@ class ByteLevel:
     default_bos = default_eos = None
 
     def __init__(self, keys: Metadata, vocabulary: Vocabulary) -> None:
+        import regex  # slow to import, and SentencePiece does without it
+
         if "pre" not in keys:
             log.warning("the model file names no pre-tokenizer, which may make answers worse")
         name = keys.text("pre", "default")
@@ -41,7 +39,8 @@ class ByteLevel:
     def encode(self, text: str) -> list[int]:
         words = [text]
         for pattern in self._patterns:
-            words = list(_split(pattern, words))
+            # Both the matches and what lies between them.
+            words = [part for word in words for part in pattern.split(word) if part]
         known = {word: self._encode_word(word) for word in set(words)}
         return [token for word in words for token in known[word]]
 
@@ -56,9 +55,3 @@ class ByteLevel:
             return [ids[whole]]
         pieces = merge(symbols, lambda left, right: self._ranks.get(left + b" " + right))
         return [self._vocabulary.fallback(piece, word) for piece in pieces]
-
-
-def _split(pattern: regex.Pattern[str], pieces: Iterable[str]) -> Iterator[str]:
-    """Both the matches and what lies between them."""
-    for piece in pieces:
-        yield from filter(None, pattern.split(piece))

@@ -67,6 +67,12 @@ INLINE block_scales read_scales(const quant_format *format, const uint8_t *panel
     return format->scales(panel + at.header, panel + at.block_header, row);
 }
 
+INLINE void clear_tile(vint dots[][STRIP_VECTORS], int vectors, int tokens) {
+    UNROLL for (int i = 0; i < tokens * vectors; i++) {
+        dots[i / vectors][i % vectors] = vi_splat(0);
+    }
+}
+
 /* ---- Pieces that several formats share ---- */
 
 INLINE void put_half(uint8_t *header, int field, int row, const uint8_t *half) {

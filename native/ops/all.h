@@ -10,19 +10,20 @@
 #include "select.h"
 #include "softmax.h"
 
-#define SHARED_KERNELS                                                                             \
-    {                                                                                              \
-        .ops =                                                                                     \
-            {                                                                                      \
-                [JM_EMBED] = run_embed,                                                            \
-                [JM_NORM] = run_norm,                                                              \
-                [JM_MATMUL] = run_matmul,                                                          \
-                [JM_GATED] = run_gated,                                                            \
-                [JM_ANGLES] = run_angles,                                                          \
-                [JM_HEADS] = run_heads,                                                            \
-                [JM_ATTEND] = run_attend,                                                          \
-                [JM_MERGE] = run_merge,                                                            \
-                [JM_SELECT] = run_select,                                                          \
-            },                                                                                     \
-        .softmax_weights = softmax_weights,                                                        \
-    }
+/* clang-format off */
+#define SHARED_KERNELS {                        \
+    .ops = {                                    \
+        [JM_EMBED] = run_embed,                 \
+        [JM_NORM] = run_norm,                   \
+        [JM_QUANTIZE_ROWS] = run_quantize_rows, \
+        [JM_MATMUL] = run_matmul,               \
+        [JM_GATED] = run_gated,                 \
+        [JM_ANGLES] = run_angles,               \
+        [JM_HEADS] = run_heads,                 \
+        [JM_ATTEND] = run_attend,               \
+        [JM_MERGE] = run_merge,                 \
+        [JM_SELECT] = run_select,               \
+    },                                          \
+    .softmax_weights = softmax_weights,         \
+}
+/* clang-format on */

@@ -12,35 +12,41 @@
 
 #define HAS_LANE_DOTS
 
-/* dots[t][v] = the sum of half_scale * (code - zero_point) * activation, for token t and the rows
- * whose planes of `bits` bits start at planes[v]. Every sum advances a group at a time, which keeps
- * many short chains in flight, and loads each operand once. */
+/* Adds one run to sums[t][v], for token t and the rows whose planes of `bits` bits start at
+ * planes[v]. Every sum advances a group at a time, which keeps many short chains in flight, and
+ * loads each operand once. */
+INLINE void add_run(const quant_format *format, int bits, const uint8_t *const planes[],
+                    int vectors, const jm_block *inputs, int tokens, int run,
+                    vint sums[][STRIP_VECTORS]) {
+    const int length = format->has_half_scales ? BLOCK_GROUPS / 2 : BLOCK_GROUPS;
+    UNROLL for (int i = 0; i < tokens * vectors; i++) {
+        sums[i / vectors][i % vectors] +=
+            start_run(format, &inputs[i / vectors * CHUNK_BLOCKS], run);
+    }
+    UNROLL for (int step = 0; step < length; step++) {
+        const int group = run * length + step;
+        UNROLL for (int i = 0; i < tokens * vectors; i++) {
+            const int t = i / vectors, v = i % vectors;
+            vbytes codes = unpack_group(bits, planes[v], group);
+            sums[t][v] = add_group(format, sums[t][v], codes, &inputs[t * CHUNK_BLOCKS], group);
+        }
+    }
+}
+
+/* dots[t][v] = the sum of half_scale * (code - zero_point) * activation over a block. */
 INLINE void lane_dots(const quant_format *format, int bits, const uint8_t *const planes[],
                       const block_scales scales[], int vectors, const jm_block *inputs, int tokens,
                       vint dots[][STRIP_VECTORS]) {
-    const int runs = format->has_half_scales ? 2 : 1, length = BLOCK_GROUPS / runs;
+    const int runs = format->has_half_scales ? 2 : 1;
     UNROLL for (int run = 0; run < runs; run++) {
         vint sums[TILE_TOKENS][STRIP_VECTORS];
-        UNROLL for (int t = 0; t < tokens; t++) {
-            UNROLL for (int v = 0; v < vectors; v++) {
-                sums[t][v] = start_run(format, &inputs[t * CHUNK_BLOCKS], run);
-            }
-        }
-        UNROLL for (int i = 0; i < length; i++) {
-            const int group = run * length + i;
-            UNROLL for (int t = 0; t < tokens; t++) {
-                UNROLL for (int v = 0; v < vectors; v++) {
-                    sums[t][v] = add_group(format, sums[t][v], unpack_group(bits, planes[v], group),
-                                           &inputs[t * CHUNK_BLOCKS], group);
-                }
-            }
-        }
-        UNROLL for (int t = 0; t < tokens; t++) {
-            UNROLL for (int v = 0; v < vectors; v++) {
-                vint dot = end_run(format, sums[t][v], scales[v].half_scales[run],
-                                   &inputs[t * CHUNK_BLOCKS]);
-                dots[t][v] = run ? dots[t][v] + dot : dot;
-            }
+        clear_tile(sums, vectors, tokens);
+        add_run(format, bits, planes, vectors, inputs, tokens, run, sums);
+        UNROLL for (int i = 0; i < tokens * vectors; i++) {
+            const int t = i / vectors, v = i % vectors;
+            vint dot =
+                end_run(format, sums[t][v], scales[v].half_scales[run], &inputs[t * CHUNK_BLOCKS]);
+            dots[t][v] = run ? dots[t][v] + dot : dot;
         }
     }
 }

@@ -14,6 +14,7 @@ static void run_embed(const jm_op *op, const jm_call *call, int first, int end, 
         const uint8_t *panel =
             table->panels + token / JM_PANEL * bytes_before(table, table->columns);
         float *out = row_floats(&op->embed.out, row);
+        const float row_scale = table->row_scales ? table->row_scales[token] : 1;
         clear_padding(&op->embed.out, row);
 
         for (int column = 0; column < table->columns; column += JM_CHUNK) {
@@ -27,7 +28,7 @@ static void run_embed(const jm_op *op, const jm_call *call, int first, int end, 
                              load_weights(format,
                                           chunk + (i * JM_PANEL + vector) * float_bytes(format)));
             for (int i = 0; i < columns; i++)
-                out[column + i] = stage[i][lane] * op->embed.scale;
+                out[column + i] = stage[i][lane] * row_scale * op->embed.scale;
         }
     }
 }

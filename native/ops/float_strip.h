@@ -69,12 +69,13 @@ INLINE void multiply_floats(float_format format, const float_product *product) {
         float_tile(format, product, 0, 2, 0, 1);
         return;
     }
-    for (int panel = 0; panel < 2; panel++) {
+    const int panels = PANEL_VECTORS == 1 ? 2 : 1;
+    for (int panel = 0; panel < 2; panel += panels) {
         for (int token = 0; token < product->tokens; token += FLOAT_TILE_TOKENS) {
             int left = min_int(FLOAT_TILE_TOKENS, product->tokens - token);
             UNROLL for (int tokens = 1; tokens <= FLOAT_TILE_TOKENS; tokens++) {
                 if (tokens == left)
-                    float_tile(format, product, panel, 1, token, tokens);
+                    float_tile(format, product, panel, panels, token, tokens);
             }
         }
     }

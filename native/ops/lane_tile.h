@@ -15,16 +15,31 @@ INLINE void stage_codes(const quant_format *format, const vbytes groups[BLOCK_GR
     }
 }
 
+INLINE void find_planes(const staged_codes *staged, unsigned first_vector,
+                        const uint8_t *planes[TILE_VECTORS]) {
+    const vbytes *first =
+        &staged->planes[first_vector / PANEL_VECTORS][0][first_vector % PANEL_VECTORS];
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        planes[v] = (const uint8_t *)first + v / PANEL_VECTORS * sizeof *staged->planes +
+                    v % PANEL_VECTORS * sizeof(vbytes);
+    }
+}
+
 INLINE void tile_dots(const quant_format *format, const staged_codes *staged, unsigned first_vector,
                       const block_scales scales[TILE_VECTORS], const jm_block *inputs,
                       vint dots[TILE_TOKENS][STRIP_VECTORS]) {
-    const uint8_t *first =
-        (const uint8_t *)&staged
-            ->planes[first_vector / PANEL_VECTORS][0][first_vector % PANEL_VECTORS];
     const uint8_t *planes[TILE_VECTORS];
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        planes[v] =
-            first + v / PANEL_VECTORS * sizeof *staged->planes + v % PANEL_VECTORS * sizeof(vbytes);
-    }
+    find_planes(staged, first_vector, planes);
     lane_dots(format, 8, planes, scales, TILE_VECTORS, inputs, TILE_TOKENS, dots);
 }
+
+/* A run of 8-bit codes sums in int32 everywhere, so it can go on from block to block. */
+INLINE void add_raw_dots(const quant_format *format, const staged_codes *staged,
+                         unsigned first_vector, const jm_block *inputs,
+                         vint sums[TILE_TOKENS][STRIP_VECTORS]) {
+    const uint8_t *planes[TILE_VECTORS];
+    find_planes(staged, first_vector, planes);
+    add_run(format, 8, planes, TILE_VECTORS, inputs, TILE_TOKENS, 0, sums);
+}
+
+INLINE void arrange_raw_dots(vint sums[TILE_TOKENS][STRIP_VECTORS]) {}

@@ -5,7 +5,9 @@
 #include "../formats/format.h"
 #include "scratch.h"
 
-enum { PREFETCH_BYTES = 2048, MOST_DIRECT_TOKENS = 8 };
+enum { PREFETCH_BYTES = 2048, MOST_DIRECT_TOKENS = 12 };
+/* Past these, a direct tile's codes and scales no longer fit the registers. */
+enum { MOST_DIRECT_VECTORS = 4, DIRECT_SUMS = 8 };
 
 /* out[token][0..31] = strip * in[token]. `out` has room for whole tiles. */
 typedef struct {
@@ -17,10 +19,32 @@ typedef struct {
     void *stage;
 } quant_product;
 
-INLINE vfloat join_block(const quant_format *format, vfloat sum, vint dot,
-                         const block_scales *scales, const jm_block *input) {
-    sum = vf_fma(vf_from_int(dot), scales->scale * input->scale, sum);
-    return format->has_minimum ? vf_fma(scales->minimum, vf_splat(input->scaled_sum), sum) : sum;
+/* A tile's float sums stay in registers, as far as there are any, while a chunk goes by. */
+typedef vfloat tile_sums[TILE_TOKENS][STRIP_VECTORS];
+
+INLINE void load_sums(tile_sums sums, int vectors, int tokens, const float *from) {
+    UNROLL for (int i = 0; i < tokens * vectors; i++) {
+        sums[i / vectors][i % vectors] =
+            vf_load(from + i / vectors * JM_STRIP + i % vectors * LANES);
+    }
+}
+
+INLINE void store_sums(tile_sums sums, int vectors, int tokens, float *to) {
+    UNROLL for (int i = 0; i < tokens * vectors; i++) {
+        vf_store(to + i / vectors * JM_STRIP + i % vectors * LANES, sums[i / vectors][i % vectors]);
+    }
+}
+
+INLINE void join_block(const quant_format *format, vint dots[][STRIP_VECTORS],
+                       const block_scales scales[], int vectors, const jm_block *inputs, int tokens,
+                       tile_sums sums) {
+    UNROLL for (int i = 0; i < tokens * vectors; i++) {
+        const int t = i / vectors, v = i % vectors;
+        const jm_block *input = &inputs[t * CHUNK_BLOCKS];
+        sums[t][v] = vf_fma(vf_from_int(dots[t][v]), scales[v].scale * input->scale, sums[t][v]);
+        if (format->has_minimum)
+            sums[t][v] = vf_fma(scales[v].minimum, vf_splat(input->scaled_sum), sums[t][v]);
+    }
 }
 
 INLINE void prefetch_block(const quant_format *format, const uint8_t *from) {
@@ -61,22 +85,15 @@ INLINE void stage_block(const quant_format *format, const uint8_t *strip, size_t
 
 INLINE void staged_tile(const quant_format *format, const staged_block *staged, int blocks,
                         int first_vector, const jm_block *inputs, float *out) {
-    for (int b = 0; b < blocks; b++) {
+    tile_sums sums;
+    load_sums(sums, TILE_VECTORS, TILE_TOKENS, out);
+    NO_UNROLL for (int b = 0; b < blocks; b++) {
         const block_scales *scales = &staged[b].scales[first_vector];
         vint dots[TILE_TOKENS][STRIP_VECTORS];
         tile_dots(format, &staged[b].codes, first_vector, scales, inputs + b, dots);
-        UNROLL for (int t = 0; t < TILE_TOKENS; t++) {
-            const jm_block input = inputs[t * CHUNK_BLOCKS + b];
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-                float *sum = out + t * JM_STRIP + v * LANES;
-                vf_store(sum, join_block(format, vf_load(sum), dots[t][v], &scales[v], &input));
-            }
-        }
-#ifdef __x86_64__
-        /* With 16 registers the sums stay in memory, and gcc would keep a second copy of each. */
-        __asm__("" : "+r"(out));
-#endif
+        join_block(format, dots, scales, TILE_VECTORS, inputs + b, TILE_TOKENS, sums);
     }
+    store_sums(sums, TILE_VECTORS, TILE_TOKENS, out);
 }
 
 /* For prefill: a chunk is unpacked once, and stays in the first-level cache while tokens go by. */
@@ -101,14 +118,11 @@ INLINE void multiply_staged(const quant_format *format, const quant_product *pro
 /* Some blocks of a chunk, for as many rows at a time as there are registers for. */
 INLINE void direct_tile(const quant_format *format, const uint8_t *chunk, size_t panel_bytes,
                         int blocks, const jm_block *inputs, int tokens, float (*out)[JM_STRIP]) {
-    const int vectors = min_int(STRIP_VECTORS, TILE_VECTORS * TILE_TOKENS / tokens);
+    const int vectors = min_int(min_int(STRIP_VECTORS, MOST_DIRECT_VECTORS), DIRECT_SUMS / tokens);
     for (unsigned first = 0; first < STRIP_VECTORS; first += vectors) {
         const uint8_t *start = chunk + first / PANEL_VECTORS * panel_bytes;
-        vfloat sums[TILE_TOKENS][STRIP_VECTORS];
-        UNROLL for (int i = 0; i < tokens * vectors; i++) {
-            sums[i / vectors][i % vectors] =
-                vf_load(&out[i / vectors][(first + i % vectors) * LANES]);
-        }
+        tile_sums sums;
+        load_sums(sums, vectors, tokens, *out + first * LANES);
         NO_UNROLL for (int b = 0; b < blocks; b++) {
             const block_place at = format->blocks == CHUNK_BLOCKS ? place_in_superblock(format, b)
                                                                   : place_block(format, b);
@@ -124,21 +138,14 @@ INLINE void direct_tile(const quant_format *format, const uint8_t *chunk, size_t
             }
             vint dots[TILE_TOKENS][STRIP_VECTORS];
             lane_dots(format, format->bits, planes, scales, vectors, inputs + b, tokens, dots);
-            UNROLL for (int i = 0; i < tokens * vectors; i++) {
-                const int t = i / vectors, v = i % vectors;
-                sums[t][v] = join_block(format, sums[t][v], dots[t][v], &scales[v],
-                                        &inputs[t * CHUNK_BLOCKS + b]);
-            }
+            join_block(format, dots, scales, vectors, inputs + b, tokens, sums);
         }
-        UNROLL for (int i = 0; i < tokens * vectors; i++) {
-            vf_store(&out[i / vectors][(first + i % vectors) * LANES],
-                     sums[i / vectors][i % vectors]);
-        }
+        store_sums(sums, vectors, tokens, *out + first * LANES);
     }
 }
 
-/* For decode, which is bound by memory: codes go from the packed stream to the multiplier. For one
- * token the two panels advance together, since two streams draw more from memory than one. */
+/* For decode, which is bound by memory: codes go from the packed stream to the multiplier. The two
+ * panels advance together or by turns, since two streams draw more from memory than one. */
 INLINE void multiply_direct(const quant_format *format, const quant_product *product) {
     const size_t panel_bytes = quant_panel_bytes(format, product->columns);
     for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
@@ -157,8 +164,12 @@ INLINE void multiply_direct(const quant_format *format, const quant_product *pro
 }
 #endif
 
-INLINE void multiply_quant(const quant_format *format, const quant_product *product) {
+INLINE void clear_sums(const quant_product *product) {
     memset(product->out, 0, (product->tokens + TILE_TOKENS - 1) * sizeof *product->out);
+}
+
+INLINE void multiply_quant(const quant_format *format, const quant_product *product) {
+    clear_sums(product);
 #ifdef HAS_LANE_DOTS
     if (product->tokens <= MOST_DIRECT_TOKENS) {
         multiply_direct(format, product);

@@ -3,14 +3,17 @@
 
 enum { BLOCK_VECTORS = JM_BLOCK / LANES };
 
-INLINE void quantize_block(const vfloat values[BLOCK_VECTORS], jm_block *block) {
-    /* Magnitudes compare as their bits do, and that way NaN is the largest. */
-    vint largest = vi_splat(0);
+/* Magnitudes compare as their bits do, and that way NaN is the largest. */
+INLINE vint larger_magnitudes(vint largest, const vfloat values[BLOCK_VECTORS]) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
         largest = vi_max(largest, vi_bits(values[v]) & 0x7FFFFFFF);
     }
-    float magnitude = bits_float(vi_max_across(largest));
+    return largest;
+}
 
+/* The largest of the magnitudes becomes 127. */
+INLINE void quantize_under(vint magnitudes, const vfloat values[BLOCK_VECTORS], jm_block *block) {
+    const float magnitude = bits_float(vi_max_across(magnitudes));
     if (magnitude >= 0x1p-100f && magnitude < __builtin_inff()) {
         vfloat scaled[BLOCK_VECTORS];
         UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
@@ -25,6 +28,10 @@ INLINE void quantize_block(const vfloat values[BLOCK_VECTORS], jm_block *block) 
     }
     sum_codes(block);
     block->scaled_sum = block->scale * (float)block->sum;
+}
+
+INLINE void quantize_block(const vfloat values[BLOCK_VECTORS], jm_block *block) {
+    quantize_under(larger_magnitudes(vi_splat(0), values), values, block);
 }
 
 /* Writes one block of a row in each form that the value has. */
@@ -44,4 +51,23 @@ INLINE void load_block(const float *from, vfloat values[BLOCK_VECTORS]) {
 
 INLINE void add_block(const float *from, vfloat values[BLOCK_VECTORS]) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) { values[v] += vf_load(from + v * LANES); }
+}
+
+/* A unit is a row. Its one scale needs all of it, so no producer can do this on the way. */
+static void run_quantize_rows(const jm_op *op, const jm_call *call, int first, int end,
+                              void *scratch) {
+    const jm_value *value = &op->quantize_rows.value, by_row = {.blocks = value->row_blocks};
+    vfloat values[BLOCK_VECTORS];
+    for (int row = first; row < end; row++) {
+        vint magnitudes = vi_splat(0);
+        for (int i = 0; i < value->stride; i += JM_BLOCK) {
+            load_block(row_floats(value, row) + i, values);
+            magnitudes = larger_magnitudes(magnitudes, values);
+        }
+        for (int i = 0; i < value->stride; i += JM_BLOCK) {
+            load_block(row_floats(value, row) + i, values);
+            quantize_under(magnitudes, values,
+                           row_block(&by_row, call->row_count, row, i / JM_BLOCK));
+        }
+    }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../formats/all.h"
+#include "channel_strip.h"
 #include "dequantize.h"
 #include "float_strip.h"
 #include "quant_strip.h"
@@ -29,8 +30,18 @@ static const quant_kernels QUANT_KERNELS[] = {EACH_QUANT_FORMAT(QUANT_ENTRY)};
 static void (*const FLOAT_KERNELS[])(const float_product *) = {
     [F32] = multiply_f32, [F16] = multiply_f16, [BF16] = multiply_bf16};
 
+static void unpack_per_channel(const uint8_t *chunk, int columns, int first_row, int end_row,
+                               float (*out)[JM_PANEL]) {
+    dequantize_panel(&PER_CHANNEL, chunk, columns, first_row, end_row, out);
+}
+
+/* These leave the row scales to their caller. */
+static const quant_kernels PER_CHANNEL_KERNELS = {&PER_CHANNEL, NULL, unpack_per_channel};
+
 /* NULL for a float matrix. */
 INLINE const quant_kernels *quant_kernels_of(const jm_matrix *matrix) {
+    if (matrix->row_scales)
+        return &PER_CHANNEL_KERNELS;
     return matrix->format < FLOAT_FORMATS ? NULL : &QUANT_KERNELS[matrix->format - FLOAT_FORMATS];
 }
 
@@ -47,6 +58,12 @@ static void multiply_strip(const jm_matrix *matrix, int index, const jm_value *i
     const quant_kernels *quant = quant_kernels_of(matrix);
     const size_t panel_bytes = bytes_before(matrix, matrix->columns);
     const uint8_t *strip = matrix->panels + 2 * panel_bytes * index;
+    if (matrix->row_scales) {
+        const jm_value by_row = {.blocks = in->row_blocks};
+        multiply_per_channel(&(quant_product){strip, matrix->columns, &by_row, tokens, out, stage},
+                             matrix->row_scales + index * JM_STRIP);
+        return;
+    }
     if (quant && in->blocks) {
         quant->multiply(&(quant_product){strip, matrix->columns, in, tokens, out, stage});
         return;

@@ -71,6 +71,16 @@ def test_precise_equals_dequantize(tiny, name, kind):
     assert mean_kl(expected, logits(path, tokens)) < 0.02
 
 
+@pytest.mark.parametrize("kind", ["Q8_0", "mixed"])
+def test_per_channel_is_lossy_but_never_moves(tiny, kind):
+    path, options = tiny("gemma3", kind), {"tokens": PROMPT[:40], "policy": "per-channel"}
+    expected = logits(path, **options)
+    assert 0 < mean_kl(logits(path, PROMPT[:40]), expected) < 0.05
+    for isa in KERNELS:
+        for batch_size in 1, 13:
+            assert_same_bits(logits(path, isa=isa, batch_size=batch_size, **options), expected)
+
+
 @pytest.mark.parametrize("kind", ["MXFP4", "TQ2_0"])
 def test_other_types_fall_back_with_a_notice(tiny, kind, caplog):
     path = tiny("gemma3-capped", kind)

@@ -32,8 +32,9 @@ def alone(runner, tokens):
     return runner.last_logits(runner.new_sequence(), tokens)
 
 
-def test_the_models_reach_every_kind_of_operation(runner):
-    assert len({op.kind for op in runner.graph.ops}) == lib.JM_OP_KINDS
+def test_the_models_reach_every_kind_of_operation(tiny):
+    network = load_network(GGUFFile(tiny("gemma3", "mixed")), "per-channel", 1, 1, None)
+    assert len({op.kind for op in network.graph.ops}) == lib.JM_OP_KINDS
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 40, 3)])
@@ -70,7 +71,8 @@ def test_ctrl_c_cancels_a_prefill_and_commits_nothing(runner, monkeypatch):
 
     def interrupted(call):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        while not call.cancel:
+        deadline = time.monotonic() + 30
+        while not call.cancel and time.monotonic() < deadline:
             time.sleep(0.001)
         finished.append(run(call))
 

@@ -36,7 +36,7 @@ def check_product(name, stored, x, int8=True):
 
 @pytest.mark.parametrize("int8", [True, False], ids=["int8", "float"])
 @pytest.mark.parametrize(
-    ("rows", "batch"), [(1, 1), (97, 1), (33, 2), (47, 3), (16, 8), (81, 9), (40, 23)]
+    ("rows", "batch"), [(1, 1), (97, 1), (33, 2), (47, 3), (16, 10), (81, 13), (40, 23)]
 )
 @pytest.mark.parametrize("name", FORMATS)
 def test_random_products(name, rows, batch, int8):
@@ -47,11 +47,11 @@ def test_random_products(name, rows, batch, int8):
 
 # 0x80 is a weight of -128 and a Q6_K scale of -128. The others fill every plane with an extreme.
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
-@pytest.mark.parametrize("batch", [1, 4, 12])
+@pytest.mark.parametrize("batch", [1, 4, 16])
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_extreme_codes_do_not_overflow(name, batch, fill):
     patterns = [[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [1, -1, 1, -1]]
-    x = np.tile((patterns * 3)[:batch], 64).astype(float)
+    x = np.tile((patterns * 4)[:batch], 64).astype(float)
     stored = random_rows(np.random.default_rng(fill), name, 20, 256, fill)
     outcome, normed, _ = check_product(name, stored, x)
     assert (np.abs(outcome.blocks(normed)["codes"]) == 127).all()
@@ -60,7 +60,7 @@ def test_extreme_codes_do_not_overflow(name, batch, fill):
 def test_largest_q6_k_sum():
     stored = random_rows(np.random.default_rng(0), "Q6_K", 16, 256, fill=0)
     stored[:, 192:208] = 0x80  # every weight is -32 * -128
-    for batch in 1, 12:
+    for batch in 1, 16:
         check_product("Q6_K", stored, np.ones((batch, 256)))
 
 

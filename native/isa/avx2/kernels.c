@@ -1,13 +1,10 @@
 #include "../../internal.h"
+#include "../target.h"
 
-#ifdef __x86_64__
+#ifdef BUILDS_AVX2
 #include <immintrin.h>
 
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma,f16c")
-#endif
+BEGIN_TARGET("avx2,fma,f16c")
 
 #include "vector.h"
 #include "dot.h"
@@ -16,7 +13,5 @@
 
 const jm_kernels jm_avx2_kernels = SHARED_KERNELS;
 
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

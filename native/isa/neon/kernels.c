@@ -1,13 +1,10 @@
 #include "../../internal.h"
+#include "../target.h"
 
-#ifdef __aarch64__
+#ifdef BUILDS_NEON
 #include <arm_neon.h>
 
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
-#else
-#pragma GCC target("arch=armv8.2-a+dotprod")
-#endif
+BEGIN_TARGET(DOTPROD_TARGET)
 
 #include "vector.h"
 #include "dot.h"
@@ -16,7 +13,5 @@
 
 const jm_kernels jm_neon_kernels = SHARED_KERNELS;
 
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

@@ -29,9 +29,9 @@ INLINE vint vi_load(const int32_t *from) { return vld1q_s32(from); }
 INLINE vint vi_max(vint a, vint b) { return vmaxq_s32(a, b); }
 INLINE int32_t vi_max_across(vint value) { return vmaxvq_s32(value); }
 
+/* Reads four bytes too many, which is one instruction fewer. Codes always follow the scales. */
 INLINE vint vi_load_i8(const uint8_t *from) {
-    int8x8_t bytes = vreinterpret_s8_u32(vdup_n_u32(load_u32(from)));
-    return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
+    return vmovl_s16(vget_low_s16(vmovl_s8(vld1_s8((const int8_t *)from))));
 }
 
 INLINE void round_to_codes(const vfloat values[JM_BLOCK / LANES], int8_t codes[JM_BLOCK]) {

@@ -53,3 +53,16 @@ INLINE void tile_dots(const quant_format *format, const staged_codes *staged, un
             dots[0][v] = dot_int16(codes, wide, JM_BLOCK);
     }
 }
+
+/* For per-channel weights: adds a block's dots to `sums`, in whatever order suits the tile. */
+INLINE void add_raw_dots(const quant_format *format, const staged_codes *staged,
+                         unsigned first_vector, const jm_block *inputs,
+                         vint sums[TILE_TOKENS][STRIP_VECTORS]) {
+    vint dots[TILE_TOKENS][STRIP_VECTORS];
+    tile_dots(format, staged, first_vector, NULL, inputs, dots);
+    for (int v = 0; v < TILE_VECTORS; v++)
+        sums[0][v] += dots[0][v];
+}
+
+/* Puts those sums in the order of tile_dots. */
+INLINE void arrange_raw_dots(vint sums[TILE_TOKENS][STRIP_VECTORS]) {}

@@ -1,8 +1,9 @@
-/* The fastest plain read that we know, for `bench` to hold decode against. */
+/* Work on plain memory, outside any forward pass. */
 #include "../internal.h"
 
-enum { STREAMS = 4, AHEAD_BYTES = 1024 };
+enum { STREAMS = 4, AHEAD_BYTES = 1024, SMALLEST_PAGE = 4096 };
 
+/* The fastest plain read that we know, for `bench` to hold decode against. */
 uint32_t jm_read_memory(const uint8_t *memory, int64_t bytes) {
     const size_t stream_bytes = bytes / STREAMS;
     uint32_t sum = 0;
@@ -13,4 +14,10 @@ uint32_t jm_read_memory(const uint8_t *memory, int64_t bytes) {
         }
     }
     return sum;
+}
+
+void jm_fault_in(uint8_t *memory, int64_t bytes, const int32_t *stop) {
+    for (int64_t at = 0; at < bytes && !__atomic_load_n(stop, __ATOMIC_RELAXED);
+         at += SMALLEST_PAGE)
+        ((volatile uint8_t *)memory)[at] = 0;
 }

@@ -1,0 +1,40 @@
+/* Code between BEGIN_TARGET and END_TARGET may use the named extensions. So the build needs no
+ * flags of its own for any file, and the rest of the library runs on every CPU. */
+#pragma once
+
+#define PRAGMA(...) _Pragma(#__VA_ARGS__)
+
+#if defined(JM_SIMULATED) /* tests supply the intrinsics as portable code */
+#define BEGIN_TARGET(features)
+#define END_TARGET
+#elif defined(__clang__)
+#define BEGIN_TARGET(features)                                                                     \
+    PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC target(features))
+#define END_TARGET
+#endif
+
+/* Older compilers build without the instruction sets that they do not know. */
+#ifdef __x86_64__
+#define BUILDS_AVX2
+#if __has_include(<avxvnniintrin.h>)
+#define BUILDS_VNNI
+#endif
+#endif
+
+#ifdef __aarch64__
+#define BUILDS_NEON
+#ifdef __clang__
+#define BUILDS_I8MM
+#define DOTPROD_TARGET "dotprod"
+#define I8MM_TARGET "dotprod,i8mm"
+#else
+#if __GNUC__ >= 10
+#define BUILDS_I8MM
+#endif
+#define DOTPROD_TARGET "arch=armv8.2-a+dotprod"
+#define I8MM_TARGET "arch=armv8.2-a+dotprod+i8mm"
+#endif
+#endif

@@ -1,0 +1,29 @@
+import pytest
+
+from jmodels_cli.engine import isa
+from jmodels_cli.engine.native import KERNELS, ffi, lib
+
+CHECKED = ["EMBED", "NORM", "QUANTIZE_ROWS", "MATMUL", "GATED", "ANGLES", "HEADS", "ATTEND"]
+DO_NOTHING = ffi.callback("void(void *, void *, int, int, void *)", lambda *_: None)
+
+
+def scalar_without(kind):
+    """A kernel table in which one operation does nothing."""
+    table = ffi.new("void *[]", ffi.unpack(ffi.cast("void **", KERNELS["scalar"]), lib.JM_OP_KINDS))
+    table[getattr(lib, f"JM_{kind}")] = DO_NOTHING
+    return table
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_real_kernels_pass(name):
+    assert isa.matches_scalar(KERNELS[name])
+
+
+@pytest.mark.parametrize("kind", CHECKED)
+def test_broken_kernels_fall_back_with_a_warning(kind, monkeypatch, caplog):
+    table = scalar_without(kind)
+    monkeypatch.setattr(
+        isa, "KERNELS", {"scalar": KERNELS["scalar"], "neon": ffi.cast("jm_kernels *", table)}
+    )
+    assert isa.choose_isa("auto") == "scalar"
+    assert "neon kernels give wrong results" in caplog.text
