@@ -30,8 +30,14 @@ class _Commands(click.Group):
 
 
 class _Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"Note: {record.getMessage()}", err=True)
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            click.echo(f"Note: {message}", err=True)
 
 
 @click.group(

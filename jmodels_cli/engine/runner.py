@@ -1,6 +1,5 @@
 """Runs a graph on one instruction set, with its own threads and buffers."""
 
-import os
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ from numpy.typing import NDArray
 from jmodels_cli.engine.call import Span, Workspace
 from jmodels_cli.engine.graph import Floats, Graph
 from jmodels_cli.engine.kv_cache import Sequence
-from jmodels_cli.engine.native import KERNELS, ffi, lib, padded, pointer
+from jmodels_cli.engine.native import KERNELS, lib, padded, pointer
+from jmodels_cli.engine.pool import Pool
 from jmodels_cli.engine.program import Program
 from jmodels_cli.engine.settings import Settings
 from jmodels_cli.errors import JModelsError
@@ -32,13 +32,13 @@ class Runner:
         threads = max(settings.threads, settings.decode_threads)
         self._program = Program(graph, settings.batch_size)
         self._workspace = Workspace(graph.cache, settings.batch_size, threads)
-        self._pool = _start_pool(threads)
+        self._pool: Pool | None = Pool(threads)
         self._lock = threading.Lock()
 
     def close(self) -> None:
         with self._lock:
             if self._pool is not None:
-                ffi.release(self._pool)
+                self._pool.close()
                 self._pool = None
 
     def new_sequence(self) -> Sequence:
@@ -72,10 +72,8 @@ class Runner:
             logits = np.empty((call.wanted_count, padded(width)), np.float32)
             self._program.direct_logits_to(logits)
             self._look_up(tokens)
-            if decoding:
-                self._run(call)
-            else:
-                self._run_interruptibly(call)
+            run = self._run if decoding else self._run_interruptibly
+            run(self._pool.handle(), call)
             if not np.isfinite(logits).all():
                 raise JModelsError("the model's logits are not finite; its file may be damaged")
             for span in spans:
@@ -89,19 +87,19 @@ class Runner:
             rows[:, : lookup.out.width] = lookup.table.dequantize(np.array(tokens, np.int32))
             rows *= np.float32(lookup.scale)
 
-    def _run(self, call: Any) -> bool:
+    def _run(self, pool: Any, call: Any) -> bool:
         """False if it was cancelled."""
         ops = self._program.ops
-        return bool(lib.jm_forward(self._pool, self.kernels, ops, len(ops), call))
+        return bool(lib.jm_forward(pool, self.kernels, ops, len(ops), call))
 
-    def _run_interruptibly(self, call: Any) -> None:
+    def _run_interruptibly(self, pool: Any, call: Any) -> None:
         """Python handles Ctrl-C only between native calls, so another thread makes a long one."""
         running = threading.RLock()
 
         def run() -> None:
             with running:
                 if not call.cancel:
-                    self._run(call)
+                    self._run(pool, call)
 
         helper = threading.Thread(target=run)
         try:
@@ -114,11 +112,3 @@ class Runner:
             while True:
                 with suppress(KeyboardInterrupt), running:
                     break
-
-
-def _start_pool(threads: int) -> Any:
-    pool, owner = lib.jm_pool_create(threads), os.getpid()
-    if not pool:
-        raise JModelsError(f"the system refused to start {threads} threads; ask for fewer")
-    # A forked child has no workers to wait for.
-    return ffi.gc(pool, lambda pool: os.getpid() == owner and lib.jm_pool_destroy(pool))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from jmodels_cli.choices import CONVERT_TYPES
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import shard_names
 from jmodels_cli.files.safetensors import COMPANION_FILES, INDEX_FILE, weight_files
@@ -36,7 +37,9 @@ def fetch(name: HubName, safetensors_only: bool = False) -> Path:
     from huggingface_hub import HfApi
 
     cached = _cached_snapshot(name.repository)
-    if cached and (path := _find_in(cached, [name.quant or DEFAULT_QUANTS[0]], safetensors_only)):
+    convertible = name.quant in (None, *CONVERT_TYPES)
+    path = cached and _find_in(cached, [name.quant or DEFAULT_QUANTS[0]], safetensors_only)
+    if path and (convertible or path.is_file()):
         return path
     try:
         with _explained(name.repository):
@@ -54,6 +57,11 @@ def fetch(name: HubName, safetensors_only: bool = False) -> Path:
     if chosen := _pick(models, [name.quant] if name.quant else DEFAULT_QUANTS):
         return _download(name.repository, shard_names(chosen))
     if "config.json" in files and (INDEX_FILE in files or "model.safetensors" in files):
+        if not convertible:
+            raise JModelsError(
+                f"{name.repository} has no {name.quant} file, and its safetensors convert only to "
+                + ", ".join(CONVERT_TYPES)
+            )
         # The weights come last, so a snapshot that has them has everything.
         folder = _download(name.repository, [f for f in COMPANION_FILES if f in files]).parent
         _download(name.repository, weight_files(folder))

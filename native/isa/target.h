@@ -27,13 +27,21 @@
 #ifdef __aarch64__
 #define BUILDS_NEON
 #ifdef __clang__
+#if __clang_major__ >= 16
 #define BUILDS_I8MM
+#elif !defined(__ARM_FEATURE_DOTPROD)
+#error "on Arm, jmodels needs gcc, or clang 16 or later"
+#endif
+#define BEFORE_ARM_HEADERS(features)
 #define DOTPROD_TARGET "dotprod"
 #define I8MM_TARGET "dotprod,i8mm"
 #else
 #if __GNUC__ >= 10
 #define BUILDS_I8MM
 #endif
+/* gcc's `arch=` replaces the default, which may have more. Functions that were declared under the
+ * default could then not be inlined. */
+#define BEFORE_ARM_HEADERS(features) BEGIN_TARGET(features)
 #define DOTPROD_TARGET "arch=armv8.2-a+dotprod"
 #define I8MM_TARGET "arch=armv8.2-a+dotprod+i8mm"
 #endif

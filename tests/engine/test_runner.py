@@ -1,5 +1,6 @@
 import ctypes
 import ctypes.util
+import multiprocessing
 import os
 import platform
 import signal
@@ -69,12 +70,12 @@ def test_memory_follows_the_tokens_and_the_window(runner):
 def test_ctrl_c_cancels_a_prefill_and_commits_nothing(runner, monkeypatch):
     finished, run = [], runner._run
 
-    def interrupted(call):
+    def interrupted(pool, call):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         deadline = time.monotonic() + 30
         while not call.cancel and time.monotonic() < deadline:
             time.sleep(0.001)
-        finished.append(run(call))
+        finished.append(run(pool, call))
 
     sequence = runner.new_sequence()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -95,6 +96,18 @@ def test_the_callers_rounding_mode_changes_nothing_and_is_restored(runner):
         libm.fesetround(0)
     assert mode == upward
     assert_same_bits(actual, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_the_same_answer(runner):
+    expected = alone(runner, PROMPT[:20])
+    context = multiprocessing.get_context("fork")
+    child = context.Process(
+        target=lambda: assert_same_bits(alone(runner, PROMPT[:20]), expected), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_idle_workers_sleep(runner):

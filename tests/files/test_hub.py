@@ -24,6 +24,7 @@ REPOSITORIES = {
     "acme/eight": ["m-f16.gguf", "m-q8_0.gguf"],
     "acme/one": ["model.gguf"],
     "acme/none": ["README.md"],
+    "acme/floats": ["config.json", "model.safetensors"],
 }
 
 
@@ -105,6 +106,7 @@ def test_a_cached_name_makes_no_request(hub):
     ("name", "words"),
     [
         ("acme/many:Q5_0", "BF16, F16, Q4_K_M, Q4_K_XL, Q8_0"),
+        ("acme/floats:IQ2_M", "convert only to"),
         ("acme/gated", "hf auth login"),
         ("acme/absent", "neither a path nor"),
         ("acme/none", "no GGUF or safetensors"),
@@ -112,6 +114,7 @@ def test_a_cached_name_makes_no_request(hub):
 )
 def test_refusals(hub, name, words):
     assert_refused(jmodels("info", name), words)
+    assert not any("/resolve/" in path for path in hub.requests)
 
 
 def test_an_existing_path_wins(hub, tmp_path, monkeypatch):

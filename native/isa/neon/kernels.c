@@ -1,8 +1,10 @@
-#include "../../internal.h"
 #include "../target.h"
 
 #ifdef BUILDS_NEON
+BEFORE_ARM_HEADERS(DOTPROD_TARGET)
 #include <arm_neon.h>
+
+#include "../../internal.h"
 
 BEGIN_TARGET(DOTPROD_TARGET)
 

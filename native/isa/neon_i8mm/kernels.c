@@ -1,8 +1,10 @@
-#include "../../internal.h"
 #include "../target.h"
 
 #ifdef BUILDS_I8MM
+BEFORE_ARM_HEADERS(I8MM_TARGET)
 #include <arm_neon.h>
+
+#include "../../internal.h"
 
 BEGIN_TARGET(I8MM_TARGET)
 
