@@ -22,6 +22,10 @@ class _Commands(click.Group):
             return super().invoke(context)
         except JModelsError as error:
             raise click.ClickException(str(error)) from error
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` wants
+        except OSError as error:
+            raise click.ClickException(str(error)) from error
         except MemoryError:
             raise click.ClickException("out of memory") from None
         except KeyboardInterrupt:

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -110,6 +111,15 @@ def test_ending_early_gives_no_traceback(tiny, ending, status):
         else:
             process.send_signal(signal.SIGINT)
         assert (process.stderr.read().strip(), process.wait()) == (b"", status)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's /dev/full")
+def test_a_full_disk_behind_stdout(tiny):
+    with Path("/dev/full").open("wb") as full:
+        command = [*COMMAND, "run", tiny(), "-p", "hi", *SHORT]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert done.returncode != 0
+    assert "No space left" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_help_imports_nothing_heavy():
