@@ -36,10 +36,8 @@ class _HeadStart:
         # Packed weights are up to a few percent larger than their file, and hardly ever half of it.
         self._memory = map_zeros(file_size + file_size // 16)
         self._stop = ffi.new("int32_t *")
-        start, size = (
-            ffi.from_buffer("uint8_t[]", self._memory),
-            min(file_size // 2, MOST_HEAD_START),
-        )
+        start = ffi.from_buffer("uint8_t[]", self._memory)
+        size = min(file_size // 2, MOST_HEAD_START)
         self._thread = threading.Thread(
             target=lib.jm_fault_in, args=(start, size, self._stop), daemon=True
         )

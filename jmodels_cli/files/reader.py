@@ -80,18 +80,17 @@ class BulkReader(GGUFReader):
 
     def _strings(self, offset: int, count: int) -> tuple[list[bytes], int]:
         mapping: Any = self.data.base
-        read_length = struct.Struct("<Q").unpack_from
-        # This loop is a tenth of the time to a first token, so a string that runs past the end is
-        # caught only by the read that follows it.
+        read_length, size = struct.Struct("<Q").unpack_from, len(mapping)
+        strings = []
         try:
-            strings = [
-                mapping[(start := offset + 8) : (offset := start + read_length(mapping, offset)[0])]
-                for _ in range(_limited(count, MAX_STRINGS, "strings in one array"))
-            ]
-        except (struct.error, OverflowError):
+            for _ in range(_limited(count, MAX_STRINGS, "strings in one array")):
+                start = offset + 8
+                offset = start + read_length(mapping, offset)[0]
+                if offset > size:
+                    raise CutOffError
+                strings.append(mapping[start:offset])
+        except struct.error:
             raise CutOffError from None
-        if offset > len(mapping):
-            raise CutOffError
         return strings, offset
 
 
