@@ -1,6 +1,7 @@
 """Measures the time from process start to the first token, and the peak memory of a short prompt.
 
-Each figure is a median over alternating runs, with the file in the page cache.
+Times are medians over alternating runs of a raw prompt, with the file in the page cache. The peak
+is from one more run, through the chat template.
 """
 
 import os
