@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal, TypedDict
 
+import numpy as np
+
 from jmodels_cli.choices import DEFAULT_MAX_TOKENS
 from jmodels_cli.engine import kv_cache
 from jmodels_cli.engine.call import Span
@@ -18,6 +20,7 @@ from jmodels_cli.errors import JModelsError, check_integer, check_text
 from jmodels_cli.reporting import progress
 from jmodels_cli.text.streaming import TextStream
 from jmodels_cli.text.tokenizer import Tokenizer
+from jmodels_cli.text.vocabulary import Vocabulary
 
 
 class Options(TypedDict, total=False):
@@ -132,7 +135,7 @@ class _Generation:
         request = self._request
         text = TextStream(request.stops, strip_space=request.starts_text and tokenizer.adds_space)
         ended = False
-        for token in islice(self._tokens(runner, len(tokenizer.vocabulary)), request.max_tokens):
+        for token in islice(self._tokens(runner, tokenizer.vocabulary), request.max_tokens):
             if ended := token in tokenizer.vocabulary.ends and not request.ignore_eos:
                 break
             self._history.append(token)
@@ -161,7 +164,7 @@ class _Generation:
             text_sha256=hashlib.sha256(text.encode()).hexdigest(),
         )
 
-    def _tokens(self, runner: Runner, vocabulary_size: int) -> Iterator[int]:
+    def _tokens(self, runner: Runner, vocabulary: Vocabulary) -> Iterator[int]:
         """Endless. The clock stands still while the reader has the token."""
         sequence = runner.new_sequence()
         while True:
@@ -170,10 +173,9 @@ class _Generation:
                 logits = runner.last_logits(sequence, self._history[-1:])
             else:
                 logits = _prefill(runner, sequence, self._history)
-            # Some models have spare rows, past their last token.
-            token = self._request.sampler.pick(
-                runner.kernels, logits[:vocabulary_size], self._history
-            )
+            logits = logits[: len(vocabulary)]  # some models have spare rows, past their last token
+            logits[vocabulary.suppressed] = -np.inf
+            token = self._request.sampler.pick(runner.kernels, logits, self._history)
             self._seconds.append(time.perf_counter() - start)
             yield token
 

@@ -57,18 +57,15 @@ class Model:
         isa = choose_isa(isa, disable_neon, disable_avx2)
         settings = Settings.choose(isa, threads, decode_threads, batch_size)
         file = open_model(model)
-        network = build_network(file, policy)
-        context = network.context_size(ctx_size)
+        network = build_network(file, policy, ctx_size)
         with network.weights.packing(settings.threads):
             tokenizer = Tokenizer(file.metadata)
-            if len(tokenizer.vocabulary) > network.vocabulary_size:
-                raise JModelsError(
-                    f"the model file has {len(tokenizer.vocabulary)} tokens, "
-                    f"but embeddings for only {network.vocabulary_size}"
-                )
+            network.check_vocabulary(len(tokenizer.vocabulary))
             chat_format = ChatFormat(file.metadata, tokenizer)
             runner = Runner(network.graph, settings)
-        return cls(_Parts(runner, tokenizer, chat_format, context, time.perf_counter() - start))
+        return cls(
+            _Parts(runner, tokenizer, chat_format, network.ctx_size, time.perf_counter() - start)
+        )
 
     def close(self) -> None:
         """Stops the threads and frees the weights."""

@@ -30,6 +30,11 @@ enum {
     CACHE_LINE = 64,
 };
 
+/* Of a block's activation codes. */
+typedef struct {
+    int32_t whole, second_half;
+} code_sums;
+
 /* Computes units [first, end) of an operation. `scratch` belongs to the calling thread. */
 typedef void op_kernel(const jm_op *op, const jm_call *call, int first, int end, void *scratch);
 
@@ -46,6 +51,15 @@ INLINE int min_int(int a, int b) { return a < b ? a : b; }
 INLINE int max_int(int a, int b) { return a > b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE int padded(int width) { return ceil_div(width, JM_STRIP) * JM_STRIP; }
+
+INLINE int strip_count(const jm_matrix *matrix) { return ceil_div(matrix->rows, JM_STRIP); }
+
+INLINE int matmul_strips(const jm_matmul *matmul) {
+    int strips = 0;
+    for (int i = 0; i < matmul->part_count; i++)
+        strips += strip_count(&matmul->parts[i].matrix);
+    return strips;
+}
 
 INLINE uint32_t load_u32(const void *from) {
     uint32_t word;

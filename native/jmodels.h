@@ -4,16 +4,17 @@
  * Nothing here checks its arguments or allocates during a forward pass: Python does both. */
 
 enum {
-    JM_BLOCK = 32,      /* columns that share one activation scale */
-    JM_PANEL = 16,      /* weight rows that are interleaved in memory */
-    JM_STRIP = 32,      /* two panels: the unit of work, and what every width is padded to */
-    JM_CHUNK = 256,     /* columns of a strip that are unpacked at a time */
-    JM_PAGE = 128,      /* positions in a KV page, which is also one attention chunk */
-    JM_MAX_HEAD = 512,  /* dimensions of a head */
-    JM_MAX_GROUP = 64,  /* query heads on one KV head */
-    JM_MAX_PARTS = 3,   /* matrices that one operation multiplies */
-    JM_TILE_SLACK = 16, /* rows past the batch's end that a tile may read, and then discards */
-    JM_SPLIT_ROWS = 8,  /* attention is split by page, too, for batches of up to this many rows */
+    JM_BLOCK = 32,         /* columns that share one activation scale */
+    JM_PANEL = 16,         /* weight rows that are interleaved in memory */
+    JM_STRIP = 32,         /* two panels: the unit of work, and what every width is padded to */
+    JM_CHUNK = 256,        /* columns of a strip that are unpacked at a time */
+    JM_PAGE = 128,         /* positions in a KV page, which is also one attention chunk */
+    JM_MAX_HEAD = 512,     /* dimensions of a head */
+    JM_MAX_GROUP = 64,     /* query heads on one KV head */
+    JM_MAX_EXPERTS = 1024, /* in one layer */
+    JM_MAX_PARTS = 4,      /* matrices that one operation multiplies */
+    JM_TILE_SLACK = 16,    /* rows past the batch's end that a tile may read, and then discards */
+    JM_SPLIT_ROWS = 8, /* attention is split by page, too, for batches of up to this many rows */
     JM_PARTIAL_HEAD =
         16 /* floats before a partial result's values: its maximum, its sum, padding */
 };
@@ -51,8 +52,8 @@ void jm_pack_per_channel(const uint8_t *stored, int32_t rows, int32_t columns, u
 typedef struct {
     int8_t codes[32];
     float scale;
-    float scaled_sum; /* scale * sum */
-    int32_t sum;
+    float scaled_sum;        /* scale * the sum of the codes */
+    float scaled_second_sum; /* the same for the last 16 */
     int32_t offsets[5]; /* multiples of partial sums, as the instruction set's tile wants them */
 } jm_block;
 
@@ -65,6 +66,24 @@ typedef struct {
     int32_t stride; /* width, padded to JM_STRIP */
 } jm_value;
 
+/* The slots of the rows that chose one expert. Their blocks lie as a batch of `count` rows would.
+ */
+typedef struct {
+    int32_t expert, first, count;
+} jm_group;
+
+typedef struct {
+    int32_t group, member;
+    float weight;
+} jm_choice;
+
+typedef struct {
+    int32_t used; /* experts for each row */
+    int32_t group_count;
+    jm_group groups[JM_MAX_EXPERTS];
+    jm_choice choices[]; /* [row][used] */
+} jm_routes;
+
 /* ---- Operations ---- */
 
 typedef enum {
@@ -73,29 +92,39 @@ typedef enum {
     JM_QUANTIZE_ROWS,
     JM_MATMUL,
     JM_GATED,
+    JM_MULTIPLY,
     JM_ANGLES,
     JM_HEADS,
     JM_ATTEND,
     JM_MERGE,
+    JM_CONVOLVE,
+    JM_DELTA,
+    JM_ROUTE,
+    JM_SCATTER,
+    JM_MIX,
     JM_SELECT,
     JM_OP_KINDS
 } jm_op_kind;
 
-typedef enum { JM_SILU, JM_GELU } jm_activation;
+typedef enum { JM_IDENTITY, JM_SILU, JM_GELU, JM_SIGMOID } jm_activation;
 
-/* out = scale * table[token] */
+/* out = scale * table[token], or out += scale * table[position]. */
 typedef struct {
     jm_matrix table;
     jm_value out;
     float scale;
+    int32_t adds_position;
 } jm_embed;
 
-/* out = weight * in / rms(in), or out += that. */
+/* out = weight * in / rms(in), or out = sum_scale * (out + that). A bias makes it a layer norm,
+ * which takes the mean out first, needs out.floats, and cannot accumulate. */
 typedef struct {
     jm_value in, out;
     const float *weight;
     float epsilon;
     int32_t accumulate;
+    float sum_scale;
+    const float *bias; /* or NULL */
 } jm_norm;
 
 /* Fills value.row_blocks from value.floats. */
@@ -110,13 +139,16 @@ typedef struct {
 } jm_projection;
 
 /* For each part, out = matrix * in + bias, or out += that. Per-channel matrices read
- * in.row_blocks, other quantized ones in.blocks if it is there, and the rest in.floats. */
+ * in.row_blocks, other quantized ones in.blocks if it is there, and the rest in.floats. With
+ * routes, the values hold slots, and each matrix is the first of a stack with one for each expert.
+ */
 typedef struct {
     jm_value in;
-    jm_projection parts[3];
+    jm_projection parts[4];
     int32_t part_count;
     int32_t accumulate;
-    float softcap; /* if not 0, out = softcap * tanh(out / softcap) */
+    float softcap;           /* if not 0, out = softcap * tanh(out / softcap) */
+    const jm_routes *routes; /* or NULL */
 } jm_matmul;
 
 /* out = activation(gate * in) * (up * in) */
@@ -124,12 +156,20 @@ typedef struct {
     jm_value in, out;
     jm_projection gate, up; /* their `out` is unused */
     jm_activation activation;
+    const jm_routes *routes; /* as for jm_matmul */
 } jm_gated;
+
+/* out = activation(in) * factor, or without the factor if that has no floats. */
+typedef struct {
+    jm_value in, factor, out;
+    jm_activation activation;
+} jm_multiply;
 
 /* out = the cosines, then the sines, of position * frequency; each half is padded to JM_STRIP. */
 typedef struct {
     const uint64_t *frequencies; /* per dimension of a head, in 2^-64 turns per position */
     jm_value out;
+    float magnitude; /* multiplies both */
 } jm_angles;
 
 /* A layer's heads, and where its keys and values lie. For each KV head, a page holds two float16
@@ -141,7 +181,8 @@ typedef struct {
     int64_t offset; /* of this layer within a page, in bytes */
 } jm_cache;
 
-/* Normalizes and rotates each head. Scales queries in place, and stores keys and values. */
+/* Normalizes and rotates each head. Scales queries in place, and stores keys and values.
+ * A layer that attends to another's cache has neither. */
 typedef struct {
     jm_cache cache;
     jm_value queries, keys, values, angles;
@@ -150,6 +191,7 @@ typedef struct {
     float scale;
     int32_t rotated;  /* dimensions at the front of a head that turn */
     int32_t adjacent; /* pairs are (2i, 2i + 1), not (i, i + rotated / 2) */
+    int32_t normalize_values;
 } jm_heads;
 
 /* JM_ATTEND and then JM_MERGE, with the same arguments, give out = softmax(queries * keys) *
@@ -159,10 +201,55 @@ typedef struct {
     jm_value queries, out;
 } jm_attend;
 
-/* Moves the wanted rows of each value to the front. Later operations see those rows only. */
+/* out = activation(the sum over taps of weights[tap] * in, from taps - 1 positions back up to now)
+ */
 typedef struct {
-    jm_value values[3];
-    int32_t count;
+    jm_value in, out;
+    const float *weights; /* [tap][in.stride] */
+    int32_t taps;
+    jm_activation activation;
+    int64_t state; /* where the last inputs lie in a sequence's state: [taps - 1][in.stride] */
+} jm_convolve;
+
+/* Gated DeltaNet, then out = norm * that / rms(that) * silu(gate) for each head. Value head h has
+ * key head h % key_heads, decay exp(log_decays * softplus(steps)), and rate sigmoid(rates). */
+typedef struct {
+    jm_value in; /* the queries, the keys and then the values */
+    jm_value gate, steps, rates, out;
+    const float *log_decays, *norm;
+    int32_t key_heads, value_heads;
+    int32_t size; /* of every head: a multiple of JM_STRIP */
+    float epsilon;
+    int64_t state; /* where value_heads * size * size floats lie in a sequence's state */
+} jm_delta;
+
+/* Chooses each row's best experts, and weighs them by the softmax of their scores. */
+typedef struct {
+    jm_value scores;
+    const float *scales; /* a further factor for each expert, or NULL */
+    int32_t used;
+    jm_routes *routes;
+} jm_route;
+
+/* Copies each row to its slots. `in` has every form that `out` has. */
+typedef struct {
+    jm_value in, out;
+    const jm_routes *routes;
+} jm_scatter;
+
+/* out = the weighted sum of a row's slots + sigmoid(shared_gate) * shared, or out += that. The
+ * shared expert may be absent. Only floats are read and written. */
+typedef struct {
+    jm_value in, out, shared, shared_gate;
+    const jm_routes *routes;
+    int32_t accumulate;
+} jm_mix;
+
+/* Moves the wanted rows' floats to the front. After the last one, operations see those rows only.
+ */
+typedef struct {
+    jm_value value;
+    int32_t last;
 } jm_select;
 
 typedef struct {
@@ -173,9 +260,15 @@ typedef struct {
         jm_quantize_rows quantize_rows;
         jm_matmul matmul;
         jm_gated gated;
+        jm_multiply multiply;
         jm_angles angles;
         jm_heads heads;
         jm_attend attend;
+        jm_convolve convolve;
+        jm_delta delta;
+        jm_route route;
+        jm_scatter scatter;
+        jm_mix mix;
         jm_select select;
     };
 } jm_op;
@@ -186,6 +279,12 @@ typedef struct {
     int32_t token, sequence, position;
 } jm_row;
 
+/* The recurrent layers' memory of a sequence. `before` is only read, so a call can be abandoned. */
+typedef struct {
+    const float *before;
+    float *after;
+} jm_state;
+
 typedef struct {
     const jm_row *rows; /* a sequence's rows are adjacent, and ascend by position */
     int32_t row_count;
@@ -194,6 +293,7 @@ typedef struct {
     int32_t wanted_count;
     const uint64_t *const *sequences; /* page addresses: [sequence][page * table_count + table] */
     int32_t table_count;
+    const jm_state *states; /* by sequence */
     /* With `partials`, attention is split by page and JM_MERGE joins the pages: room for
      * [pages seen][JM_SPLIT_ROWS][head][JM_PARTIAL_HEAD + padded value_size]. May be NULL. */
     float *partials;

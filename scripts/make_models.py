@@ -11,9 +11,11 @@ from pathlib import Path
 
 import click
 
-from random_model import Shape, as_type, write_model
+from random_model import as_type, write_model
+from shapes import Shape
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 
 GEMMA_KEYS = {"attention.sliding_window": 512, "rope.freq_base": 1e6}
 GEMMA_1B = Shape("gemma3", 26, 1152, 6912, 4, 1, 256, 262144, context=32768, keys=GEMMA_KEYS)
@@ -30,14 +32,64 @@ LLAMA_1B = Shape(
     "gpt2",
     131072,
     {"rope.freq_base": 5e5},
-    rope_freqs=True,
+    rope_divisors=("rope_freqs",),
+)
+QWEN3_06B = Shape(
+    "qwen3", 28, 1024, 3072, 16, 8, 128, 151936, "gpt2", 40960, {"rope.freq_base": 1e6}
+)
+QWEN35_KEYS = {
+    "rope.freq_base": 1e7,
+    "rope.dimension_count": 64,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 128,
+    "ssm.group_count": 16,
+    "ssm.time_step_rank": 16,
+    "ssm.inner_size": 2048,
+    "full_attention_interval": 4,
+}
+QWEN35_08B = Shape("qwen35", 24, 1024, 3584, 8, 2, 256, 248320, "gpt2", 262144, QWEN35_KEYS)
+GEMMA4_KEYS = {
+    **GEMMA_KEYS,
+    "feed_forward_length": [6144] * 15 + [12288] * 20,
+    "attention.sliding_window_pattern": [layer % 5 < 4 for layer in range(35)],
+    "attention.shared_kv_layers": 20,
+    "attention.key_length_swa": 256,
+    "attention.value_length_swa": 256,
+    "rope.dimension_count": 512,
+    "rope.dimension_count_swa": 256,
+    "rope.freq_base_swa": 1e4,
+    "embedding_length_per_layer_input": 256,
+    "final_logit_softcapping": 30.0,
+}
+GEMMA4_E2B = Shape(
+    "gemma4",
+    35,
+    1536,
+    0,
+    8,
+    1,
+    512,
+    262144,
+    context=131072,
+    keys=GEMMA4_KEYS,
+    rope_divisors=("rope_freqs",),
+)
+# No published model: Qwen3's mixture of experts, cut down to 1.4B weights with 0.4B in use.
+EXPERT_KEYS = {"expert_count": 64, "expert_used_count": 8, "expert_feed_forward_length": 512}
+SMALL_MOE = replace(
+    QWEN3_06B, architecture="qwen3moe", layers=12, kv_heads=4, keys=QWEN3_06B.keys | EXPERT_KEYS
 )
 
 MODELS: dict[str, tuple[Shape | None, tuple[str, ...]]] = {
     "smollm2-135m": (None, ("Q8_0", "Q4_K_M")),
     "gemma-3-270m-shape": (GEMMA_270M, ("Q5_K_M",)),
     "gemma-3-1b-shape": (GEMMA_1B, ("Q4_K_M",)),
-    "llama-3.2-1b-shape": (LLAMA_1B, ("Q4_K_M", "Q4_0", "Q8_0")),
+    "llama-3.2-1b-shape": (LLAMA_1B, ("Q4_K_M", "Q4_0", "Q8_0", "IQ4_XS")),
+    "qwen3-0.6b-shape": (QWEN3_06B, ("Q4_K_M",)),
+    "qwen3.5-0.8b-shape": (QWEN35_08B, ("Q4_K_M",)),
+    "qwen3moe-1.4b-shape": (SMALL_MOE, ("Q4_K_M",)),
+    "gemma-4-e2b-shape": (GEMMA4_E2B, ("Q4_K_M",)),
 }
 
 

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, TokenType
 from gguf.quants import quantize
 from numpy.typing import NDArray
+
+from shapes import Shape
 
 # Large matrices repeat after this many weights. It is prime, so no two rows come out the same.
 PERIOD = 4_194_301
@@ -21,27 +23,11 @@ CHAT_TEMPLATE = (
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}<|im_start|>assistant\n"
 )
+# Converters and llama-quantize leave these matrices in float32.
+ALWAYS_FLOAT = re.compile(r"conv1d|shortconv\.conv|ffn_gate_inp|position_embd")
 
 Floats = NDArray[np.float32]
 Encoder = Callable[[str, Floats], tuple[NDArray[Any], GGMLQuantizationType]]
-
-
-@dataclass(frozen=True)
-class Shape:
-    architecture: str
-    layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    tokenizer: str = "llama"
-    context: int = 8192
-    keys: dict[str, Any] = field(default_factory=dict)  # more keys of the architecture
-    tied: bool = True
-    biases: bool = False
-    rope_freqs: bool = False
 
 
 def as_type(name: str) -> Encoder:
@@ -53,18 +39,21 @@ def write_model(
     path: Path,
     shape: Shape,
     encode: Encoder,
-    edit: Callable[[dict[str, Any], dict[str, Floats]], object] = lambda keys, tensors: None,
+    edit: Callable[[dict[str, Any], dict[str, Floats]], object] | None = None,
 ) -> Path:
     """`edit` may change the keys and tensors before they are written."""
-    keys, tensors = _keys(shape), dict(_tensors(shape))
-    edit(keys, tensors)
+    keys = _keys(shape)
+    tensors: Iterable[tuple[str, Floats]] = _tensors(shape)
+    if edit:
+        edit(keys, edited := dict(tensors))
+        tensors = edited.items()
     writer = GGUFWriter(path, keys.pop("general.architecture"))
     for key, value in keys.items():
         kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
-    for name in list(tensors):
-        values = tensors.pop(name)
-        stored, stored_type = encode(name, values) if values.ndim == 2 else (values, None)
+    for name, values in tensors:
+        encodes = values.ndim > 1 and not ALWAYS_FLOAT.search(name)
+        stored, stored_type = encode(name, values) if encodes else (values, None)
         writer.add_tensor(name, stored, raw_dtype=stored_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -74,21 +63,9 @@ def write_model(
 
 
 def _keys(shape: Shape) -> dict[str, Any]:
-    own = {
-        "block_count": shape.layers,
-        "context_length": shape.context,
-        "embedding_length": shape.width,
-        "feed_forward_length": shape.feed_forward,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
-        "attention.key_length": shape.head_size,
-        "attention.value_length": shape.head_size,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        **shape.keys,
-    }
     return {
         "general.architecture": shape.architecture,
-        **{f"{shape.architecture}.{key}": value for key, value in own.items()},
+        **{f"{shape.architecture}.{key}": value for key, value in shape.own_keys().items()},
         **{f"tokenizer.ggml.{key}": value for key, value in _vocabulary(shape).items()},
         "tokenizer.chat_template": CHAT_TEMPLATE,
     }
@@ -129,37 +106,29 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, Floats]]:
         values = random.uniform(low, high, min(math.prod(size), PERIOD)).astype(np.float32)
         return np.resize(values, size)
 
-    def matrix(rows: int, columns: int) -> Floats:
-        bound = math.sqrt(3 / columns)
-        return uniform(-bound, bound, rows, columns)
+    for name, size in shape.tensors():
+        if name.endswith(".bias"):
+            yield name, uniform(-0.3, 0.3, *size)
+        elif len(size) > 1 or "shexp" in name:
+            bound = math.sqrt(3 / size[-1])
+            yield name, uniform(-bound, bound, *size)
+        elif name in ("output_norm.weight", "token_embd_norm.weight"):
+            yield name, uniform(-3, 3, *size)
+        elif name.startswith("rope"):
+            yield name, uniform(1, 8, *size)
+        elif name.endswith("ssm_a"):
+            yield name, uniform(-0.5, -0.01, *size)
+        elif name.endswith("layer_output_scale.weight"):
+            yield name, uniform(0.7, 1.1, *size)
+        else:
+            yield name, _norm_gain(shape, name) * uniform(0.5, 2, *size)
 
-    width, size, hidden = shape.width, shape.head_size, shape.feed_forward
-    linears = {
-        "attn_q": (shape.heads * size, width),
-        "attn_k": (shape.kv_heads * size, width),
-        "attn_v": (shape.kv_heads * size, width),
-        "attn_output": (width, shape.heads * size),
-        "ffn_gate": (hidden, width),
-        "ffn_up": (hidden, width),
-        "ffn_down": (width, hidden),
-    }
-    norms = {"attn_norm": width, "ffn_norm": width}
-    if shape.architecture == "gemma3":
-        norms |= {"post_attention_norm": width, "post_ffw_norm": width}
-        norms |= {"attn_q_norm": size, "attn_k_norm": size}
 
-    yield "token_embd.weight", matrix(shape.vocabulary, width)
-    yield "output_norm.weight", uniform(-3, 3, width)
-    if not shape.tied:
-        yield "output.weight", matrix(shape.vocabulary, width)
-    if shape.rope_freqs:
-        yield "rope_freqs.weight", uniform(1, 8, shape.keys.get("rope.dimension_count", size) // 2)
-    for layer in range(shape.layers):
-        for name, length in norms.items():
-            # Many full-sized updates would make a deep model chaotic.
-            gain = min(1, 6 / shape.layers) if name.startswith("post") and layer else 1
-            yield f"blk.{layer}.{name}.weight", gain * uniform(0.5, 2, length)
-        for name, (rows, columns) in linears.items():
-            yield f"blk.{layer}.{name}.weight", matrix(rows, columns)
-            if shape.biases:
-                yield f"blk.{layer}.{name}.bias", uniform(-0.3, 0.3, rows)
+def _norm_gain(shape: Shape, name: str) -> float:
+    if shape.architecture == "gemma4" and "attn_q_norm" in name:
+        return 1 / math.sqrt(shape.head_size)  # it has no other attention scale
+    if name.endswith("ffn_gate_inp.scale"):
+        return math.sqrt(shape.width)
+    # Many full-sized updates would make a deep model chaotic.
+    damped = shape.architecture.startswith("gemma") and re.match(r"blk\.[1-9]\d*\.post", name)
+    return min(1, 6 / shape.layers) if damped else 1

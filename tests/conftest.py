@@ -6,7 +6,7 @@ import pytest
 
 from jmodels_cli import JModelsError
 from jmodels_cli.locate import find_source
-from make_models import SMOLLM2
+from make_models import GPT2, SMOLLM2
 from random_model import as_type, write_model
 from support import require
 from tiny import TINY, mixed_types
@@ -37,9 +37,18 @@ def tiny(tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="session")
-def smollm2_folder():
+def downloaded(name):
     try:
-        return find_source(SMOLLM2)[0]
+        return find_source(name)[0]
     except JModelsError as error:
         require(False, str(error))
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder():
+    return downloaded(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder():
+    return downloaded(GPT2)

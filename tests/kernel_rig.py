@@ -5,16 +5,22 @@ import itertools
 import numpy as np
 
 from jmodels_cli.engine.call import Span, Workspace
-from jmodels_cli.engine.graph import Graph, Value
+from jmodels_cli.engine.graph import Graph, Routes, Value
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.matrix import Matrix
-from jmodels_cli.engine.native import CHUNK, FORMATS, KERNELS, allocate, ffi, lib, padded
+from jmodels_cli.engine.native import CHUNK, FORMATS, KERNELS, allocate, ffi, lib, pad, padded
 from jmodels_cli.engine.program import buffer_sizes, lower
 from random_model import as_type
 
 GUARD, POISON = 256, 0xFF  # as floats, the poison is NaN
 BLOCK = np.dtype(
-    [("codes", "i1", 32), ("scale", "f"), ("scaled_sum", "f"), ("sum", "i"), ("offsets", "V20")]
+    [
+        ("codes", "i1", 32),
+        ("scale", "f"),
+        ("scaled_sum", "f"),
+        ("scaled_second_sum", "f"),
+        ("offsets", "V20"),
+    ]
 )
 SIMD = [isa for isa in KERNELS if isa != "scalar"]
 
@@ -22,7 +28,7 @@ SIMD = [isa for isa in KERNELS if isa != "scalar"]
 def packed(name, stored, columns, per_channel=False):
     matrix = Matrix(len(stored), columns, FORMATS[name])
     if per_channel:
-        matrix.row_scales = vector([0] * len(stored))
+        matrix.row_scales = pad([0] * len(stored))
     matrix.panels = allocate(matrix.size)
     matrix.pack(stored)
     return matrix
@@ -30,12 +36,6 @@ def packed(name, stored, columns, per_channel=False):
 
 def identity(size):
     return packed("F32", as_type("F32")("", np.eye(size, dtype="f"))[0].view("B"), size)
-
-
-def vector(values):
-    result = np.zeros(padded(len(values)), np.float32)
-    result[: len(values)] = values
-    return result
 
 
 class Rig:
@@ -54,13 +54,13 @@ class Rig:
         values = {value for op in self.graph.ops for value in op.values()}
         whole = {}
         for value in values:
-            value.floats |= not value.blocks
+            value.floats |= not (value.blocks or isinstance(value, Routes))
             for form, size in buffer_sizes(value, count).items():
                 whole[value, form] = allocate(size + 2 * GUARD)
                 whole[value, form][:] = POISON
         outcome = Outcome({key: memory[GUARD:-GUARD] for key, memory in whole.items()}, count)
         for value, rows in self.inputs.items():
-            outcome.padded_floats(value)[:] = [vector(row) for row in rows[first_row:][:count]]
+            outcome.padded_floats(value)[:] = [pad(row) for row in rows[first_row:][:count]]
 
         sequence = sequence or Sequence(self.graph.cache)
         workspace = Workspace(self.graph.cache, count, 1)
@@ -90,7 +90,7 @@ class Outcome:
         self.buffers, self.rows = buffers, rows
 
     def padded_floats(self, value):
-        return self.buffers[value, "floats"].view(np.float32).reshape(self.rows, -1)
+        return self.buffers[value, "floats"].view(np.float32).reshape(-1, padded(value.width))
 
     def floats(self, value):
         return self.padded_floats(value)[:, : value.width]
@@ -113,6 +113,8 @@ class Outcome:
 
     def assert_same_as(self, other, label):
         for value, form in self.buffers:
+            if form == "routes" or (value.copies > 1 and form != "floats"):
+                continue  # they show in the floats that come of them
             if form == "floats":
                 pairs = [(self.padded_floats(value), other.padded_floats(value))]
             else:  # the offsets are each instruction set's own

@@ -130,3 +130,16 @@ def test_a_closed_model_says_so(tiny):
     for use in lambda: model.logits([1]), stream.result:
         with pytest.raises(JModelsError, match="closed"):
             use()
+
+
+def test_listed_tokens_are_suppressed_or_end_the_turn(tiny, tmp_path):
+    def tokens(keys):
+        path = write_model(
+            tmp_path / "m", TINY["llama"], as_type("Q8_0"), lambda k, _: k.update(keys)
+        )
+        with Model.load(path) as model:
+            return model.generate("the", max_tokens=3).result().token_ids
+
+    first = tokens({})[0]
+    assert first not in tokens({"tokenizer.ggml.suppress_tokens": [first, 1 << 30]})
+    assert tokens({"tokenizer.ggml.eos_token_ids": [2, first]}) == []

@@ -1,20 +1,40 @@
 """One module for each architecture, named as GGUF names it. Each has `build(network)`."""
 
-from jmodels_cli.architectures import gemma3, llama
-from jmodels_cli.architectures.layers import Network
+from jmodels_cli.architectures import gemma3, gemma4, gpt2, lfm2, llama, phi3, qwen, qwen35, smollm3
+from jmodels_cli.architectures.layers.network import Network
+from jmodels_cli.architectures.unused_keys import check_unused
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 
-BUILDERS = {"llama": llama.build, "gemma3": gemma3.build}
+BUILDERS = {
+    "gemma3": gemma3.build,
+    "gemma4": gemma4.build,
+    "gpt2": gpt2.build,
+    "lfm2": lfm2.build,
+    "llama": llama.build,
+    "phi3": phi3.build,
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), qwen.build),
+    **dict.fromkeys(("qwen35", "qwen35moe"), qwen35.build),
+    "smollm3": smollm3.build,
+}
+
+# Encoders of images and sound, their projectors, and heads that draft tokens.
+NOT_FOR_TEXT = "v.", "a.", "mm.", "mtp.", "model.vision_tower."
 
 
-def build_network(file: GGUFFile, policy: str) -> Network:
+def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> Network:
     """Checks the file and lays the model out, without reading its matrices."""
     name = file.metadata.text("general.architecture")
     if name not in BUILDERS:
         raise JModelsError(f"unknown architecture {name!r}; jmodels runs {', '.join(BUILDERS)}")
-    network = Network(file, name, policy)
+    if "prism.hadamard.version" in file.metadata:
+        raise JModelsError(
+            "the model's weights are rotated (prism.hadamard), which jmodels cannot undo"
+        )
+    network = Network(file, name, policy, ctx_size)
     BUILDERS[name](network)
+    network.weights.skip(*NOT_FOR_TEXT)
     network.weights.check_all_used()
+    check_unused(network.keys)
     network.graph.finish()
     return network

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from jmodels_cli import __version__
-from jmodels_cli.commands import bench, convert, info, run, tokenize, verify
+from jmodels_cli.commands import bench, convert, info, perplexity, run, tokenize, verify
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
 
@@ -46,7 +46,15 @@ class _Notices(logging.Handler):
 
 @click.group(
     cls=_Commands,
-    commands=[run.run, bench.bench, verify.verify, tokenize.tokenize, info.info, convert.convert],
+    commands=[
+        run.run,
+        bench.bench,
+        verify.verify,
+        perplexity.perplexity,
+        tokenize.tokenize,
+        info.info,
+        convert.convert,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="jmodels")

@@ -27,7 +27,9 @@ class CommaList(click.ParamType):  # type: ignore[type-arg]  # generic only in r
         return [self._item_type.convert(item, param, ctx) for item in items]
 
 
-def compute_options(lists: bool = False) -> Callable[[Command], Command]:
+def compute_options(
+    lists: bool = False, default_context: str = "the model's limit"
+) -> Callable[[Command], Command]:
     """Named as `Model.load` names them. With `lists`, some take several values, as in 1,2."""
 
     def several(kind: "click.ParamType[Any]") -> "click.ParamType[Any]":
@@ -59,7 +61,7 @@ def compute_options(lists: bool = False) -> Callable[[Command], Command]:
             "--ctx-size",
             type=click.IntRange(1),
             metavar="N",
-            help="The most tokens in the context. Default: the model's limit.",
+            help=f"The most tokens in the context. Default: {default_context}.",
         ),
         click.option(
             "--policy",

@@ -8,17 +8,46 @@ from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
 from jmodels_cli.architectures.gemma3 import LAYERS_OF_27B
-from jmodels_cli.architectures.rope import frequencies
+from jmodels_cli.architectures.layers.rope import frequencies
 from jmodels_cli.errors import JModelsError, check_integer
 from jmodels_cli.files.metadata import MAX_SIZE
 from jmodels_cli.files.safetensors import read_json
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "gemma3": "gemma3", "gemma3_text": "gemma3"}
-ACTIVATIONS = {"llama": "silu", "gemma3": "gelu_pytorch_tanh"}
+ARCHITECTURES = {
+    **{name: name for name in ("gemma3", "gpt2", "llama", "qwen2", "qwen3")},
+    "gemma3_text": "gemma3",
+    "mistral": "llama",
+}
+TANH_GELU = "gelu_pytorch_tanh", "gelu_new"
+ACTIVATIONS = {"gemma3": TANH_GELU, "gpt2": TANH_GELU}  # the others have SiLU
+GPT2_NAMES = {
+    "activation_function": "hidden_act",
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
+}
+
+USUAL_YARN = {
+    "attention_factor": None,
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "mscale": None,
+    "truncate": True,
+}
 
 # transformers leaves out what equals its own defaults.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
+    "qwen2": {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
+    "qwen3": {
+        "head_dim": 128,
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e4,
+    },
+    "gpt2": {"layer_norm_epsilon": 1e-5, "max_position_embeddings": 1024},
     "gemma3": {
         "head_dim": 256,
         "max_position_embeddings": 131072,
@@ -49,7 +78,7 @@ class Config:
         self.architecture = ARCHITECTURES[kind]
         given = {**whole, **whole.get("text_config", {})}
         self.values = DEFAULTS[self.architecture] | {
-            k: v for k, v in given.items() if v is not None
+            GPT2_NAMES.get(k, k): v for k, v in given.items() if v is not None
         }
 
         self.layers = self._size("num_hidden_layers")
@@ -59,33 +88,35 @@ class Config:
         self.head_size = self._size("head_dim", self.width // self.heads)
         # Version 5 of transformers gathers RoPE's settings, by kind of layer where they differ.
         rope = self.values.get("rope_parameters") or self.values.get("rope_scaling", {})
-        self._rope = {"rope_theta": self.values["rope_theta"], **rope.get("full_attention", rope)}
+        self._rope = {
+            "rope_theta": self.values.get("rope_theta"),
+            **rope.get("full_attention", rope),
+        }
         self._sliding_rope = rope.get("sliding_attention", {})
         self._rope_type = self._rope.get("rope_type", self._rope.get("type", "default"))
 
     def add_keys(self, writer: GGUFWriter) -> None:
-        expected = ACTIVATIONS[self.architecture]
-        activation = self.values.get("hidden_activation", self.values.get("hidden_act", expected))
-        if activation != expected:
+        expected = ACTIVATIONS.get(self.architecture, ("silu",))
+        activation = self.values.get(
+            "hidden_activation", self.values.get("hidden_act", expected[0])
+        )
+        if activation not in expected:
             raise JModelsError(f"GGUF's {self.architecture} has no {activation!r} activation")
+        if self.values.get("use_sliding_window"):
+            raise JModelsError(f"GGUF's {self.architecture} has no sliding window")
         writer.add_block_count(self.layers)
         writer.add_context_length(self._size("max_position_embeddings"))
         writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self._size("intermediate_size"))
         writer.add_head_count(self.heads)
+        if self.architecture == "gpt2":
+            self._add_gpt2_keys(writer)
+            return
+        writer.add_feed_forward_length(self._size("intermediate_size"))
         writer.add_head_count_kv(self.kv_heads)
         writer.add_key_length(self.head_size)
         writer.add_value_length(self.head_size)
         writer.add_layer_norm_rms_eps(float(self.values["rms_norm_eps"]))
-        writer.add_rope_dimension_count(self.head_size)
-        writer.add_rope_freq_base(float(self._rope["rope_theta"]))
-        if self._rope_type == "linear":
-            writer.add_rope_scaling_type(RopeScalingType.LINEAR)
-            writer.add_rope_scaling_factor(float(self._rope["factor"]))
-        elif self._rope_type not in ("default", "llama3"):
-            raise JModelsError(
-                f"the model scales RoPE by {self._rope_type!r}, which jmodels cannot do"
-            )
+        self._add_rope_keys(writer)
         if self.architecture == "gemma3":
             self._add_gemma_keys(writer)
 
@@ -99,6 +130,35 @@ class Config:
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         kept = np.clip((turns_in_context - low) / (high - low), 0, 1)
         return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
+
+    def _add_rope_keys(self, writer: GGUFWriter) -> None:
+        rope, kind = self._rope, self._rope_type
+        if kind not in ("default", "llama3", "linear", "yarn"):
+            raise JModelsError(f"the model scales RoPE by {kind!r}, which jmodels cannot convert")
+        writer.add_rope_dimension_count(self.head_size)
+        writer.add_rope_freq_base(float(rope["rope_theta"]))
+        if kind in ("linear", "yarn"):
+            writer.add_rope_scaling_type(RopeScalingType(kind))
+            writer.add_rope_scaling_factor(float(rope["factor"]))
+        if kind == "yarn":
+            for key, usual in USUAL_YARN.items():
+                if rope.get(key) not in (None, usual):
+                    raise JModelsError(
+                        f"llama.cpp would ignore the YaRN setting {key!r} of this model"
+                    )
+            if original := rope.get("original_max_position_embeddings"):
+                writer.add_rope_scaling_orig_ctx_len(
+                    check_integer("YaRN's context", original, 1, MAX_SIZE)
+                )
+
+    def _add_gpt2_keys(self, writer: GGUFWriter) -> None:
+        values = self.values
+        if not values.get("scale_attn_weights", True) or values.get(
+            "scale_attn_by_inverse_layer_idx"
+        ):
+            raise JModelsError("GGUF's gpt2 cannot express this model's attention scale")
+        writer.add_feed_forward_length(self._size("intermediate_size", 4 * self.width))
+        writer.add_layer_norm_eps(float(values["layer_norm_epsilon"]))
 
     def _add_gemma_keys(self, writer: GGUFWriter) -> None:
         values = self.values

@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,10 @@ from jmodels_cli.files.safetensors import SourceTensor, read_tensors
 from jmodels_cli.reporting import progress
 
 PIECE_VALUES = 1 << 20
-_NOT_FOR_TEXT = re.compile(r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq")
+# Parts that see images, and tables that readers compute for themselves.
+_LEFT_OUT = re.compile(
+    r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq|\.attn\.(masked_)?bias$"
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def plan_tensors(
             PlannedTensor(source.name, GGMLQuantizationType.F32, source, np.arange(len(divisors)))
         )
     for source in read_tensors(folder):
-        if _NOT_FOR_TEXT.search(source.name):
+        if _LEFT_OUT.search(source.name):
             continue
         name = names.get_name(source.name.replace("language_model.", ""), (".weight", ".bias"))
         if name is None:
@@ -62,6 +65,8 @@ def plan_tensors(
             )
         if not 0 < math.prod(source.shape) <= len(source.data):
             raise JModelsError(f"the size of tensor {source.name!r} does not match its shape")
+        if config.architecture == "gpt2" and name.startswith("blk.") and len(source.shape) == 2:
+            source = replace(source, shape=source.shape[::-1], by_column=True)
         rows = np.arange(source.shape[0])
         if name in ("token_embd.weight", "output.weight"):
             rows = rows[:vocabulary_size]
@@ -70,7 +75,9 @@ def plan_tensors(
             rows = rows.reshape(-1, 2, config.head_size // 2).swapaxes(1, 2).ravel()
         # Gemma's norms multiply by one plus their weight.
         plus_one = config.architecture == "gemma3" and name.endswith("norm.weight")
-        plans.append(PlannedTensor(name, _fitting_type(source.shape, kind), source, rows, plus_one))
+        plans.append(
+            PlannedTensor(name, _fitting_type(name, source.shape, kind), source, rows, plus_one)
+        )
     return plans
 
 
@@ -91,7 +98,9 @@ def write_tensors(writer: GGUFWriter, plans: list[PlannedTensor]) -> None:
             advance(stored.nbytes)
 
 
-def _fitting_type(shape: tuple[int, ...], kind: GGMLQuantizationType) -> GGMLQuantizationType:
-    if len(shape) == 1:
+def _fitting_type(
+    name: str, shape: tuple[int, ...], kind: GGMLQuantizationType
+) -> GGMLQuantizationType:
+    if len(shape) == 1 or name == "position_embd.weight":
         return GGMLQuantizationType.F32
     return GGMLQuantizationType.F16 if shape[-1] % GGML_QUANT_SIZES[kind][0] else kind

@@ -102,7 +102,7 @@ def _splitter_name(tokenizer: dict[str, Any]) -> str:
             patterns += [GPT2_WORDS] * step.get("use_regex", True)
         elif step["type"] == "Digits" and step["individual_digits"]:
             patterns.append(DIGIT)
-        else:
+        elif step["type"] != "NFC":  # GGUF has no normalizer, and most text is in that form
             patterns.append(step.get("pattern", {}).get("Regex"))
     whole_words = tokenizer["model"].get("ignore_merges", False)
     for name, splitter in SPLITTERS.items():

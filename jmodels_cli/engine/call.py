@@ -44,11 +44,13 @@ class Workspace:
         assert len({id(span.sequence) for span in spans}) == len(spans)
 
         tables = [pointer(span.sequence.addresses, "uint64_t") for span in spans]
+        states = [[pointer(state, "float") for state in span.sequence.states] for span in spans]
         self._alive = arrays = {
             "rows": ffi.new("jm_row[]", rows),
             "wanted": ffi.new("int32_t[]", wanted),
             "wanted_rows": ffi.new("jm_row[]", [rows[at] for at in wanted]),
             "sequences": ffi.new("uint64_t *[]", tables),
+            "states": ffi.new("jm_state[]", states),
         }
         fields = {
             "row_count": len(rows),

@@ -5,8 +5,9 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+
+from jmodels_cli.engine.limits import cpu_quotas, read_setting
 
 # A core counts as big from this share of the fastest one's capacity. Phones have three tiers, and
 # the middle one is worth using.
@@ -16,7 +17,7 @@ BIG_CORE_SHARE = 0.6
 def cpu_name() -> str:
     if sys.platform == "darwin":
         return _sysctl("machdep.cpu.brand_string")
-    match = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
+    match = re.search(r"model name\s*: (.*)", read_setting(Path("/proc/cpuinfo")))
     return match[1] if match else platform.machine()
 
 
@@ -30,44 +31,25 @@ def linux_threads(allowed: set[int], root: Path) -> int:
     """One for each big physical core that the affinity mask allows, within the cgroup's quota."""
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in _big_cpus(allowed, root)}
     cores = {
-        _read(folder / "topology/thread_siblings_list") or cpu for cpu, folder in folders.items()
+        read_setting(folder / "topology/thread_siblings_list") or cpu
+        for cpu, folder in folders.items()
     }
     # Rounded down, since a thread that runs out of quota stalls the others in mid-step.
-    return max(1, int(min([len(cores), *_quotas(root)])))
+    return max(1, int(min([len(cores), *cpu_quotas(root)])))
 
 
 def _big_cpus(allowed: set[int], root: Path) -> set[int]:
     intel_big: set[int] = set()
-    for first, last in re.findall(r"(\d+)(?:-(\d+))?", _read(root / "sys/devices/cpu_core/cpus")):
+    for first, last in re.findall(
+        r"(\d+)(?:-(\d+))?", read_setting(root / "sys/devices/cpu_core/cpus")
+    ):
         intel_big.update(range(int(first), int(last or first) + 1))
     capacities = {
-        cpu: int(_read(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 1)
+        cpu: int(read_setting(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 1)
         for cpu in allowed & intel_big or allowed
     }
     least = BIG_CORE_SHARE * max(capacities.values())
     return {cpu for cpu, capacity in capacities.items() if capacity >= least}
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """In cores, for this process's cgroup and each one above it, in either version."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        relative = Path(group.lstrip("/"))
-        for level in relative, *relative.parents:
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            limit = " ".join(_read(folder / name) for name in files)
-            if match := re.fullmatch(r"(\d+) (\d+)", limit):
-                yield int(match[1]) / int(match[2])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
 
 
 def _sysctl(name: str) -> str:

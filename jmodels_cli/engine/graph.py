@@ -10,13 +10,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.engine.kv_cache import CacheLayout, Heads
+from jmodels_cli.engine.kv_cache import CacheLayout
 from jmodels_cli.engine.matrix import Matrix
 from jmodels_cli.engine.native import lib, padded
 from jmodels_cli.files.gguf_file import Tensor
 
 Floats = NDArray[np.float32]
-Activation = Literal["silu", "gelu"]
+Activation = Literal["identity", "silu", "gelu", "sigmoid"]
 
 
 @dataclass(eq=False)
@@ -27,6 +27,11 @@ class Value:
     floats: bool = False
     blocks: bool = False
     row_blocks: bool = False
+    copies: int = 1  # slots for each row: one for each expert that it chose
+
+
+class Routes(Value):
+    """As jm_routes. Its width is the number of experts that a row chooses."""
 
 
 @dataclass(frozen=True)
@@ -36,17 +41,11 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Rotation:
-    angles: Value
-    rotated: int
-    adjacent: bool
-
-
-@dataclass(frozen=True)
 class Op:
     kind: str  # as in jm_op_kind
     fields: dict[str, Any]  # of its struct
     label: str = ""  # for profiles
+    remembers: bool = False  # it leaves something in the sequence, so it needs every row
 
     def values(self) -> Iterator[Value]:
         return (leaf for leaf in _leaves(self.fields) if isinstance(leaf, Value))
@@ -58,7 +57,7 @@ class Lookup:
 
     table: Tensor
     scale: float
-    out: Value
+    outs: list[Value]  # equal parts of a row
 
 
 @dataclass
@@ -68,22 +67,44 @@ class Graph:
     inputs: list[Lookup] = field(default_factory=list)
     cache: CacheLayout = field(default_factory=CacheLayout)
     token_limit: int = 1 << 31
+    position_limit: int = 1 << 31
 
-    def embed(self, table: Matrix | Tensor, scale: float = 1) -> Value:
-        rows, columns = (table.rows, table.columns) if isinstance(table, Matrix) else table.shape
-        self.token_limit = min(self.token_limit, rows)
-        out = Value(columns, floats=True)
-        if isinstance(table, Matrix):
-            self.ops.append(Op("embed", {"table": table, "out": out, "scale": scale}))
-        else:
-            self.inputs.append(Lookup(table, scale, out))
+    def embed(self, table: Matrix, scale: float = 1) -> Value:
+        self.token_limit = min(self.token_limit, table.rows)
+        out = Value(table.columns, floats=True)
+        self.ops.append(Op("embed", {"table": table, "out": out, "scale": scale}))
         return out
 
-    def norm(self, x: Value, weight: Floats, epsilon: float, add_to: Value | None = None) -> Value:
+    def look_up(self, table: Tensor, scale: float = 1, parts: int = 1) -> list[Value]:
+        self.token_limit = min(self.token_limit, len(table.rows))
+        outs = [Value(table.shape[-1] // parts, floats=True) for _ in range(parts)]
+        self.inputs.append(Lookup(table, scale, outs))
+        return outs
+
+    def add_positions(self, table: Matrix, x: Value) -> None:
+        self.position_limit = min(self.position_limit, table.rows)
+        fields = {"table": table, "out": target(table.columns, x), "scale": 1}
+        self.ops.append(Op("embed", {**fields, "adds_position": True}))
+
+    def norm(
+        self,
+        x: Value,
+        weight: Floats,
+        epsilon: float,
+        add_to: Value | None = None,
+        sum_scale: float = 1,
+    ) -> Value:
         assert len(weight) == padded(x.width)
-        out = _target(x.width, add_to)
-        fields = {"in": _as_floats(x), "out": out, "weight": weight, "epsilon": epsilon}
-        self.ops.append(Op("norm", {**fields, "accumulate": add_to is not None}))
+        out = target(x.width, add_to)
+        fields = {"in": as_floats(x), "out": out, "weight": weight, "epsilon": epsilon}
+        accumulation = {"accumulate": add_to is not None, "sum_scale": sum_scale}
+        self.ops.append(Op("norm", fields | accumulation))
+        return out
+
+    def layer_norm(self, x: Value, weight: Floats, bias: Floats, epsilon: float) -> Value:
+        assert len(bias) == len(weight)
+        out = as_floats(self.norm(x, weight, epsilon))
+        self.ops[-1].fields["bias"] = bias
         return out
 
     def matmul(
@@ -93,95 +114,68 @@ class Graph:
         add_to: Value | None = None,
         softcap: float = 0,
         label: str = "",
+        routes: Routes | None = None,
     ) -> list[Value]:
         assert len(linears) <= (1 if add_to else lib.JM_MAX_PARTS)
-        outs = [_target(linear.matrix.rows, add_to) for linear in linears]
+        outs = [target(linear.matrix.rows, add_to, x.copies) for linear in linears]
         parts = [
             {**self._projection(x, linear), "out": out}
             for linear, out in zip(linears, outs, strict=True)
         ]
         fields = {"in": x, "parts": parts, "part_count": len(parts), "softcap": softcap}
-        self.ops.append(Op("matmul", {**fields, "accumulate": add_to is not None}, label))
+        self.ops.append(
+            Op("matmul", {**fields, "accumulate": add_to is not None, "routes": routes}, label)
+        )
         return outs
 
     def gated(
-        self, x: Value, gate: Linear, up: Linear, activation: Activation, label: str = ""
+        self,
+        x: Value,
+        gate: Linear,
+        up: Linear,
+        activation: Activation,
+        label: str = "ffn_gate_up",
+        routes: Routes | None = None,
     ) -> Value:
         assert gate.matrix.rows == up.matrix.rows
-        out = Value(up.matrix.rows)
-        fields = {
-            "in": x,
-            "out": out,
-            "gate": self._projection(x, gate),
-            "up": self._projection(x, up),
-        }
-        self.ops.append(
-            Op("gated", {**fields, "activation": getattr(lib, f"JM_{activation.upper()}")}, label)
-        )
+        out = Value(up.matrix.rows, copies=x.copies)
+        parts = {"gate": self._projection(x, gate), "up": self._projection(x, up)}
+        fields = {"in": x, "out": out, "activation": activation, "routes": routes}
+        self.ops.append(Op("gated", {**fields, **parts}, label))
         return out
 
-    def rotation(self, frequencies: list[int], adjacent: bool) -> Rotation:
-        """`frequencies` has one for each pair of dimensions, in 2^-64 turns per position."""
-        forward = np.array([frequency % (1 << 64) for frequency in frequencies], np.uint64)
-        signed = np.stack([-forward, forward], axis=int(adjacent)).ravel()
-        table = np.zeros(padded(len(signed)), np.uint64)
-        table[: len(signed)] = signed
-        angles = Value(2 * len(table), floats=True)
-        self.ops.append(Op("angles", {"frequencies": table, "out": angles}))
-        return Rotation(angles, len(signed), adjacent)
-
-    def attend(
-        self,
-        queries: Value,
-        keys: Value,
-        values: Value,
-        heads: Heads,
-        rotation: Rotation,
-        scale: float,
-        norms: tuple[Floats, Floats] | None = None,
-        epsilon: float = 0,
+    def multiply(
+        self, x: Value, activation: Activation = "identity", factor: Value | None = None
     ) -> Value:
-        """`norms` are the weights that normalize each query head and each key head."""
-        assert queries.width == heads.heads * heads.key_size
-        assert keys.width == heads.kv_heads * heads.key_size
-        assert values.width == heads.kv_heads * heads.value_size
-        assert rotation.rotated <= heads.key_size
-        assert all(len(norm) == padded(heads.key_size) for norm in norms or ())
-        shared = {"cache": self.cache.add(heads), "queries": _as_floats(queries)}
-        preparation = {
-            "keys": _as_floats(keys),
-            "values": _as_floats(values),
-            "angles": rotation.angles,
-            "rotated": rotation.rotated,
-            "adjacent": rotation.adjacent,
-            "query_norm": norms[0] if norms else None,
-            "key_norm": norms[1] if norms else None,
-            "epsilon": epsilon,
-            "scale": scale,
-        }
-        out = Value(heads.heads * heads.value_size, floats=True)
-        self.ops += [
-            Op("heads", {**shared, **preparation}),
-            Op("attend", {**shared, "out": out}),
-            Op("merge", {**shared, "out": out}),
-        ]
+        """activation(x) * factor. With neither, it is a copy."""
+        assert factor is None or factor.width == x.width
+        out = Value(x.width)
+        fields = {"in": as_floats(x), "factor": factor and as_floats(factor), "out": out}
+        self.ops.append(Op("multiply", {**fields, "activation": activation}))
         return out
 
     def finish(self) -> None:
-        """The last operation gives the logits. Once the last keys are stored, only rows whose
-        logits are wanted matter, so the others are dropped there."""
-        cut = 1 + max(index for index, op in enumerate(self.ops) if op.kind == "heads")
-        written = [lookup.out for lookup in self.inputs]
+        """The last operation gives the logits. Once the last keys or states are stored, only rows
+        whose logits are wanted matter, so the others are dropped there."""
+        cut = 1 + max(index for index, op in enumerate(self.ops) if op.remembers)
+        written = [out for lookup in self.inputs for out in lookup.outs]
         written += [value for op in self.ops[:cut] for value in op.values()]
         live = {value for op in self.ops[cut:] for value in op.values()}
-        carried = [value for value in dict.fromkeys(written) if value in live]
-        assert not any(value.blocks or value.row_blocks for value in carried)
-        self.ops.insert(cut, Op("select", {"values": carried, "count": len(carried)}))
+        carried = [as_floats(value) for value in dict.fromkeys(written) if value in live]
+        moves = [Op("select", {"value": value, "last": value is carried[-1]}) for value in carried]
+        # Where a block lies depends on the number of rows, so blocks are made again.
+        moves += [Op("multiply", {"in": value, "out": value}) for value in carried if value.blocks]
+        moves += [Op("quantize_rows", {"value": value}) for value in carried if value.row_blocks]
+        self.ops[cut:cut] = moves
 
     def multiplied_bytes(self) -> int:
-        """Of the matrices that one forward pass reads from end to end."""
-        leaves = (leaf for op in self.ops if op.kind != "embed" for leaf in _leaves(op.fields))
-        return sum(leaf.size for leaf in leaves if isinstance(leaf, Matrix))
+        """Of the matrices that one token reads from end to end."""
+        total = 0
+        for op in self.ops:
+            used = op.fields["routes"].width if op.fields.get("routes") else 1
+            matrices = [leaf for leaf in _leaves(op.fields) if isinstance(leaf, Matrix)]
+            total += sum(m.size // m.stack * used for m in matrices if op.kind != "embed")
+        return total
 
     @property
     def logits(self) -> Value:
@@ -193,7 +187,7 @@ class Graph:
         assert linear.bias is None or len(linear.bias) == padded(linear.matrix.rows)
         if linear.matrix.row_scales is not None:
             if not x.row_blocks:
-                self.ops.append(Op("quantize_rows", {"value": _as_floats(x)}))
+                self.ops.append(Op("quantize_rows", {"value": as_floats(x)}))
             x.row_blocks = True
         elif linear.matrix.format.quantized and self.int8_activations:
             x.blocks = True
@@ -202,14 +196,14 @@ class Graph:
         return {"matrix": linear.matrix, "bias": linear.bias}
 
 
-def _as_floats(value: Value) -> Value:
+def as_floats(value: Value) -> Value:
     value.floats = True
     return value
 
 
-def _target(width: int, add_to: Value | None) -> Value:
-    assert add_to is None or add_to.width == width
-    return Value(width) if add_to is None else _as_floats(add_to)
+def target(width: int, add_to: Value | None, copies: int = 1) -> Value:
+    assert add_to is None or (add_to.width, add_to.copies) == (width, copies)
+    return Value(width, copies=copies) if add_to is None else as_floats(add_to)
 
 
 def _leaves(tree: object) -> Iterator[object]:

@@ -1,4 +1,5 @@
-"""Keys and values, in pages that are allocated as a sequence grows and freed behind its windows."""
+"""What a sequence remembers: keys and values, in pages that are allocated as it grows and freed
+behind its windows, and the state of its recurrent layers."""
 
 from dataclasses import asdict, dataclass
 
@@ -53,24 +54,29 @@ class CacheLayout:
     def __init__(self) -> None:
         self.page_bytes: dict[int, int] = {}  # by window, in the order of the tables
         self.partial_floats = 0
+        self.state_bytes = 0
 
     def add(self, heads: Heads) -> LayerCache:
         offset = self.page_bytes.get(heads.window, 0)
         self.page_bytes[heads.window] = offset + heads.page_bytes
-        self.partial_floats = max(self.partial_floats, heads.partial_floats)
         table = list(self.page_bytes).index(heads.window)
         return LayerCache(**asdict(heads), table=table, offset=offset)
 
+    def add_state(self, floats: int) -> int:
+        """Returns the offset, in floats."""
+        self.state_bytes += 4 * floats
+        return self.state_bytes // 4 - floats
+
     def size(self, length: int) -> int:
         """Of a sequence that holds `length` tokens, in bytes."""
-        return sum(
+        return 2 * self.state_bytes + sum(
             size * (_pages(length) - _first_page(window, length))
             for window, size in self.page_bytes.items()
         )
 
     def bytes_seen(self, position: int) -> int:
-        """Of the keys and values that a token attends to."""
-        return sum(
+        """Of the keys and values that a token attends to, and the state, read and written."""
+        return 2 * self.state_bytes + sum(
             size // PAGE * min(position + 1, window or position + 1)
             for window, size in self.page_bytes.items()
         )
@@ -84,6 +90,8 @@ class Sequence:
         self.length = 0
         self.addresses = np.zeros((0, len(layout.page_bytes)), np.uint64)  # [page][table]
         self.pages: dict[tuple[int, int], NDArray[np.uint8]] = {}
+        # A state cannot rewind, so a forward pass reads the first of these and writes the second.
+        self.states = [allocate(layout.state_bytes) for _ in range(2)]
 
     def reserve(self, count: int) -> None:
         """Makes room for `count` more tokens."""
@@ -102,12 +110,14 @@ class Sequence:
             ):
                 self.addresses[page, table] = 0
                 del self.pages[page, table]
+        self.states.reverse()
         self.length += count
 
     def fork(self) -> "Sequence":
         """A snapshot that goes on independently. Full pages never change, so they are shared."""
         twin = Sequence(self.layout)
         twin.length = self.length
+        twin.states[0][:] = self.states[0]
         full = self.length // PAGE
         twin.addresses = self.addresses[:full].copy()
         twin.pages = {key: memory for key, memory in self.pages.items() if key[0] < full}

@@ -16,6 +16,7 @@ class Matrix:
     rows: int
     columns: int
     format: Format
+    stack: int = 1  # matrices of this shape, one after another: one for each expert
     panels: NDArray[np.uint8] | None = None
     row_scales: NDArray[np.float32] | None = None  # if Q8_0 is requantized per channel
 
@@ -27,14 +28,15 @@ class Matrix:
 
     @property
     def size(self) -> int:
-        return padded(self.rows) // PANEL * self.panel_bytes
+        return self.stack * padded(self.rows) // PANEL * self.panel_bytes
 
-    def pack(self, stored: NDArray[np.uint8], first_row: int = 0) -> None:
+    def pack(self, stored: NDArray[np.uint8], first_row: int = 0, expert: int = 0) -> None:
         """Packs some rows, given as GGUF stores them."""
         row_bytes = self.columns // self.format.columns * self.format.stored_bytes
         assert self.panels is not None and len(self.panels) == self.size
         assert stored.shape[1] == row_bytes and first_row + len(stored) <= self.rows
-        assert first_row % PANEL == 0
+        assert first_row % PANEL == 0 and 0 <= expert < self.stack
+        first_row += expert * padded(self.rows)
         panels = pointer(self.panels[first_row // PANEL * self.panel_bytes :], "uint8_t")
         rows = pointer(stored, "uint8_t"), len(stored), self.columns
         if self.row_scales is None:

@@ -5,6 +5,7 @@ import mmap
 import threading
 
 from jmodels_cli.engine._native import ffi, lib
+from jmodels_cli.engine.limits import free_memory
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import mebibytes
 
@@ -34,7 +35,7 @@ def address(buffer: object) -> int:
 class _HeadStart:
     def __init__(self, file_size: int) -> None:
         # Packed weights are up to a few percent larger than their file, and hardly ever half of it.
-        self._memory = map_zeros(file_size + file_size // 16)
+        self._memory = _map_if_it_fits(file_size + file_size // 16)
         self._stop = ffi.new("int32_t *")
         start = ffi.from_buffer("uint8_t[]", self._memory)
         size = min(file_size // 2, MOST_HEAD_START)
@@ -55,11 +56,23 @@ _head_starts: list[_HeadStart] = []
 def expect_weights(file_size: int) -> None:
     """Faults memory in for the next model, on a core that would idle while Python imports NumPy and
     reads the header. In a virtual machine, fresh pages can cost more than packing them does."""
-    with contextlib.suppress(JModelsError):  # loading will say so, once it knows the real size
+    # Loading will say what is wrong, once it knows the real size.
+    with contextlib.suppress(JModelsError):
         _head_starts.append(_HeadStart(file_size))
 
 
 def map_for_weights(size: int) -> memoryview:
     if _head_starts and len(ready := _head_starts.pop().finish()) >= size:
         return ready[:size]
+    ready = memoryview(b"")  # a head start that was too small counts as free again
+    return _map_if_it_fits(size)
+
+
+def _map_if_it_fits(size: int) -> memoryview:
+    """The system would grant more than it has, and kill the process part-way through loading."""
+    if size > (free := free_memory()):
+        raise JModelsError(
+            f"the model needs {mebibytes(size)} of memory, and {mebibytes(free)} is available; "
+            "use a smaller model or quantization"
+        )
     return map_zeros(size)

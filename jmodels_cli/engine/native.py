@@ -57,6 +57,12 @@ def padded(width: int) -> int:
     return round_up(width, STRIP)
 
 
+def pad(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    result = np.zeros(padded(len(values)), np.float32)
+    result[: len(values)] = values
+    return result
+
+
 def allocate(size: int) -> NDArray[np.uint8]:
     return np.frombuffer(map_zeros(size), np.uint8)
 

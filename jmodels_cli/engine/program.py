@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.engine.graph import Graph, Op, Value
+from jmodels_cli.engine.graph import Graph, Op, Routes, Value
 from jmodels_cli.engine.kv_cache import LayerCache
 from jmodels_cli.engine.matrix import Matrix
 from jmodels_cli.engine.native import CHUNK, allocate, ffi, lib, padded, pointer, round_up
@@ -33,6 +33,9 @@ class Program:
 
 def buffer_sizes(value: Value, rows: int) -> dict[str, int]:
     """In bytes, for each form that the value needs."""
+    if isinstance(value, Routes):
+        return {"routes": ffi.sizeof("jm_routes") + rows * value.width * ffi.sizeof("jm_choice")}
+    rows *= value.copies
     chunks = round_up(value.width, CHUNK) // CHUNK
     blocks = (chunks * rows + lib.JM_TILE_SLACK) * (CHUNK // lib.JM_BLOCK) * ffi.sizeof("jm_block")
     sizes = {"floats": rows * padded(value.width) * 4, "blocks": blocks, "row_blocks": blocks}
@@ -47,6 +50,10 @@ def lower(ops: list[Op], buffers: Buffers) -> Any:
             return {key: convert(value) for key, value in item.items() if value is not None}
         if isinstance(item, list):
             return [convert(value) for value in item]
+        if isinstance(item, str):
+            return getattr(lib, f"JM_{item.upper()}")
+        if isinstance(item, Routes):
+            return pointer(buffers[item, "routes"], "jm_routes")
         if isinstance(item, Value):
             floats = pointer(buffers.get((item, "floats")), "float")
             blocks = pointer(buffers.get((item, "blocks")), "jm_block")
@@ -62,7 +69,7 @@ def lower(ops: list[Op], buffers: Buffers) -> Any:
 
     structs = [
         {
-            "kind": getattr(lib, f"JM_{op.kind.upper()}"),
+            "kind": convert(op.kind),
             _STRUCT_NAMES.get(op.kind, op.kind): convert(op.fields),
         }
         for op in ops
@@ -72,7 +79,8 @@ def lower(ops: list[Op], buffers: Buffers) -> Any:
 
 def _share_buffers(graph: Graph, rows: int) -> Buffers:
     """A buffer is free again after its value's last use, so all layers work in the same few."""
-    steps = [[lookup.out for lookup in graph.inputs], *(list(op.values()) for op in graph.ops)]
+    steps = [[out for lookup in graph.inputs for out in lookup.outs]]
+    steps += [list(op.values()) for op in graph.ops]
     last_use = {value: index for index, step in enumerate(steps) for value in step}
     buffers: Buffers = {}
     free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)

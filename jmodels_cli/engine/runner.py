@@ -61,6 +61,7 @@ class Runner:
         """One batch in one native call. If it fails or is interrupted, no sequence advances."""
         tokens = [token for span in spans for token in span.tokens]
         assert min(tokens) >= 0 and max(tokens) < self.graph.token_limit
+        assert all(s.sequence.length + len(s.tokens) <= self.graph.position_limit for s in spans)
         decoding = len(tokens) <= DECODE_ROWS
         with self._lock:
             if self._pool is None:
@@ -82,10 +83,11 @@ class Runner:
 
     def _look_up(self, tokens: list[int]) -> None:
         for lookup in self.graph.inputs:
-            rows = self._program.floats(lookup.out)[: len(tokens)]
-            rows[:, lookup.out.width :] = 0
-            rows[:, : lookup.out.width] = lookup.table.dequantize(np.array(tokens, np.int32))
-            rows *= np.float32(lookup.scale)
+            rows = lookup.table.dequantize(np.array(tokens)) * np.float32(lookup.scale)
+            parts = rows.reshape(len(tokens), len(lookup.outs), -1).swapaxes(0, 1)
+            for out, part in zip(lookup.outs, parts, strict=True):
+                floats = self._program.floats(out)[: len(tokens)]
+                floats[:, : out.width], floats[:, out.width :] = part, 0
 
     def _run(self, pool: Any, call: Any) -> bool:
         """False if it was cancelled."""

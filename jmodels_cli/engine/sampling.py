@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.engine.graph import Floats
-from jmodels_cli.engine.native import lib, pointer
+from jmodels_cli.engine.softmax import softmax_weights
 from jmodels_cli.errors import check_integer, check_number
 
 PENALTY_WINDOW = 64
@@ -42,7 +42,7 @@ class Sampler:
             return int(logits.argmax())
 
         tokens = _largest(logits, self.top_k) if 0 < self.top_k < len(logits) else None
-        weights = self._weights(kernels, logits if tokens is None else logits[tokens])
+        weights = softmax_weights(kernels, logits if tokens is None else logits[tokens], self.temp)
         if self.top_p < 1:
             weights = _nucleus(weights, self.top_p)
         if self.min_p > 0:
@@ -57,13 +57,6 @@ class Sampler:
         logits, seen = logits.copy(), logits[recent]
         logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
         return logits
-
-    def _weights(self, kernels: Any, logits: Floats) -> Floats:
-        assert logits.dtype == np.float32
-        weights = np.empty_like(logits)
-        source, target = pointer(logits, "float"), pointer(weights, "float")
-        lib.jm_softmax_weights(kernels, source, len(logits), logits.max(), self.temp, target)
-        return weights
 
     def _uniform(self, position: int) -> float:
         """In [0, 1), from the seed and the position alone, so there is no state to rewind."""

@@ -1,9 +1,11 @@
 """Checks a file's tensors against the shapes that a model needs, and packs its matrices."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -26,6 +28,14 @@ from jmodels_cli.reporting import log, mebibytes, progress
 # A piece is both mapped and packed for a moment, so this bounds what loading adds to the peak.
 PIECE_BYTES = 8 << 20
 
+Rows = range | NDArray[np.intp]  # ascending
+
+
+@dataclass(frozen=True)
+class _Source:
+    tensor: Tensor
+    rows: Rows  # of each expert's share of the tensor
+
 
 class Weights:
     """An architecture asks for its tensors first. Nothing large is read until `packing`."""
@@ -34,7 +44,8 @@ class Weights:
         if policy not in POLICIES:
             raise JModelsError(f"unknown policy {policy!r}; choose from {', '.join(POLICIES)}")
         self.policy = policy
-        self.matrices: dict[str, Matrix] = {}
+        self._sources: dict[Matrix, _Source] = {}
+        self._whole: dict[str, Matrix] = {}  # so that a tied embedding is held once
         self._tensors = file.tensors
         self._unused = set(file.tensors)
 
@@ -43,7 +54,7 @@ class Weights:
 
     @property
     def size(self) -> int:
-        return sum(matrix.size for matrix in self.matrices.values())
+        return sum(matrix.size for matrix in self._sources)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:
@@ -53,27 +64,42 @@ class Weights:
 
     def mapped(self, name: str, *shape: int) -> Tensor:
         """A tensor as it lies in the file."""
-        if self.shape(name) != shape:
+        if _squeezed(self.shape(name)) != _squeezed(shape):
             raise JModelsError(
                 f"tensor {name} has the shape {self.shape(name)}, but the metadata implies {shape}"
             )
         self._unused.discard(name)
         return self._tensors[name]
 
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        tensor = self.mapped(name, size)
-        values = np.zeros(padded(size), np.float32)
-        values[:size] = tensor.dequantize()[0]
-        tensor.release(0, 1)
+    def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """A copy of a small tensor."""
+        tensor = self.mapped(name, *shape)
+        values = tensor.dequantize().reshape(shape).copy()
+        tensor.release(0, len(tensor.rows))
         return values
 
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        kind = self.mapped(name, rows, columns).type.name
+    def matrix(self, name: str, *shape: int, part: Rows | None = None) -> Matrix:
+        """The shape is rows and columns, after the number of experts if there are any."""
+        tensor = self.mapped(name, *shape)
+        if part is None and name in self._whole:
+            return self._whole[name]
+        *experts, rows, columns = shape
+        kind, source = tensor.type.name, _Source(tensor, range(rows) if part is None else part)
         packs = kind in FORMATS and self.policy != "dequantize"
-        matrix = Matrix(rows, columns, FORMATS[kind if packs else "F32"])
-        if self.policy == "per-channel" and kind == "Q8_0" and columns <= MAX_PER_CHANNEL_COLUMNS:
-            matrix.row_scales = np.zeros(padded(rows), np.float32)
-        return self.matrices.setdefault(name, matrix)
+        matrix = Matrix(
+            len(source.rows), columns, FORMATS[kind if packs else "F32"], math.prod(experts)
+        )
+        requantizes = self.policy == "per-channel" and kind == "Q8_0" and not experts
+        if requantizes and columns <= MAX_PER_CHANNEL_COLUMNS:
+            matrix.row_scales = np.zeros(padded(matrix.rows), np.float32)
+        self._sources[matrix] = source
+        if part is None:
+            self._whole[name] = matrix
+        return matrix
+
+    def skip(self, *prefixes: str) -> None:
+        """Marks tensors as ones that no logit depends on."""
+        self._unused -= {name for name in self._unused if name.startswith(prefixes)}
 
     def check_all_used(self) -> None:
         """A tensor that we would ignore means a model that we would get wrong."""
@@ -88,14 +114,14 @@ class Weights:
         """Packs every matrix on other threads while the body runs, and waits for them after it."""
         self._notice_fallbacks()
         memory, offset = np.frombuffer(map_for_weights(self.size), np.uint8), 0
-        for matrix in self.matrices.values():
+        for matrix in self._sources:
             matrix.panels = memory[offset : offset + matrix.size]
             offset += matrix.size
         executor = ThreadPoolExecutor(threads)
         try:
             with progress("loading", self.size, "B") as advance:
                 pieces = [
-                    executor.submit(job) for name in self.matrices for job in self._jobs(name)
+                    executor.submit(job) for item in self._sources.items() for job in _jobs(*item)
                 ]
                 yield
                 for piece in pieces:
@@ -103,17 +129,11 @@ class Weights:
         finally:
             executor.shutdown(cancel_futures=True)
 
-    def _jobs(self, name: str) -> Iterator[Callable[[], int]]:
-        matrix, tensor = self.matrices[name], self._tensors[name]
-        step = round_up(PIECE_BYTES * PANEL // matrix.panel_bytes + 1, STRIP)
-        for first in range(0, matrix.rows, step):
-            yield partial(_pack_piece, matrix, tensor, first, min(first + step, matrix.rows))
-
     def _notice_fallbacks(self) -> None:
         sizes: Counter[str] = Counter()
-        for name, matrix in self.matrices.items():
-            if (kind := self._tensors[name].type.name) not in FORMATS:
-                self._tensors[name].dequantize(slice(1))  # fails now if the gguf package cannot
+        for matrix, source in self._sources.items():
+            if (kind := source.tensor.type.name) not in FORMATS:
+                source.tensor.dequantize(slice(1))  # fails now if the gguf package cannot
                 sizes[kind] += matrix.size
         if sizes and self.policy != "dequantize":
             log.warning(
@@ -123,10 +143,26 @@ class Weights:
             )
 
 
-def _pack_piece(matrix: Matrix, tensor: Tensor, first: int, end: int) -> int:
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """GGUF does not tell a matrix of one row from a vector."""
+    return [size for size in shape[:-1] if size != 1] + [shape[-1]]
+
+
+def _jobs(matrix: Matrix, source: _Source) -> Iterator[Callable[[], int]]:
+    step = round_up(PIECE_BYTES * PANEL // matrix.panel_bytes + 1, STRIP)
+    for expert in range(matrix.stack):
+        for first in range(0, matrix.rows, step):
+            yield partial(_pack_piece, matrix, source, expert, first, step)
+
+
+def _pack_piece(matrix: Matrix, source: _Source, expert: int, first: int, most: int) -> int:
+    tensor, rows = source.tensor, source.rows[first : first + most]
+    offset = expert * len(tensor.rows) // matrix.stack
+    span = slice(offset + rows[0], offset + rows[-1] + 1)
+    picked = span if isinstance(rows, range) else offset + rows
     if matrix.format == FORMATS.get(tensor.type.name):
-        matrix.pack(tensor.rows[first:end], first)
+        matrix.pack(tensor.rows[picked], first, expert)
     else:
-        matrix.pack(tensor.dequantize(slice(first, end)).view(np.uint8), first)
-    tensor.release(first, end)
-    return (end - first) * matrix.panel_bytes // PANEL
+        matrix.pack(tensor.dequantize(picked).view(np.uint8), first, expert)
+    tensor.release(span.start, span.stop)
+    return len(rows) * matrix.panel_bytes // PANEL

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
+from jmodels_cli.files.ollama import standardize
 from jmodels_cli.files.reader import BulkReader, CutOffError
 
 SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -37,7 +38,7 @@ class Tensor:
     mapping: mmap.mmap
     offset: int
 
-    def dequantize(self, rows: slice | NDArray[np.int32] = slice(None)) -> NDArray[np.float32]:
+    def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
         try:
             # A damaged scale gives NaN, which is reported when it reaches the logits.
             with np.errstate(all="ignore"):
@@ -64,9 +65,11 @@ class GGUFFile:
         shard_count = Metadata(readers[0].values()).integer("split.count", 1, least=0)
         if shard_count > 1:
             readers = [_read(shard) for shard in _find_shards(path)]
-        self.metadata = Metadata(readers[0].values())
         self.size = sum(len(reader.data) for reader in readers)
         self.tensors = {tensor.name: tensor for reader in readers for tensor in _tensors(reader)}
+        keys = readers[0].values()
+        standardize(keys, self.tensors)
+        self.metadata = Metadata(keys)
 
 
 def shard_names(name: str) -> list[str]:

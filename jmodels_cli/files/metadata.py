@@ -15,22 +15,47 @@ MAX_FLOAT = float(np.finfo(np.float32).max)
 class Metadata:
     """Without a default, a missing key is an error."""
 
-    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
-        self._values, self._prefix = values, prefix
+    def __init__(
+        self, values: dict[str, Any], prefix: str = "", read: set[str] | None = None
+    ) -> None:
+        self._values, self.prefix = values, prefix
+        self._read = set() if read is None else read
 
     def section(self, name: str) -> "Metadata":
-        return Metadata(self._values, f"{self._prefix}{name}.")
+        return Metadata(self._values, f"{self.prefix}{name}.", self._read)
+
+    def unread(self) -> list[str]:
+        unread = sorted(self._values.keys() - self._read)
+        return [key.removeprefix(self.prefix) for key in unread if key.startswith(self.prefix)]
 
     def __contains__(self, key: str) -> bool:
-        return self._prefix + key in self._values
+        return self.prefix + key in self._values
 
     def is_array(self, key: str) -> bool:
-        return isinstance(self._values.get(self._prefix + key), np.ndarray)
+        return isinstance(self._values.get(self.prefix + key), np.ndarray)
 
     def integer(
         self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE
     ) -> int:
         return check_integer(self._label(key), self._scalar(key, default), least, most)
+
+    def integer_at(
+        self, key: str, index: int, count: int, default: int | None = None, least: int = 1
+    ) -> int:
+        """One of an array of `count`, or the one number that stands for them all."""
+        value = (
+            self.numbers(key, count)[index].item()
+            if self.is_array(key)
+            else self._scalar(key, default)
+        )
+        return check_integer(
+            self._label(key), int(value) if isinstance(value, bool) else value, least, MAX_SIZE
+        )
+
+    def is_among(self, key: str, choices: tuple[object, ...]) -> bool:
+        """Whether the value, or each one in an array, is one of the choices."""
+        items = self.numbers(key, None).tolist() if self.is_array(key) else [self._get(key, None)]
+        return all(item in choices for item in items)
 
     def number(self, key: str, default: float | None = None, least: float = 0) -> float:
         return check_number(self._label(key), self._scalar(key, default), least, MAX_FLOAT)
@@ -66,10 +91,11 @@ class Metadata:
         return value
 
     def _get(self, key: str, default: object) -> object:
-        value = self._values.get(self._prefix + key, default)
+        self._read.add(self.prefix + key)
+        value = self._values.get(self.prefix + key, default)
         if value is None:
-            raise JModelsError(f"the model file lacks the key {self._prefix}{key}")
+            raise JModelsError(f"the model file lacks the key {self.prefix}{key}")
         return value
 
     def _label(self, key: str) -> str:
-        return f"the model file's {self._prefix}{key}"
+        return f"the model file's {self.prefix}{key}"

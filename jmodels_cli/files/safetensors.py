@@ -31,6 +31,7 @@ class SourceTensor:
     dtype: str
     shape: tuple[int, ...]
     data: NDArray[np.uint8]
+    by_column: bool = False  # a matrix whose data is transposed, as GPT-2's are
 
     def floats(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
         """Some rows of a matrix, or some elements of a vector."""
@@ -41,7 +42,11 @@ class SourceTensor:
         kind = GGMLQuantizationType[self.dtype]
         if len(self.data) != math.prod(self.shape) * GGML_QUANT_SIZES[kind][1]:
             raise JModelsError(f"the size of tensor {self.name!r} does not match its shape")
-        stored = self.data.reshape(self.shape[0], -1)[rows]
+        if self.by_column:
+            columns = self.data.reshape(self.shape[1], self.shape[0], -1)
+            stored = columns[:, rows].swapaxes(0, 1).reshape(len(rows), -1)
+        else:
+            stored = self.data.reshape(self.shape[0], -1)[rows]
         return dequantize(stored, kind).reshape(len(rows), *self.shape[1:])
 
 

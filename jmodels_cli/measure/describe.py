@@ -23,8 +23,7 @@ def describe_machine(settings: Settings) -> dict[str, Any]:
 
 
 def describe_model(file: GGUFFile, policy: str, ctx_size: int | None) -> dict[str, Any]:
-    network = build_network(file, policy)
-    context = network.context_size(ctx_size)
+    network = build_network(file, policy, ctx_size)
     types: dict[str, dict[str, Any]] = {}
     for tensor in file.tensors.values():
         kind = tensor.type.name
@@ -36,15 +35,15 @@ def describe_model(file: GGUFFile, policy: str, ctx_size: int | None) -> dict[st
         "path": str(file.path),
         "architecture": network.architecture,
         "parameters": parameter_count(file),
-        "layers": network.layer_count,
+        "layers": len(network.layers),
         "width": network.width,
         "vocabulary_size": network.vocabulary_size,
-        "ctx_size": context,
+        "ctx_size": network.ctx_size,
         "policy": policy,
         "tensor_types": dict(sorted(types.items(), key=lambda item: -item[1]["bytes"])),
         "file_bytes": file.size,
         "weight_bytes": network.weights.size,
-        "kv_bytes": network.graph.cache.size(context),
+        "kv_bytes": network.graph.cache.size(network.ctx_size),
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from jmodels_cli.architectures.layers import Network
+from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.engine.runner import Runner
 from jmodels_cli.engine.settings import Settings
 from jmodels_cli.measure.workload import fixed_tokens

@@ -14,7 +14,8 @@ BYTE_PIECE = re.compile(rb"<0x([0-9A-F]{2})>")
 
 class SentencePiece:
     adds_bos = True
-    default_bos, default_eos = 1, 2
+    default_bos: int | None = 1
+    default_eos: int | None = 2
 
     def __init__(self, keys: Metadata, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -34,7 +35,7 @@ class SentencePiece:
 
     def decode(self, token: int) -> bytes:
         piece = self._vocabulary.pieces[token]
-        if self._vocabulary.types[token] == TokenType.BYTE and (
+        if self._vocabulary.has_type(token, TokenType.BYTE) and (
             byte := BYTE_PIECE.fullmatch(piece)
         ):
             return bytes([int(byte[1], 16)])

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 # Text is checked to be valid Unicode, so a lone surrogate in it can only be ours.
 _ESCAPE = "\ud800"
 _ESCAPED = re.compile(_ESCAPE + "([0-9]{7})")
+_SPACES = re.compile(r"\s+", re.ASCII)
 
 
 class SpecialTokens:
     """Looks spellings up by length. Gemma has thousands, which take too long as one pattern."""
 
-    def __init__(self, ids: dict[str, int]) -> None:
+    def __init__(self, ids: dict[str, int], take_spaces: set[str]) -> None:
+        self._take_spaces = take_spaces  # spellings that take the white space after them along
         self._ids = {spelling: token for spelling, token in ids.items() if spelling}
         lengths: dict[str, set[int]] = {}
         for spelling in self._ids:
@@ -30,6 +32,8 @@ class SpecialTokens:
                 yield text[done:start]
             yield self._ids[spelling]
             done = start + len(spelling)
+            if spelling in self._take_spaces and (spaces := _SPACES.match(text, done)):
+                done = spaces.end()
         if done < len(text):
             yield text[done:]
 

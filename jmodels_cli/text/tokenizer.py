@@ -1,5 +1,6 @@
 """Text to tokens and back, from a GGUF file's metadata."""
 
+import re
 from collections.abc import Iterable
 from numbers import Integral
 
@@ -8,11 +9,20 @@ from gguf import TokenType
 from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.text.byte_level import ByteLevel
+from jmodels_cli.text.ranked_pieces import RankedPieces
 from jmodels_cli.text.sentencepiece import SentencePiece
 from jmodels_cli.text.specials import SpecialTokens, unescape
 from jmodels_cli.text.vocabulary import Vocabulary
 
-SCHEMES: dict[str, type[SentencePiece | ByteLevel]] = {"llama": SentencePiece, "gpt2": ByteLevel}
+SCHEMES: dict[str, type[SentencePiece | ByteLevel]] = {
+    "llama": SentencePiece,
+    "gpt2": ByteLevel,
+    "gemma4": RankedPieces,
+}
+
+# GGUF has no key for tokens that take the spaces after them, so Phi-3 is known by its name.
+PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
+PHI3_KEEPS_SPACES = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 class Tokenizer:
@@ -20,15 +30,15 @@ class Tokenizer:
         keys = metadata.section("tokenizer.ggml")
         name = keys.text("model")
         if name not in SCHEMES:
-            raise JModelsError(
-                f"unknown tokenizer {name!r}; jmodels has SentencePiece ('llama') and BPE ('gpt2')"
-            )
+            raise JModelsError(f"unknown tokenizer {name!r}; jmodels has {', '.join(SCHEMES)}")
         self.vocabulary = Vocabulary(keys)
         self._scheme = SCHEMES[name](keys, self.vocabulary)
         self.bos = self.vocabulary.declared("bos", self._scheme.default_bos)
         self.eos = self.vocabulary.declared("eos", self._scheme.default_eos)
         self.adds_space = self._scheme.adds_space
-        self._adds_bos = keys.flag("add_bos_token", self._scheme.adds_bos)
+        # Some Gemma 4 files deny the BOS that the model needs.
+        self._adds_bos = keys.flag("add_bos_token", self._scheme.adds_bos) or name == "gemma4"
+        self._is_phi3 = bool(PHI3_NAME.search(metadata.text("general.name", "")))
         self._user_defined = self._specials(self.vocabulary.user_defined)
         self._control = self._specials(self.vocabulary.control)
 
@@ -50,7 +60,7 @@ class Tokenizer:
         """What a token prints, which may be part of a character. Control tokens print nothing."""
         if token in self.vocabulary.user_defined:
             return self.vocabulary.pieces[token]
-        if token in self.vocabulary.control or self.vocabulary.types[token] == TokenType.UNUSED:
+        if token in self.vocabulary.control or self.vocabulary.has_type(token, TokenType.UNUSED):
             return b""
         return self._scheme.decode(token)
 
@@ -86,4 +96,5 @@ class Tokenizer:
         return [self.bos, *tokens]
 
     def _specials(self, tokens: set[int]) -> SpecialTokens:
-        return SpecialTokens({self.vocabulary.spelling(token): token for token in sorted(tokens)})
+        ids = {self.vocabulary.spelling(token): token for token in sorted(tokens)}
+        return SpecialTokens(ids, ids.keys() - PHI3_KEEPS_SPACES if self._is_phi3 else set())

@@ -13,12 +13,15 @@ END_SPELLINGS = (
     b"<end_of_turn>",
     b"<end_of_utterance>",
     b"<eos>",
+    b"<turn|>",
     b"<|end_of_text|>",
     b"<|endoftext|>",
     b"<|end|>",
     b"<|eom_id|>",
     b"<|eot_id|>",
     b"<|im_end|>",
+    b"<|tool_response>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>".encode(),
 )
 FILL_IN_SPELLINGS = (
     b"<file_sep>",
@@ -35,13 +38,17 @@ class Vocabulary:
         self._keys = keys
         self.pieces = keys.strings("tokens")
         self.ids = dict(zip(self.pieces, range(len(self.pieces)), strict=True))
-        self.types = keys.numbers("token_type", len(self), TokenType.NORMAL)
+        self._types = keys.numbers("token_type", len(self), TokenType.NORMAL)
 
         spelled = {self.ids[p] for p in END_SPELLINGS + FILL_IN_SPELLINGS if p in self.ids}
+        if b"<|tool_response>" in self.ids:  # to Gemma 4, </s> is only a piece of HTML
+            spelled.discard(self.ids.get(b"</s>", -1))
         declared = {
             self.declared(role) for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
         }
         self.ends = spelled | {token for token in declared if token is not None}
+        self.ends.update(self._listed("eos_token_ids"))
+        self.suppressed = self._listed("suppress_tokens")  # never generated
         self.control = spelled | self._of_type(TokenType.CONTROL) | self._of_type(TokenType.UNKNOWN)
         self.user_defined = self._of_type(TokenType.USER_DEFINED) - self.control
         self._unknown = self.declared("unknown")
@@ -55,6 +62,10 @@ class Vocabulary:
         token = self._keys.integer(key, least=-1, most=1 << 32) if key in self._keys else default
         return token if token is not None and 0 <= token < len(self) else None
 
+    def has_type(self, token: int, kind: TokenType) -> bool:
+        # Not as a NumPy scalar: comparing one with an enum can swallow a Ctrl-C.
+        return bool(self._types.item(token) == kind)
+
     def spelling(self, token: int | None) -> str:
         return "" if token is None else self.pieces[token].decode(errors="replace")
 
@@ -65,5 +76,9 @@ class Vocabulary:
             raise JModelsError(f"the model's vocabulary has no token for part of {text[:40]!r}")
         return token
 
+    def _listed(self, key: str) -> list[int]:
+        tokens = self._keys.numbers(key, None, default=0).tolist()
+        return [token for token in tokens if isinstance(token, int) and 0 <= token < len(self)]
+
     def _of_type(self, kind: TokenType) -> set[int]:
-        return set(np.flatnonzero(self.types == kind).tolist())
+        return set(np.flatnonzero(self._types == kind).tolist())

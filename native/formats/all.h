@@ -2,6 +2,11 @@
 #pragma once
 
 #include "floats.h"
+#include "iq4_nl.h"
+#include "iq4_xs.h"
+#include "mxfp4.h"
+#include "q2_k.h"
+#include "q3_k.h"
 #include "q4_0.h"
 #include "q4_1.h"
 #include "q4_k.h"
@@ -11,4 +16,8 @@
 #include "q6_k.h"
 #include "q8_0.h"
 
-#define EACH_QUANT_FORMAT(X) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q4_K) X(Q5_K) X(Q6_K)
+/* clang-format off */
+#define EACH_QUANT_FORMAT(X)                                    \
+    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(MXFP4)  \
+    X(Q2_K) X(Q3_K) X(IQ4_XS) X(Q4_K) X(Q5_K) X(Q6_K)
+/* clang-format on */

@@ -15,8 +15,9 @@ enum { HALF_FIELD = 2 * JM_PANEL, BYTE_FIELD = JM_PANEL };
 /* weight = scale * half_scale * (code - zero_point) + minimum, for LANES rows of a block. */
 typedef struct {
     vfloat scale;
-    vfloat minimum;      /* if has_minimum */
-    vint half_scales[2]; /* if has_half_scales: for the block's first and last 16 columns */
+    vfloat minimum;        /* if has_minimum */
+    vfloat second_minimum; /* if has_half_scales as well: the last 16 columns take this one */
+    vint half_scales[2];   /* if has_half_scales: for the block's first and last 16 columns */
 } block_scales;
 
 typedef struct {
@@ -24,8 +25,11 @@ typedef struct {
     int stored_bytes; /* of one row's superblock in the file */
     int blocks;
     int header_bytes, block_header_bytes;
-    int bits;       /* codes of 8 bits are signed, and all others unsigned */
-    int zero_point; /* 0, or 2^(bits - 1) */
+    int bits; /* of a packed code */
+    const int8_t
+        *levels; /* if not NULL, 16 codes of `level_bits`, which the packed ones stand for */
+    int level_bits;
+    int zero_point; /* 0, or 2^(code_bits - 1) */
     bool has_minimum, has_half_scales;
 
     /* Copies a stored block's scales to `row` of the packed headers, and gives its codes. */
@@ -33,6 +37,24 @@ typedef struct {
                    uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]);
     block_scales (*scales)(const uint8_t *header, const uint8_t *block_header, int row);
 } quant_format;
+
+/* The width of the codes that are multiplied. Those of 8 bits are signed, and all others unsigned.
+ */
+INLINE int code_bits(const quant_format *format) {
+    return format->levels ? format->level_bits : format->bits;
+}
+
+INLINE vbytes read_group(const quant_format *format, const uint8_t *planes, int group) {
+    vbytes codes = unpack_group(format->bits, planes, group);
+    return format->levels ? vb_look_up(format->levels, codes) : codes;
+}
+
+INLINE void read_codes(const quant_format *format, const uint8_t *planes, int row,
+                       vbytes groups[BLOCK_GROUPS]) {
+    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
+        groups[g] = read_group(format, planes + 4 * row, g);
+    }
+}
 
 INLINE int packed_block_bytes(const quant_format *format) {
     return format->block_header_bytes + format->bits * PLANE_BYTES;
@@ -77,6 +99,10 @@ INLINE void clear_tile(vint dots[][STRIP_VECTORS], int vectors, int tokens) {
 
 INLINE void put_half(uint8_t *header, int field, int row, const uint8_t *half) {
     memcpy(header + field * HALF_FIELD + 2 * row, half, 2);
+}
+
+INLINE void put_negated_half(uint8_t *header, int field, int row, const uint8_t *half) {
+    put_half(header, field, row, (const uint8_t[]){half[0], half[1] ^ 0x80});
 }
 
 INLINE vfloat half_field(const uint8_t *header, int field, int row) {

@@ -5,6 +5,8 @@
  * possible sit in the low bits of a plane, where one AND frees them; the rest are cut up to fill
  * the high bits. With groups named a to h, the bytes of the planes are, from bit 7 to bit 0:
  *
+ *     2 bits   ddccbbaa hhggffee
+ *     3 bits   ggdddaaa hheeebbb hgfffccc
  *     4 bits   bbbbaaaa ddddcccc ffffeeee hhhhgggg
  *     5 bits   fffaaaaa gggbbbbb hhhccccc hffddddd hggeeeee
  *     6 bits   ddaaaaaa ddbbbbbb ddcccccc hheeeeee hhffffff hhgggggg
@@ -22,6 +24,12 @@ typedef struct {
 
 /* clang-format off */
 static const code_piece CODE_PIECES[9][MAX_PIECES] = {
+    [2] = {{0, 0, 2, 0, 0}, {1, 0, 2, 0, 2}, {2, 0, 2, 0, 4}, {3, 0, 2, 0, 6},
+           {4, 0, 2, 1, 0}, {5, 0, 2, 1, 2}, {6, 0, 2, 1, 4}, {7, 0, 2, 1, 6}},
+    [3] = {{0, 0, 3, 0, 0}, {1, 0, 3, 1, 0}, {2, 0, 3, 2, 0},
+           {3, 0, 3, 0, 3}, {4, 0, 3, 1, 3}, {5, 0, 3, 2, 3},
+           {6, 0, 2, 0, 6}, {6, 2, 1, 2, 6},
+           {7, 0, 2, 1, 6}, {7, 2, 1, 2, 7}},
     [4] = {{0, 0, 4, 0, 0}, {1, 0, 4, 0, 4}, {2, 0, 4, 1, 0}, {3, 0, 4, 1, 4},
            {4, 0, 4, 2, 0}, {5, 0, 4, 2, 4}, {6, 0, 4, 3, 0}, {7, 0, 4, 3, 4}},
     [5] = {{0, 0, 5, 0, 0}, {1, 0, 5, 1, 0}, {2, 0, 5, 2, 0}, {3, 0, 5, 3, 0}, {4, 0, 5, 4, 0},
@@ -62,10 +70,4 @@ INLINE vbytes unpack_group(int bits, const uint8_t *planes, int group) {
                                   piece.plane_bit - piece.code_bit, piece_mask(piece));
     }
     return codes;
-}
-
-INLINE void unpack_codes(int bits, const uint8_t *planes, int row, vbytes groups[BLOCK_GROUPS]) {
-    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
-        groups[g] = unpack_group(bits, planes + 4 * row, g);
-    }
 }

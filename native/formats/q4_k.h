@@ -13,9 +13,8 @@ INLINE void repack_k_scales(const uint8_t *stored, int block, int row, uint8_t *
                             uint8_t *block_header) {
     const uint8_t *fields = stored + 4;
     if (block == 0) {
-        const uint8_t minus_dmin[2] = {stored[2], stored[3] ^ 0x80};
         put_half(header, 0, row, stored);
-        put_half(header, 1, row, minus_dmin);
+        put_negated_half(header, 1, row, stored + 2);
     }
     /* The first four blocks have the low six bits of a byte. The others have a nibble, and the
      * two bits that are left over in that byte. */

@@ -7,13 +7,14 @@
 /* jm_block.offsets */
 enum { START_8, START_16, START_32_FIRST, START_32_SECOND, START_128 };
 
-INLINE void set_sums(jm_block *block, int32_t first_half, int32_t second_half) {
-    block->sum = first_half + second_half;
-    block->offsets[START_8] = -8 * block->sum;
-    block->offsets[START_16] = -16 * block->sum;
+INLINE code_sums set_starts(jm_block *block, int32_t first_half, int32_t second_half) {
+    const int32_t whole = first_half + second_half;
+    block->offsets[START_8] = -8 * whole;
+    block->offsets[START_16] = -16 * whole;
     block->offsets[START_32_FIRST] = -32 * first_half;
     block->offsets[START_32_SECOND] = -32 * second_half;
-    block->offsets[START_128] = -128 * block->sum;
+    block->offsets[START_128] = -128 * whole;
+    return (code_sums){whole, second_half};
 }
 
 INLINE vint start_from_centre(int centre, const jm_block *block, int run) {

@@ -2,9 +2,13 @@
 #pragma once
 
 #include "attention.h"
+#include "convolve.h"
+#include "delta.h"
 #include "embed.h"
+#include "experts.h"
 #include "heads.h"
 #include "matmul.h"
+#include "multiply.h"
 #include "norm.h"
 #include "rope.h"
 #include "select.h"
@@ -18,10 +22,16 @@
         [JM_QUANTIZE_ROWS] = run_quantize_rows, \
         [JM_MATMUL] = run_matmul,               \
         [JM_GATED] = run_gated,                 \
+        [JM_MULTIPLY] = run_multiply,           \
         [JM_ANGLES] = run_angles,               \
         [JM_HEADS] = run_heads,                 \
         [JM_ATTEND] = run_attend,               \
         [JM_MERGE] = run_merge,                 \
+        [JM_CONVOLVE] = run_convolve,           \
+        [JM_DELTA] = run_delta,                 \
+        [JM_ROUTE] = run_route,                 \
+        [JM_SCATTER] = run_scatter,             \
+        [JM_MIX] = run_mix,                     \
         [JM_SELECT] = run_select,               \
     },                                          \
     .softmax_weights = softmax_weights,         \

@@ -49,7 +49,7 @@ INLINE void add_direct_chunk(const quant_product *product, int first, int blocks
                 if (v % PANEL_VECTORS == 0)
                     prefetch_block(&PER_CHANNEL, planes[v] + PREFETCH_BYTES);
             }
-            add_run(&PER_CHANNEL, 8, planes, STRIP_VECTORS,
+            add_run(&PER_CHANNEL, false, planes, STRIP_VECTORS,
                     row_block(product->in, product->tokens, token, b), 1, 0, dots);
         }
         add_to_totals(dots, STRIP_VECTORS, 1, product->out[token]);

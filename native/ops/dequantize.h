@@ -11,17 +11,18 @@ INLINE void dequantize_panel(const quant_format *format, const uint8_t *chunk, i
         const block_place at = place_block(format, b);
         for (int row = first_row / LANES * LANES; row < end_row; row += LANES) {
             vbytes groups[BLOCK_GROUPS];
-            unpack_codes(format->bits, chunk + at.planes, row, groups);
+            read_codes(format, chunk + at.planes, row, groups);
             block_scales scales = read_scales(format, chunk, at, row);
             for (int g = 0; g < BLOCK_GROUPS; g++) {
-                vfloat scale = scales.scale;
-                if (format->has_half_scales)
+                vfloat scale = scales.scale, minimum = scales.minimum;
+                if (format->has_half_scales) {
                     scale *= vf_from_int(scales.half_scales[g / 4]);
+                    minimum = g < 4 ? minimum : scales.second_minimum;
+                }
                 UNROLL for (int i = 0; i < 4; i++) {
                     vfloat weight =
                         scale * vf_from_int(vb_signed_byte(groups[g], i) - format->zero_point);
-                    vf_store(&out[4 * g + i][row],
-                             format->has_minimum ? weight + scales.minimum : weight);
+                    vf_store(&out[4 * g + i][row], format->has_minimum ? weight + minimum : weight);
                 }
             }
         }

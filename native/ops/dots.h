@@ -12,10 +12,10 @@
 
 #define HAS_LANE_DOTS
 
-/* Adds one run to sums[t][v], for token t and the rows whose planes of `bits` bits start at
- * planes[v]. Every sum advances a group at a time, which keeps many short chains in flight, and
- * loads each operand once. */
-INLINE void add_run(const quant_format *format, int bits, const uint8_t *const planes[],
+/* Adds one run to sums[t][v], for token t and the rows whose planes start at planes[v].
+ * `staged` planes hold whole bytes. Every sum advances a group at a time, which keeps many short
+ * chains in flight, and loads each operand once. */
+INLINE void add_run(const quant_format *format, bool staged, const uint8_t *const planes[],
                     int vectors, const jm_block *inputs, int tokens, int run,
                     vint sums[][STRIP_VECTORS]) {
     const int length = format->has_half_scales ? BLOCK_GROUPS / 2 : BLOCK_GROUPS;
@@ -27,21 +27,22 @@ INLINE void add_run(const quant_format *format, int bits, const uint8_t *const p
         const int group = run * length + step;
         UNROLL for (int i = 0; i < tokens * vectors; i++) {
             const int t = i / vectors, v = i % vectors;
-            vbytes codes = unpack_group(bits, planes[v], group);
+            vbytes codes =
+                staged ? unpack_group(8, planes[v], group) : read_group(format, planes[v], group);
             sums[t][v] = add_group(format, sums[t][v], codes, &inputs[t * CHUNK_BLOCKS], group);
         }
     }
 }
 
 /* dots[t][v] = the sum of half_scale * (code - zero_point) * activation over a block. */
-INLINE void lane_dots(const quant_format *format, int bits, const uint8_t *const planes[],
+INLINE void lane_dots(const quant_format *format, bool staged, const uint8_t *const planes[],
                       const block_scales scales[], int vectors, const jm_block *inputs, int tokens,
                       vint dots[][STRIP_VECTORS]) {
     const int runs = format->has_half_scales ? 2 : 1;
     UNROLL for (int run = 0; run < runs; run++) {
         vint sums[TILE_TOKENS][STRIP_VECTORS];
         clear_tile(sums, vectors, tokens);
-        add_run(format, bits, planes, vectors, inputs, tokens, run, sums);
+        add_run(format, staged, planes, vectors, inputs, tokens, run, sums);
         UNROLL for (int i = 0; i < tokens * vectors; i++) {
             const int t = i / vectors, v = i % vectors;
             vint dot =

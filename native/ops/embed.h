@@ -10,7 +10,8 @@ static void run_embed(const jm_op *op, const jm_call *call, int first, int end, 
     float (*stage)[JM_PANEL] = memory;
 
     for (int row = first; row < end; row++) {
-        int token = call->rows[row].token, lane = token % JM_PANEL, vector = lane / LANES * LANES;
+        int token = op->embed.adds_position ? call->rows[row].position : call->rows[row].token;
+        int lane = token % JM_PANEL, vector = lane / LANES * LANES;
         const uint8_t *panel =
             table->panels + token / JM_PANEL * bytes_before(table, table->columns);
         float *out = row_floats(&op->embed.out, row);
@@ -27,8 +28,10 @@ static void run_embed(const jm_op *op, const jm_call *call, int first, int end, 
                     vf_store(&stage[i][vector],
                              load_weights(format,
                                           chunk + (i * JM_PANEL + vector) * float_bytes(format)));
-            for (int i = 0; i < columns; i++)
-                out[column + i] = stage[i][lane] * row_scale * op->embed.scale;
+            for (int i = 0; i < columns; i++) {
+                const float value = stage[i][lane] * row_scale * op->embed.scale;
+                out[column + i] = op->embed.adds_position ? out[column + i] + value : value;
+            }
         }
     }
 }

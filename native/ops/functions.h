@@ -44,10 +44,21 @@ INLINE vfloat vf_sine(vint phase) {
 /* The last term is 0, or NaN for an infinite x, which must not come out looking finite. */
 INLINE vfloat vf_tanh(vfloat x) { return 1.0f - 2.0f / (vf_exp(x + x) + 1.0f) + (x - x); }
 
+/* log(1 + exp(x)), as max(x, 0) + 2 atanh(s), where s = y / (2 + y) and y = exp(-|x|). */
+INLINE vfloat vf_softplus(vfloat x) {
+    vfloat y = vf_exp(vf_min(-x, x)), s = y / (2.0f + y), series = vf_splat(0);
+    /* Taylor's series: for s <= 1 / 3, the first term left out is 1e-9. */
+    UNROLL for (int n = 15; n > 0; n -= 2) { series = vf_fma(series, s * s, vf_splat(2.0f / n)); }
+    return vf_fma(series, s, vf_max(vf_splat(0), x));
+}
+
 /* GELU in its tanh form, which is x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)). */
 INLINE vfloat activate(jm_activation activation, vfloat x) {
+    if (activation == JM_IDENTITY)
+        return x;
     vfloat exponent = -x;
     if (activation == JM_GELU)
         exponent *= vf_fma(x * x, vf_splat(1.5957691216f * 0.044715f), vf_splat(1.5957691216f));
-    return x / (1.0f + vf_exp(exponent));
+    /* As in tanh, an infinite x must not come out looking finite. */
+    return (activation == JM_SIGMOID ? x - x + 1.0f : x) / (1.0f + vf_exp(exponent));
 }

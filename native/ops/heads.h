@@ -20,6 +20,8 @@ static void turn_head(const jm_heads *heads, int row, const float *from, const f
         for (int i = 0; i < size; i += LANES)
             vf_store(head + i, vf_load(head + i) * scale * vf_load(norm + i));
     }
+    if (!heads->rotated)
+        return;
     const float *cosines = row_floats(&heads->angles, row);
     rotate(head, heads->rotated, heads->adjacent, cosines, cosines + heads->angles.stride / 2);
 }
@@ -48,7 +50,7 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end, 
         }
         const jm_row at = call->rows[row];
         const int slot = at.position % JM_PAGE;
-        for (int h = 0; h < cache->kv_heads; h++) {
+        for (int h = 0; heads->keys.floats && h < cache->kv_heads; h++) {
             head_page page = find_page(cache, call, at.sequence, at.position / JM_PAGE, h);
 
             turn_head(heads, row, row_floats(&heads->keys, row) + h * key_size, heads->key_norm,
@@ -60,6 +62,11 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end, 
                 memcpy(key + i * COLUMN_BYTES, halves + i * HALF_BYTES, HALF_BYTES);
 
             load_head(row_floats(&heads->values, row) + h * value_size, value_size, head);
+            if (heads->normalize_values) {
+                const float scale = inverse_rms(head, value_size, heads->epsilon);
+                for (int i = 0; i < value_size; i += LANES)
+                    vf_store(head + i, vf_load(head + i) * scale);
+            }
             for (int i = 0; i < value_size; i += JM_PANEL)
                 store_halves(page.values + i / JM_PANEL * VALUE_PANEL_BYTES + slot * COLUMN_BYTES,
                              head + i, JM_PANEL);

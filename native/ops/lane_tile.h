@@ -30,7 +30,7 @@ INLINE void tile_dots(const quant_format *format, const staged_codes *staged, un
                       vint dots[TILE_TOKENS][STRIP_VECTORS]) {
     const uint8_t *planes[TILE_VECTORS];
     find_planes(staged, first_vector, planes);
-    lane_dots(format, 8, planes, scales, TILE_VECTORS, inputs, TILE_TOKENS, dots);
+    lane_dots(format, true, planes, scales, TILE_VECTORS, inputs, TILE_TOKENS, dots);
 }
 
 /* A run of 8-bit codes sums in int32 everywhere, so it can go on from block to block. */
@@ -39,7 +39,7 @@ INLINE void add_raw_dots(const quant_format *format, const staged_codes *staged,
                          vint sums[TILE_TOKENS][STRIP_VECTORS]) {
     const uint8_t *planes[TILE_VECTORS];
     find_planes(staged, first_vector, planes);
-    add_run(format, 8, planes, TILE_VECTORS, inputs, TILE_TOKENS, 0, sums);
+    add_run(format, true, planes, TILE_VECTORS, inputs, TILE_TOKENS, 0, sums);
 }
 
 INLINE void arrange_raw_dots(vint sums[TILE_TOKENS][STRIP_VECTORS]) {}

@@ -44,6 +44,9 @@ INLINE void join_block(const quant_format *format, vint dots[][STRIP_VECTORS],
         sums[t][v] = vf_fma(vf_from_int(dots[t][v]), scales[v].scale * input->scale, sums[t][v]);
         if (format->has_minimum)
             sums[t][v] = vf_fma(scales[v].minimum, vf_splat(input->scaled_sum), sums[t][v]);
+        if (format->has_minimum && format->has_half_scales)
+            sums[t][v] = vf_fma(scales[v].second_minimum - scales[v].minimum,
+                                vf_splat(input->scaled_second_sum), sums[t][v]);
     }
 }
 
@@ -70,12 +73,14 @@ INLINE void stage_block(const quant_format *format, const uint8_t *strip, size_t
         for (int row = 0; row < JM_PANEL; row += LANES) {
             const int vector = (p * JM_PANEL + row) / LANES;
             vbytes groups[BLOCK_GROUPS];
-            unpack_codes(format->bits, strip + at.planes, row, groups);
+            read_codes(format, strip + at.planes, row, groups);
             stage_codes(format, groups, vector, &staged->codes);
             block_scales scales = read_scales(format, strip, at, row);
             staged->scales[vector].scale = scales.scale;
             if (format->has_minimum)
                 staged->scales[vector].minimum = scales.minimum;
+            if (format->has_minimum && format->has_half_scales)
+                staged->scales[vector].second_minimum = scales.second_minimum;
             UNROLL for (int half = 0; half < 2 * format->has_half_scales; half++) {
                 staged->scales[vector].half_scales[half] = scales.half_scales[half];
             }
@@ -137,7 +142,7 @@ INLINE void direct_tile(const quant_format *format, const uint8_t *chunk, size_t
                 scales[v] = read_scales(format, panel, at, row);
             }
             vint dots[TILE_TOKENS][STRIP_VECTORS];
-            lane_dots(format, format->bits, planes, scales, vectors, inputs + b, tokens, dots);
+            lane_dots(format, false, planes, scales, vectors, inputs + b, tokens, dots);
             join_block(format, dots, scales, vectors, inputs + b, tokens, sums);
         }
         store_sums(sums, vectors, tokens, *out + first * LANES);

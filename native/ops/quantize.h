@@ -26,8 +26,9 @@ INLINE void quantize_under(vint magnitudes, const vfloat values[BLOCK_VECTORS], 
         memset(block->codes, 0, sizeof block->codes);
         block->scale = magnitude - magnitude;
     }
-    sum_codes(block);
-    block->scaled_sum = block->scale * (float)block->sum;
+    const code_sums sums = sum_codes(block);
+    block->scaled_sum = block->scale * (float)sums.whole;
+    block->scaled_second_sum = block->scale * (float)sums.second_half;
 }
 
 INLINE void quantize_block(const vfloat values[BLOCK_VECTORS], jm_block *block) {

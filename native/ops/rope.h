@@ -16,8 +16,8 @@ static void run_angles(const jm_op *op, const jm_call *call, int first, int end,
                 phases[lane] = (int32_t)phase;
                 quarter_on[lane] = (int32_t)(phase + (1u << 30));
             }
-            vf_store(sines + i, vf_sine(vi_load(phases)));
-            vf_store(cosines + i, vf_sine(vi_load(quarter_on)));
+            vf_store(sines + i, vf_sine(vi_load(phases)) * op->angles.magnitude);
+            vf_store(cosines + i, vf_sine(vi_load(quarter_on)) * op->angles.magnitude);
         }
     }
 }

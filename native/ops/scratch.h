@@ -4,6 +4,7 @@
 enum {
     STAGE_BYTES = JM_STRIP * JM_CHUNK * sizeof(float), /* a chunk at its widest: dequantized */
     MAX_QUERIES = JM_MAX_GROUP,                        /* that go through a page together */
+    DELTA_TOKENS = 32, /* that go through a strip of state together */
     PARTIAL_MAX = 0,
     PARTIAL_SUM = 1,
 };
@@ -19,3 +20,11 @@ typedef struct {
     float page[MAX_QUERIES * (JM_PARTIAL_HEAD + JM_MAX_HEAD)];
     float total[MAX_QUERIES * (JM_PARTIAL_HEAD + JM_MAX_HEAD)];
 } attention_scratch;
+
+typedef struct {
+    ALIGNED float query[JM_MAX_HEAD], key[JM_MAX_HEAD], out[JM_MAX_HEAD];
+    const float *value;
+    float decay, rate;
+} delta_token;
+
+_Static_assert(sizeof(delta_token[DELTA_TOKENS]) <= sizeof(attention_scratch), "they share memory");

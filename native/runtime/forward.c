@@ -21,7 +21,8 @@ static bool advance(void *context, jm_plan *plan) {
             call->nanoseconds[pass->current] += now - pass->started;
         pass->started = now;
     }
-    if (pass->current >= 0 && pass->ops[pass->current].kind == JM_SELECT) {
+    if (pass->current >= 0 && pass->ops[pass->current].kind == JM_SELECT &&
+        pass->ops[pass->current].select.last) {
         call->rows = call->wanted_rows;
         call->row_count = call->wanted_count;
     }

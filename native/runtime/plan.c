@@ -11,8 +11,10 @@ int64_t jm_scratch_bytes(int32_t rows) {
 
 /* Decode streams from memory and wants long claims. In prefill a strip is long work in itself, and
  * short claims keep a descheduled thread from holding up the rest. */
-static jm_plan plan_strips(int strips, const jm_call *call) {
-    return (jm_plan){strips, max_int(1, 64 / call->row_count)};
+static jm_plan plan_strips(int strips, const jm_routes *routes, const jm_call *call) {
+    const int groups = routes ? routes->group_count : 1;
+    const int slots = call->row_count * (routes ? routes->used : 1);
+    return (jm_plan){groups * strips, max_int(1, 64 * groups / slots)};
 }
 
 static jm_plan plan_attention(const jm_cache *cache, const jm_call *call) {
@@ -25,16 +27,17 @@ jm_plan jm_plan_op(const jm_op *op, const jm_call *call) {
     if (call->row_count == 0)
         return (jm_plan){0, 1};
     switch (op->kind) {
-    case JM_MATMUL: {
-        int strips = 0;
-        for (int i = 0; i < op->matmul.part_count; i++)
-            strips += ceil_div(op->matmul.parts[i].matrix.rows, JM_STRIP);
-        return plan_strips(strips, call);
-    }
+    case JM_MATMUL:
+        return plan_strips(matmul_strips(&op->matmul), op->matmul.routes, call);
     case JM_GATED:
-        return plan_strips(ceil_div(op->gated.gate.matrix.rows, JM_STRIP), call);
+        return plan_strips(strip_count(&op->gated.gate.matrix), op->gated.routes, call);
     case JM_ATTEND:
         return plan_attention(&op->attend.cache, call);
+    case JM_CONVOLVE:
+        return (jm_plan){ceil_div(op->convolve.in.stride, JM_CHUNK), 8};
+    case JM_DELTA:
+        return (jm_plan){op->delta.value_heads, 1};
+    case JM_ROUTE:
     case JM_SELECT:
         return (jm_plan){1, 1};
     default:

@@ -8,6 +8,7 @@ enum {
     WIDTH = JM_CHUNK,
     HEAD = JM_STRIP,
     MAX_RESULTS = 32,
+    STATE_FLOATS = 2 * HEAD * HEAD,
     WEIGHT_BYTES = JM_STRIP * JM_CHUNK + 1024,
 };
 
@@ -18,6 +19,7 @@ typedef struct {
     ALIGNED float input[ROWS][WIDTH], normed[ROWS][WIDTH], angles[ROWS][2 * HEAD];
     ALIGNED jm_block blocks[2][(ROWS + JM_TILE_SLACK) * CHUNK_BLOCKS];
     ALIGNED uint8_t page[JM_PAGE * 2 * HEAD * 2];
+    ALIGNED float state[STATE_FLOATS];
     result expected[MAX_RESULTS], actual[MAX_RESULTS];
     ALIGNED uint8_t scratch[];
 } workspace;
@@ -46,10 +48,12 @@ static int compute(const jm_kernels *kernels, workspace *work, int row_count, re
     for (int i = 0; i < ROWS; i++)
         rows[i] = (jm_row){.token = i, .position = i};
     const uint64_t page = (uintptr_t)work->page, *table = &page;
+    const jm_state state = {*work->input, work->state};
     const jm_call call = {.rows = rows,
                           .row_count = row_count,
                           .sequences = &table,
                           .table_count = 1,
+                          .states = &state,
                           .scratch = work->scratch,
                           .threads = 1};
 
@@ -78,10 +82,17 @@ static int compute(const jm_kernels *kernels, workspace *work, int row_count, re
 
     const jm_cache cache = {1, 1, HEAD, HEAD};
     const jm_attend attend = {cache, queries, head_value(results[used++])};
-    ops[count++] = (jm_op){JM_ANGLES, .angles = {(const uint64_t *)work->weights, angles}};
+    ops[count++] = (jm_op){JM_ANGLES, .angles = {(const uint64_t *)work->weights, angles, 1}};
     ops[count++] = (jm_op){JM_HEADS, .heads = {cache, queries, keys, values, angles, factors,
                                                factors, 1e-6f, 0.1f, HEAD}};
     ops[count++] = (jm_op){JM_ATTEND, .attend = attend};
+
+    const float log_decay = -0.01f;
+    const jm_value convolved = head_value(results[used++]), recalled = head_value(results[used++]);
+    ops[count++] =
+        (jm_op){JM_CONVOLVE, .convolve = {keys, convolved, factors, 2, JM_SILU, HEAD * HEAD}};
+    ops[count++] = (jm_op){JM_DELTA, .delta = {input, keys, keys, keys, recalled, &log_decay,
+                                               factors, 1, 1, HEAD, 1e-6f}};
 
     memset(results, 0, used * sizeof *results);
     memset(work->blocks, 0, sizeof work->blocks);

@@ -11,7 +11,7 @@ from jmodels_cli.engine.native import KERNELS
 from random_model import as_type, write_model
 from reference import mean_kl
 from support import assert_same_bits
-from tiny import PROMPT, REFERENCE_ROWS, TINY
+from tiny import PROMPT, REFERENCE_ROWS, TINY, varied
 
 REFERENCES = np.load(Path(__file__).parents[1] / "data" / "llama_cpp_logits.npz")
 
@@ -19,6 +19,11 @@ REFERENCES = np.load(Path(__file__).parents[1] / "data" / "llama_cpp_logits.npz"
 def logits(path, tokens=PROMPT, rows=None, **options):
     with Model.load(path, **options) as model:
         return model.logits(tokens, rows=rows)
+
+
+def slack(name):
+    """Rounding can tip a close choice of experts."""
+    return 3 if TINY[name].get("expert_count") else 1
 
 
 def test_every_architecture_has_a_tiny_model():
@@ -31,21 +36,59 @@ def test_logits_match_llama_cpp(tiny, name):
 
 
 @pytest.mark.parametrize(
-    ("key", "wrong"),
+    ("name", "key", "wrong"),
     [
-        ("attention.sliding_window", 149),
-        ("rope.scaling.factor", 4.0),
-        ("rope.freq_base_swa", 1.2e4),
+        ("gemma3", "attention.sliding_window", 149),
+        ("gemma3", "rope.scaling.factor", 4.0),
+        ("gemma3", "rope.freq_base_swa", 1.2e4),
+        ("gemma4", "attention.sliding_window", 149),
+        ("gemma4", "rope.freq_base", 1e5),
+        ("gemma4", "rope.freq_base_swa", 1.2e4),
+        ("gemma4-experts", "final_logit_softcapping", 0.0),
+        ("gpt2", "attention.layer_norm_epsilon", 1e-5),
+        ("lfm2", "rope.freq_base", 1.2e4),
+        ("mixtral", "expert_used_count", 3),
+        ("phi3", "rope.scaling.attn_factor", 1.1),
+        ("phi3", "rope.scaling.original_context_length", 8192),
+        ("qwen2", "rope.freq_base", 1.2e4),
+        ("qwen3", "rope.scaling.original_context_length", 512),
+        ("qwen3", "rope.scaling.type", "linear"),
+        ("qwen35", "rope.dimension_count", 18),
+        ("qwen35", "attention.layer_norm_rms_epsilon", 1e-5),
+        ("qwen35moe", "expert_used_count", 3),
+        ("qwen3moe", "rope.freq_base", 1.2e4),
+        ("smollm3", "rope.freq_base", 1.2e4),
     ],
 )
-def test_the_reference_would_catch_a_small_mistake(tmp_path, key, wrong):
+def test_the_reference_would_catch_a_small_mistake(tmp_path, name, key, wrong):
+    path = write_model(tmp_path / "m", varied(TINY[name], {key: wrong}), as_type("F32"))
+    assert mean_kl(REFERENCES[name], logits(path, rows=REFERENCE_ROWS)) > 1e-4
+
+
+def test_longrope_goes_by_the_context_size(tiny):
+    short = logits(tiny("phi3-short", "F32"), PROMPT[:9])
+    assert_same_bits(logits(tiny("phi3", "F32"), PROMPT[:9], ctx_size=256), short)
+    assert not np.array_equal(logits(tiny("phi3", "F32"), PROMPT[:9], ctx_size=257), short)
+
+
+def test_an_array_may_say_which_layers_are_recurrent(tiny, tmp_path):
+    layers = {
+        "qwen35.attention.recurrent_layers": [True, True, True, False, True],
+        "qwen35.full_attention_interval": 2,
+    }
     path = write_model(
-        tmp_path / "m",
-        TINY["gemma3"],
-        as_type("F32"),
-        lambda keys, _: keys.update({f"gemma3.{key}": wrong}),
+        tmp_path / "m", TINY["qwen35"], as_type("Q8_0"), lambda k, _: k.update(layers)
     )
-    assert mean_kl(REFERENCES["gemma3"], logits(path, rows=REFERENCE_ROWS)) > 1e-4
+    assert_same_bits(logits(path, PROMPT[:9]), logits(tiny("qwen35"), PROMPT[:9]))
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_only_an_unknown_key_gets_a_notice(tmp_path, caplog, name):
+    keys = {"vocab_size": 331, "attention.causal": True, "zeal": 2}
+    logits(write_model(tmp_path / "m", varied(TINY[name], keys), as_type("F32")), [1])
+    assert caplog.messages == [
+        f"jmodels does not use the model file's key '{TINY[name].architecture}.zeal'"
+    ]
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -68,20 +111,24 @@ def test_precise_equals_dequantize(tiny, name, kind):
     expected = logits(path, tokens, policy="dequantize")
     assert_same_bits(logits(path, tokens, policy="precise"), expected)
     assert_same_bits(logits(path, tokens[:9], policy="precise", batch_size=1), expected[:9])
-    assert mean_kl(expected, logits(path, tokens)) < 0.02
+    assert mean_kl(expected, logits(path, tokens)) < 0.02 * slack(name)
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "mixed"])
-def test_per_channel_is_lossy_but_never_moves(tiny, kind):
-    path, options = tiny("gemma3", kind), {"tokens": PROMPT[:40], "policy": "per-channel"}
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("gemma3", "Q8_0"), ("gemma3", "mixed"), ("gemma4", "Q8_0"), ("qwen35moe", "Q8_0")],
+)
+def test_per_channel_is_lossy_but_never_moves(tiny, name, kind):
+    path, options = tiny(name, kind), {"tokens": PROMPT[:40], "policy": "per-channel"}
     expected = logits(path, **options)
-    assert 0 < mean_kl(logits(path, PROMPT[:40]), expected) < 0.05
+    assert 0 < mean_kl(logits(path, PROMPT[:40]), expected) < 0.05 * slack(name)
     for isa in KERNELS:
         for batch_size in 1, 13:
             assert_same_bits(logits(path, isa=isa, batch_size=batch_size, **options), expected)
+    assert_same_bits(logits(path, rows=[3, 20], **options), expected[[3, 20]])
 
 
-@pytest.mark.parametrize("kind", ["MXFP4", "TQ2_0"])
+@pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
 def test_other_types_fall_back_with_a_notice(tiny, kind, caplog):
     path = tiny("gemma3-capped", kind)
     fallback = logits(path, PROMPT[:9])
@@ -98,8 +145,16 @@ def test_other_types_fall_back_with_a_notice(tiny, kind, caplog):
         (lambda k, t: k.update({"llama.embedding_length": 96}), "metadata implies"),
         (lambda k, t: k.update({"llama.block_count": 1}), "blk.1"),
         (lambda k, t: k.update({"llama.block_count": "two"}), "block_count must be"),
-        (lambda k, t: k.update({"llama.rope.scaling.type": "yarn"}), "yarn"),
-        (lambda k, t: k.update({"llama.expert_count": 8}), "mixture of experts"),
+        (lambda k, t: k.update({"llama.rope.scaling.type": "dynamic"}), "dynamic"),
+        (lambda k, t: k.update({"llama.attention.causal": False}), "sets llama.attention.causal"),
+        (lambda k, t: k.update({"llama.logit_scale": 0.5}), "sets llama.logit_scale"),
+        (lambda k, t: k.update({"llama.swiglu_clamp": [0.0, 7.0]}), "swiglu_clamp"),
+        (lambda k, t: k.update({"llama.feed_forward_length": [96]}), "array of 2 numbers"),
+        (lambda k, t: t.update({"blk.0.attn_sinks.weight": np.ones(4, "f")}), "attn_sinks"),
+        (
+            lambda k, t: k.update({"llama.expert_count": 8, "llama.expert_used_count": 9}),
+            "from 1 to 8",
+        ),
         (lambda k, t: k.pop("llama.context_length"), "lacks the key llama.context_length"),
         (lambda k, t: t.pop("blk.1.ffn_up.weight"), "lacks the tensor blk.1.ffn_up"),
         (lambda k, t: t.update({"token_embd.weight": t["token_embd.weight"][:300]}), "only 300"),

@@ -31,6 +31,12 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
 GEMMA = {
     "query_pre_attn_scalar": 32,
     "sliding_window": 20,
@@ -44,6 +50,8 @@ CONFIGS = {
     "llama": {"rope_parameters": LLAMA3_ROPE, "attention_bias": True},
     "mistral": {},
     "gemma3_text": GEMMA,
+    "qwen2": {"head_dim": 16, "tie_word_embeddings": True},
+    "qwen3": {"rope_parameters": YARN, "max_position_embeddings": 512},
 }
 
 
@@ -76,7 +84,7 @@ def saved(transformers, tokenizer_folder, folder, kind):
 
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **SMALL, **CONFIGS[kind])
+        transformers.AutoConfig.for_model(kind, **SMALL | CONFIGS[kind])
     )
     for parameter in model.parameters():
         if parameter.ndim == 1:
@@ -132,3 +140,29 @@ def test_smollm2_prompts_match(transformers, smollm2_folder):
         assert model.tokenize(text) == theirs.encode(text)
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         np.testing.assert_array_equal(model._parts.chat_format.encode(messages), expected)
+
+
+def test_gpt2_logits_match(transformers, gpt2_folder, tmp_path):
+    import torch
+
+    assert jmodels("convert", gpt2_folder, tmp_path / "m.gguf", "--type", "F32").returncode == 0
+    with Model.load(tmp_path / "m.gguf") as model:
+        tokens = model.tokenize("In 1969, Neil Armstrong became the first person to")
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(gpt2_folder)(
+            torch.tensor([tokens])
+        )
+        assert mean_kl(theirs.logits[0].detach().numpy(), model.logits(tokens)) < 1e-5
+
+
+def test_qwens_tokenizer_json_is_recognized(transformers, tmp_path):
+    keys = GGUFFile(shared_file("vocab/ggml-vocab-gpt-2.gguf")).metadata.section("tokenizer.ggml")
+    vocabulary = {piece.decode(): token for token, piece in enumerate(keys.strings("tokens"))}
+    merges = [tuple(merge.decode().split(" ")) for merge in keys.strings("merges")]
+    theirs = transformers.Qwen2Tokenizer(vocabulary, merges)
+    theirs.save_pretrained(tmp_path)
+    sizes = SMALL | {"vocab_size": len(vocabulary), "hidden_size": 32, "num_hidden_layers": 1}
+    config = transformers.Qwen3Config(**sizes, tie_word_embeddings=True)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with Model.load(tmp_path) as model:
+        for text, _ in vocabulary_cases("gpt-2"):
+            assert model.tokenize(text) == theirs.encode(text)

@@ -11,6 +11,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from jmodels_cli import JModelsError
+from jmodels_cli.architectures import build_network
 from jmodels_cli.engine.call import Span
 from jmodels_cli.engine.isa import choose_isa
 from jmodels_cli.engine.native import PAGE, lib
@@ -19,12 +21,12 @@ from jmodels_cli.engine.settings import Settings
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.measure.workload import load_network
 from support import assert_same_bits
-from tiny import PROMPT
+from tiny import PROMPT, TINY
 
 
-@pytest.fixture
-def runner(tiny):
-    network = load_network(GGUFFile(tiny("gemma3")), "packed", 1, 1, None)
+@pytest.fixture(params=["gemma3", "qwen35moe"])
+def runner(tiny, request):
+    network = load_network(GGUFFile(tiny(request.param)), "packed", 1, 1, None)
     with closing(Runner(network.graph, Settings(choose_isa(), 3, 2, 300))) as runner:
         yield runner
 
@@ -34,8 +36,8 @@ def alone(runner, tokens):
 
 
 def test_the_models_reach_every_kind_of_operation(tiny):
-    network = load_network(GGUFFile(tiny("gemma3", "mixed")), "per-channel", 1, 1, None)
-    assert len({op.kind for op in network.graph.ops}) == lib.JM_OP_KINDS
+    graphs = [build_network(GGUFFile(tiny(name, "mixed")), "per-channel").graph for name in TINY]
+    assert len({op.kind for graph in graphs for op in graph.ops}) == lib.JM_OP_KINDS
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 40, 3)])
@@ -59,6 +61,7 @@ def test_a_fork_goes_its_own_way(runner, length):
     assert_same_bits(runner.last_logits(twin, [8]), alone(runner, [*PROMPT[:length], 7, 8]))
 
 
+@pytest.mark.parametrize("runner", ["gemma3"], indirect=True)
 def test_memory_follows_the_tokens_and_the_window(runner):
     sequence = runner.new_sequence()
     runner.last_logits(sequence, PROMPT * 4)
@@ -83,6 +86,15 @@ def test_ctrl_c_cancels_a_prefill_and_commits_nothing(runner, monkeypatch):
         runner.last_logits(sequence, PROMPT[::-1])
     assert (finished, sequence.length) == ([False], 0)
     assert_same_bits(runner.last_logits(sequence, PROMPT[:50]), alone(runner, PROMPT[:50]))
+
+
+def test_a_pass_that_fails_at_its_end_leaves_the_state_as_it_was(runner, monkeypatch):
+    sequence = runner.new_sequence()
+    runner.last_logits(sequence, PROMPT[:9])
+    with monkeypatch.context() as patch, pytest.raises(JModelsError):
+        patch.setattr(np, "isfinite", np.isnan)
+        runner.last_logits(sequence, [1, 2, 3])
+    assert_same_bits(runner.last_logits(sequence, PROMPT[9:12]), alone(runner, PROMPT[:12]))
 
 
 def test_the_callers_rounding_mode_changes_nothing_and_is_restored(runner):

@@ -73,6 +73,12 @@ def test_a_damaged_header_runs_or_is_refused(tiny, tmp_path):
     assert 100 < refused < 300
 
 
+def test_version_2(tiny, tmp_path):
+    (tmp_path / "v2").write_bytes(b"GGUF\x02" + tiny().read_bytes()[5:])
+    with Model.load(tmp_path / "v2") as old, Model.load(tiny()) as new:
+        assert_same_bits(old.logits([5, 6]), new.logits([5, 6]))
+
+
 def test_any_shard_loads_the_set(tiny, tmp_path):
     llama_cpp("llama-gguf-split", "--split-max-tensors", 8, tiny(), tmp_path / "m")
     first, _, last = sorted(tmp_path.iterdir())

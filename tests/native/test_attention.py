@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from jmodels_cli.architectures.rope import frequencies
+from jmodels_cli.architectures.layers.rope import frequencies
 from jmodels_cli.engine.kv_cache import Heads, Sequence
-from jmodels_cli.engine.native import KERNELS
-from kernel_rig import SIMD, Rig, vector
+from jmodels_cli.engine.native import KERNELS, pad
+from jmodels_cli.engine.ops.attention import Norms, attend, rotation
+from kernel_rig import SIMD, Rig
 from support import assert_same_bits
 
 LENGTH = 270
@@ -20,9 +21,10 @@ CASES = {
 
 def build(heads, rotated, adjacent, q, k, v, norms=None):
     rig = Rig()
-    rotation = rig.graph.rotation(frequencies(100, [1] * (rotated // 2)), adjacent)
-    norms = norms and tuple(map(vector, norms))
-    return rig, rig.graph.attend(*map(rig.input, (q, k, v)), heads, rotation, 0.4, norms, 1e-3)
+    turning = rotation(rig.graph, frequencies(100, [1] * (rotated // 2)), adjacent)
+    norms = Norms(*map(pad, norms or ()), epsilon=1e-3)
+    projections = [rig.input(rows) for rows in (q, k, v)]
+    return rig, attend(rig.graph, rig.graph.cache.add(heads), projections, turning, 0.4, norms)
 
 
 def in_batches(rig, out, isa, sizes):

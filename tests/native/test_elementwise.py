@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from jmodels_cli.architectures.rope import frequencies
+from jmodels_cli.architectures.layers.rope import frequencies
 from jmodels_cli.engine.graph import Linear, Op
 from jmodels_cli.engine.kv_cache import Sequence
-from jmodels_cli.engine.native import KERNELS, lib, pointer
-from kernel_rig import SIMD, Rig, identity, vector
+from jmodels_cli.engine.native import KERNELS, lib, pad, pointer
+from jmodels_cli.engine.ops.attention import rotation
+from kernel_rig import SIMD, Rig, identity
 from support import assert_same_bits
 
 SWEEP = (
@@ -29,8 +30,8 @@ def test_norm(width):
     )
     rig = Rig()
     source = rig.input(x)
-    out = rig.graph.norm(source, vector(weight), 0.01)
-    total = rig.graph.norm(source, vector(weight), 0.01, add_to=rig.input(residual))
+    out = rig.graph.norm(source, pad(weight), 0.01)
+    total = rig.graph.norm(source, pad(weight), 0.01, add_to=rig.input(residual))
     outcome = rig.run_everywhere([0] * 5)
     expected = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 0.01) * weight
     np.testing.assert_allclose(outcome.floats(out), expected, rtol=1e-5)
@@ -59,7 +60,9 @@ def test_quantization():
     inverse = np.divide(np.float32(127), largest, out=np.zeros_like(largest), where=largest > 0)
     np.testing.assert_array_equal(blocks["codes"], np.rint(grouped * inverse[..., None]))
     np.testing.assert_array_equal(blocks["scale"], largest / np.float32(127))
-    np.testing.assert_array_equal(blocks["sum"], blocks["codes"].sum(axis=2))
+    for field, first in ("scaled_sum", 0), ("scaled_second_sum", 16):
+        sums = blocks["codes"][..., first:].sum(axis=2).astype("f")
+        np.testing.assert_array_equal(blocks[field], blocks["scale"] * sums)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
@@ -72,7 +75,7 @@ def test_quantization_does_not_hide_non_finite_values(isa, bad):
 @pytest.mark.parametrize("isa", KERNELS)
 def test_norm_does_not_hide_an_overflow(isa):
     rig = Rig()
-    out = rig.graph.norm(rig.input(np.full((1, 32), 1e30)), vector(np.ones(32)), 0)
+    out = rig.graph.norm(rig.input(np.full((1, 32), 1e30)), pad(np.ones(32)), 0)
     assert np.isnan(rig.run(isa, [0]).floats(out)).all()
 
 
@@ -80,7 +83,7 @@ def test_norm_does_not_hide_an_overflow(isa):
 def test_activation(activation):
     rig = Rig()
     out = rig.graph.gated(
-        rig.input(SWEEP), Linear(identity(32)), Linear(identity(32), vector([1] * 32)), activation
+        rig.input(SWEEP), Linear(identity(32)), Linear(identity(32), pad([1] * 32)), activation
     )
     x = SWEEP.astype(np.float64)
     inner = x / 2 if activation == "silu" else np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)
@@ -118,7 +121,7 @@ def test_exp():
 @pytest.mark.parametrize("start", [0, 130_000])
 def test_angles_stay_accurate_far_out(start):
     rig = Rig()
-    angles = rig.graph.rotation(frequencies(5e5, [1] * 16), adjacent=False).angles
+    angles = rotation(rig.graph, frequencies(5e5, [1] * 16), adjacent=False).angles
     radians = np.outer(np.arange(start, start + 50), 5e5 ** -(np.arange(16) / 16))
     radians = np.hstack([-radians, radians])
     outcomes = {}
@@ -132,9 +135,28 @@ def test_angles_stay_accurate_far_out(start):
     )
 
 
+def test_layer_norm():
+    random = np.random.default_rng(0)
+    x, (weight, bias) = random.normal(3, 1, (3, 70)), random.normal(size=(2, 70))
+    rig = Rig()
+    out = rig.graph.layer_norm(rig.input(x), pad(weight), pad(bias), 0.1)
+    outcome = rig.run_everywhere([0] * 3)
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.1)
+    np.testing.assert_allclose(outcome.floats(out), expected * weight + bias, atol=1e-5)
+    assert not outcome.padded_floats(out)[:, 70:].any()
+
+
+def test_a_sigmoid_gate():
+    x, factor = np.linspace(-100, 100, 201)[None], np.linspace(1, 2, 201)[None]
+    rig = Rig()
+    out = rig.graph.multiply(rig.input(x), "sigmoid", rig.input(factor))
+    actual = rig.run_everywhere([0]).floats(out)
+    np.testing.assert_allclose(actual, factor / (1 + np.exp(-x)), rtol=1e-6, atol=1e-37)
+
+
 def test_select():
     x = np.random.default_rng(0).normal(size=(7, 40)).astype("f")
     rig = Rig()
     value = rig.input(x)
-    rig.graph.ops.append(Op("select", {"values": [value], "count": 1}))
+    rig.graph.ops.append(Op("select", {"value": value, "last": True}))
     assert_same_bits(rig.run_everywhere([0] * 7, wanted=[0, 2, 6]).floats(value)[:3], x[[0, 2, 6]])

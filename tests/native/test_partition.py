@@ -40,12 +40,21 @@ def attention(heads, kv_heads):
     return {"kind": lib.JM_ATTEND, "attend": {"cache": {"heads": heads, "kv_heads": kv_heads}}}
 
 
+ONE_ROW_ROUTES = ffi.new("jm_routes *", {"used": 8, "group_count": 8})
+
+
+def experts(rows):
+    gated = {"gate": {"matrix": {"rows": rows}}, "routes": ONE_ROW_ROUTES}
+    return {"kind": lib.JM_GATED, "gated": gated}
+
+
 @pytest.mark.parametrize(
     ("op", "positions"),
     [
         pytest.param(product(2048), [0], id="decode, a narrow matrix"),
         pytest.param(product(262144), [0], id="decode, the output head"),
         pytest.param(product(8192), range(256), id="prefill"),
+        pytest.param(experts(768), [0], id="decode, eight experts"),
         pytest.param(attention(4, 1), [8191], id="decode, one KV head"),
         pytest.param(attention(32, 8), [1023], id="decode, eight KV heads"),
         pytest.param(attention(4, 1), range(256), id="prefill, one KV head"),

@@ -3,7 +3,18 @@ import pytest
 from jmodels_cli.engine import isa
 from jmodels_cli.engine.native import KERNELS, ffi, lib
 
-CHECKED = ["EMBED", "NORM", "QUANTIZE_ROWS", "MATMUL", "GATED", "ANGLES", "HEADS", "ATTEND"]
+CHECKED = [
+    "EMBED",
+    "NORM",
+    "QUANTIZE_ROWS",
+    "MATMUL",
+    "GATED",
+    "ANGLES",
+    "HEADS",
+    "ATTEND",
+    "CONVOLVE",
+    "DELTA",
+]
 DO_NOTHING = ffi.callback("void(void *, void *, int, int, void *)", lambda *_: None)
 
 

@@ -56,7 +56,7 @@ def test_control_tokens_are_parsed_only_on_request():
 
 
 def test_the_longest_spelling_wins_and_escaping_hides_all():
-    specials = SpecialTokens({"\n": 1, "\n\n": 2, "<a>": 3, "<a><b>": 4, "a><": 5})
+    specials = SpecialTokens({"\n": 1, "\n\n": 2, "<a>": 3, "<a><b>": 4, "a><": 5}, set())
     text = "x\n\n\n<a><b><a>\n"
     assert list(specials.split(text)) == ["x", 2, 1, 4, 3, 1]
     assert [unescape(part) for part in specials.split(specials.escape(text))] == [text]

@@ -12,10 +12,10 @@
 
 enum { TILE_VECTORS = 2, TILE_TOKENS = 4, FLOAT_TILE_TOKENS = 6 };
 
-/* jm_block.offsets: pairs of int16 starts. */
-enum { START_8, START_16, START_32_FIRST, START_32_SECOND };
+/* jm_block.offsets: pairs of int16 starts, and then one int32. */
+enum { START_8, START_16, START_32_FIRST, START_32_SECOND, SUM_TIMES_16 };
 
-INLINE void sum_codes(jm_block *block) {
+INLINE code_sums sum_codes(jm_block *block) {
     __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), vb_load((uint8_t *)block->codes));
     sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4E));
     sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
@@ -25,20 +25,23 @@ INLINE void sum_codes(jm_block *block) {
     __m128i starts = _mm_mullo_epi16(_mm_unpacklo_epi64(whole, _mm_unpacklo_epi32(first, second)),
                                      _mm_setr_epi16(-8, -8, -16, -16, -32, -32, -32, -32));
     _mm_storeu_si128((__m128i *)block->offsets, starts);
-    block->sum = _mm_cvtsi128_si32(_mm_madd_epi16(whole, _mm_set1_epi16(1)));
+    __m128i totals = _mm_madd_epi16(_mm_unpacklo_epi32(whole, second), _mm_set1_epi16(1));
+    block->offsets[SUM_TIMES_16] = 16 * _mm_cvtsi128_si32(totals);
+    return (code_sums){_mm_cvtsi128_si32(totals), _mm_extract_epi32(totals, 1)};
 }
 
 INLINE vint start_run(const quant_format *format, const jm_block *block, int run) {
-    if (format->bits == 8 || (format->bits == 4 && !format->zero_point)) /* 16 * 15 * 127 fits */
+    const int bits = code_bits(format);
+    if (bits == 8 || (bits <= 4 && !format->zero_point)) /* 16 * 15 * 127 fits */
         return vi_splat(0);
-    int offset = format->bits == 4 ? START_8 : format->bits == 5 ? START_16 : START_32_FIRST + run;
+    int offset = bits == 4 ? START_8 : bits == 5 ? START_16 : START_32_FIRST + run;
     return vi_splat(block->offsets[offset]);
 }
 
 INLINE vint add_group(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
                       int group) {
     __m256i input = _mm256_set1_epi32((int32_t)load_u32(block->codes + 4 * group));
-    if (format->bits == 8) {
+    if (code_bits(format) == 8) {
         /* The weight's sign moves to the activation, which is never -128. */
         __m256i pairs =
             _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(input, codes));
@@ -52,7 +55,7 @@ INLINE vint add_group(const quant_format *format, vint sums, vbytes codes, const
 }
 
 INLINE vint end_run(const quant_format *format, vint sums, vint half_scale, const jm_block *block) {
-    if (format->bits == 8)
+    if (code_bits(format) == 8)
         return sums;
     __m256i low_half_twice = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13));
@@ -61,5 +64,7 @@ INLINE vint end_run(const quant_format *format, vint sums, vint half_scale, cons
         factors = _mm256_shuffle_epi8((__m256i)half_scale, low_half_twice);
     vint dot = (vint)_mm256_madd_epi16((__m256i)sums, factors);
     /* 5-bit codes with no zero point were centred only to fit. */
-    return format->bits == 5 && !format->zero_point ? dot + vi_splat(block->sum) * 16 : dot;
+    return code_bits(format) == 5 && !format->zero_point
+               ? dot + vi_splat(block->offsets[SUM_TIMES_16])
+               : dot;
 }

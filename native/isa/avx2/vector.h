@@ -69,6 +69,11 @@ INLINE vbytes vb_shift_and(vbytes bytes, int shift, uint8_t mask) {
     return bytes;
 }
 
+INLINE vbytes vb_look_up(const int8_t table[16], vbytes bytes) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table)),
+                               bytes);
+}
+
 INLINE vint vb_signed_byte(vbytes bytes, int index) {
     return (vint)_mm256_srai_epi32(_mm256_slli_epi32(bytes, 24 - 8 * index), 24);
 }

@@ -57,6 +57,11 @@ INLINE vbytes vb_shift_and(vbytes bytes, int shift, uint8_t mask) {
     return bytes >> shift & mask * 0x01010101u;
 }
 
+INLINE vbytes vb_look_up(const int8_t table[16], vbytes bytes) {
+    return (vbytes)_mm512_shuffle_epi8(
+        _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table)), (__m512i)bytes);
+}
+
 INLINE vint vb_signed_byte(vbytes bytes, int index) {
     return (vint)(bytes << (24 - 8 * index)) >> 24;
 }

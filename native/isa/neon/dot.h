@@ -9,8 +9,9 @@ enum { TILE_VECTORS = 2, TILE_TOKENS = 4, FLOAT_TILE_TOKENS = 4 };
 
 #include "../int32_starts.h"
 
-INLINE void sum_codes(jm_block *block) {
-    set_sums(block, vaddlvq_s8(vld1q_s8(block->codes)), vaddlvq_s8(vld1q_s8(block->codes + 16)));
+INLINE code_sums sum_codes(jm_block *block) {
+    return set_starts(block, vaddlvq_s8(vld1q_s8(block->codes)),
+                      vaddlvq_s8(vld1q_s8(block->codes + 16)));
 }
 
 INLINE vint start_run(const quant_format *format, const jm_block *block, int run) {

@@ -64,6 +64,10 @@ INLINE vbytes vb_shift_and(vbytes bytes, int shift, uint8_t mask) {
     return mask == 0xFF >> shift ? bytes : bytes & mask;
 }
 
+INLINE vbytes vb_look_up(const int8_t table[16], vbytes bytes) {
+    return vqtbl1q_u8(vld1q_u8((const uint8_t *)table), bytes);
+}
+
 INLINE vint vb_signed_byte(vbytes bytes, int index) {
     return vreinterpretq_s32_u32(vreinterpretq_u32_u8(bytes) << (24 - 8 * index)) >> 24;
 }

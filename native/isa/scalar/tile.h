@@ -12,12 +12,13 @@ typedef struct {
     int16_t rows[JM_STRIP][JM_BLOCK];
 } staged_codes;
 
-/* Fills `sum`, and any `offsets` that the instruction set wants, from the codes. */
-INLINE void sum_codes(jm_block *block) {
-    int32_t sum = 0;
-    for (int i = 0; i < JM_BLOCK; i++)
-        sum += block->codes[i];
-    block->sum = sum;
+/* Also fills any `offsets` that the instruction set wants. */
+INLINE code_sums sum_codes(jm_block *block) {
+    int32_t halves[2] = {0};
+    for (int half = 0; half < 2; half++)
+        for (int i = 0; i < JM_BLOCK / 2; i++)
+            halves[half] += block->codes[half * JM_BLOCK / 2 + i];
+    return (code_sums){halves[0] + halves[1], halves[1]};
 }
 
 /* Stages the LANES rows of one of the strip's vectors. */

@@ -90,5 +90,14 @@ INLINE vbytes vb_shift_and(vbytes bytes, int shift, uint8_t mask) {
     return bytes >> shift & mask * 0x01010101u;
 }
 
+/* Each byte, which is below 16, picks one from the table. */
+INLINE vbytes vb_look_up(const int8_t table[16], vbytes bytes) {
+    vbytes picked = 0;
+    UNROLL for (int shift = 0; shift < 32; shift += 8) {
+        picked |= (vbytes)(uint8_t)table[bytes >> shift & 15] << shift;
+    }
+    return picked;
+}
+
 /* Byte `index` of each lane, as a signed number. */
 INLINE vint vb_signed_byte(vbytes bytes, int index) { return (int8_t)(bytes >> 8 * index); }

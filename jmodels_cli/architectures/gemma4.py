@@ -1,0 +1,88 @@
+"""Gemma 4: wider heads in global layers, last layers that reuse a cache, and by model, an
+embedding for each layer or experts beside the dense block."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from jmodels_cli.architectures.layers import feed_forward
+from jmodels_cli.architectures.layers.attention import Attention
+from jmodels_cli.architectures.layers.network import Layer, Network
+from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count, sliding_rotation
+from jmodels_cli.engine.graph import Value
+from jmodels_cli.errors import JModelsError
+
+
+def build(network: Network) -> None:
+    keys, layers = network.keys.section("attention"), network.layers
+    size = keys.integer("key_length_swa")
+    network.weights.shape("rope_freqs.weight")  # without it, pairs that must stand still would turn
+    whole = Attention(
+        declared_rotation(network), scale=1, normalizes_heads=True, normalizes_values=True
+    )
+    rotation = sliding_rotation(network, pair_count(network, "dimension_count_swa", size))
+    sliding = replace(
+        whole, rotation=rotation, window=keys.integer("sliding_window"), head_size=size
+    )
+    slides = keys.numbers("sliding_window_pattern", network.block_count)
+    owners = len(layers) - keys.integer("shared_kv_layers", 0, least=0)
+
+    x = network.embed(scale=math.sqrt(network.width))
+    has_embeddings = network.keys.integer("embedding_length_per_layer_input", 0, least=0) > 0
+    embeddings = _LayerEmbeddings(network, x) if has_embeddings else None
+    for layer in layers:
+        attention, reuses_cache = sliding if slides[layer.index] else whole, layer.index >= owners
+        if reuses_cache and not attention.has_cache:
+            raise JModelsError(
+                f"layer {layer.index} shares its cache, but no layer before it has one"
+            )
+        y = attention(layer, layer.norm(x, "attn_norm"), reuses_cache=reuses_cache)
+        layer.norm(y, "post_attention_norm", add_to=x)
+        y, last_norm = _feed_forward(layer, x), "post_ffw_norm"
+        if embeddings:
+            layer.norm(y, last_norm, add_to=x)
+            y, last_norm = embeddings.mix(layer, x), "post_norm"
+        scale = layer.optional_vector("layer_output_scale.weight", 1)
+        layer.norm(y, last_norm, add_to=x, sum_scale=1 if scale is None else float(scale[0]))
+    softcap = network.keys.number("final_logit_softcapping", 30)
+    network.logits(network.top.norm(x, "output_norm"), softcap)
+
+
+def _feed_forward(layer: Layer, x: Value) -> Value:
+    y = feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "gelu")
+    if "ffn_gate_inp.weight" not in layer:
+        return y
+    weight = layer.vector("ffn_gate_inp.scale", x.width) / np.float32(math.sqrt(x.width))
+    routed = layer.graph.norm(x, weight, layer.network.epsilon)
+    mixed = feed_forward.experts(
+        layer, layer.norm(x, "pre_ffw_norm_2"), "gelu", router_input=routed
+    )
+    return layer.norm(mixed, "post_ffw_norm_2", add_to=layer.norm(y, "post_ffw_norm_1"))
+
+
+class _LayerEmbeddings:
+    """Each layer has a part of a table that stays in the file, and of a projection of the token."""
+
+    def __init__(self, network: Network, x: Value) -> None:
+        size, count = network.keys.integer("embedding_length_per_layer_input"), len(network.layers)
+        table = network.weights.mapped(
+            "per_layer_token_embd.weight", network.vocabulary_size, count * size
+        )
+        self._rows = network.graph.look_up(table, math.sqrt(size / 2), parts=count)
+        self._projections = network.top.fused_linears(
+            "per_layer_model_proj", [size] * count, x.width
+        )
+        self._norm = network.top.vector("per_layer_proj_norm.weight", size) * np.float32(
+            math.sqrt(0.5)
+        )
+        self._token = network.graph.multiply(x)
+
+    def mix(self, layer: Layer, x: Value) -> Value:
+        graph, row = layer.graph, self._rows[layer.index]
+        [y] = graph.matmul(self._token, self._projections[layer.index], label="per_layer_proj")
+        # Dividing the projection by sqrt(width) would only change how much epsilon counts.
+        graph.norm(y, self._norm, layer.network.epsilon * x.width, add_to=row)
+        linear = layer.linear("inp_gate", row.width, x.width)
+        [gate] = graph.matmul(graph.multiply(x), linear, label="inp_gate")
+        return layer.project(graph.multiply(gate, "gelu", row), "proj")

@@ -1,0 +1,86 @@
+"""Self-attention, from a layer's normalized input to its output projection."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jmodels_cli.architectures.layers.network import Layer
+from jmodels_cli.engine.graph import Linear, Value
+from jmodels_cli.engine.kv_cache import Heads, LayerCache
+from jmodels_cli.engine.ops.attention import Norms, Rotation, attend
+
+
+@dataclass
+class Attention:
+    """One kind of attention layer. Calling it adds a layer of that kind."""
+
+    rotation: Rotation | None
+    window: int = 0
+    scale: float | None = None  # by default 1 / sqrt(head size)
+    head_size: int | None = None  # by default the file's
+    normalizes_heads: bool = False
+    normalizes_values: bool = False
+    gated: bool = False  # each head's query is followed by a gate for its result
+    _last_cache: LayerCache | None = None
+
+    @property
+    def has_cache(self) -> bool:
+        return self._last_cache is not None
+
+    def __call__(
+        self, layer: Layer, x: Value, add_to: Value | None = None, reuses_cache: bool = False
+    ) -> Value:
+        """With `reuses_cache`, it attends to the keys and values of the last layer of its kind."""
+        heads = self._heads(layer)
+        if reuses_cache:
+            assert self._last_cache
+            cache = replace(self._last_cache, heads=heads.heads)
+            layer.weights.skip(*(f"{layer.prefix}attn_{name}." for name in ("k", "v", "k_norm")))
+        else:
+            cache = self._last_cache = layer.graph.cache.add(heads)
+
+        linears = self._linears(layer, heads, x.width, reuses_cache)
+        projections = layer.graph.matmul(x, *linears, label="attn_qkv")
+        gate = projections.pop(1) if self.gated else None
+        if len(projections) == 2:
+            projections.append(projections[1])
+        scale = self.scale or 1 / math.sqrt(heads.key_size)  # IEEE 754 fixes a root's every bit
+        norms = self._norms(layer, heads.key_size, reuses_cache)
+        mixed = attend(layer.graph, cache, projections, self.rotation, scale, norms)
+        if gate:
+            mixed = layer.graph.multiply(gate, "sigmoid", mixed)
+        return layer.project(mixed, "attn_output", add_to)
+
+    def _heads(self, layer: Layer) -> Heads:
+        count = layer.size("attention.head_count")
+        key_size = self.head_size or layer.network.head_size()
+        value_size = self.head_size or layer.network.head_size("key" if self.gated else "value")
+        kv_count = layer.size("attention.head_count_kv", count)
+        return Heads(count, kv_count, key_size, value_size, self.window)
+
+    def _linears(self, layer: Layer, heads: Heads, width: int, queries_only: bool) -> list[Linear]:
+        queries = heads.heads * heads.key_size
+        keys, values = heads.kv_heads * heads.key_size, heads.kv_heads * heads.value_size
+        if "attn_qkv.weight" in layer and not (self.gated or queries_only):
+            return layer.fused_linears("attn_qkv", [queries, keys, values], width)
+        if self.gated:
+            layer.weights.mapped(f"{layer.prefix}attn_q.weight", 2 * queries, width)
+            halves = np.arange(2 * queries).reshape(heads.heads, 2, -1).swapaxes(0, 1)
+            linears = [layer.linear("attn_q", 2 * queries, width, half.ravel()) for half in halves]
+        else:
+            linears = [layer.linear("attn_q", queries, width)]
+        if queries_only:
+            return linears
+        linears.append(layer.linear("attn_k", keys, width))
+        # Gemma 4's values may be its keys, as they were before their norm and rotation.
+        if "attn_v.weight" in layer or not self.normalizes_values:
+            linears.append(layer.linear("attn_v", values, width))
+        return linears
+
+    def _norms(self, layer: Layer, size: int, queries_only: bool) -> Norms:
+        if not self.normalizes_heads:
+            return Norms()
+        query = layer.vector("attn_q_norm.weight", size)
+        key = None if queries_only else layer.vector("attn_k_norm.weight", size)
+        return Norms(query, key, self.normalizes_values, layer.network.epsilon)

@@ -1,0 +1,120 @@
+"""A model and its layers: their sizes, their tensors, and the steps that every architecture has."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from jmodels_cli.engine.graph import Floats, Graph, Linear, Value
+from jmodels_cli.engine.native import pad
+from jmodels_cli.engine.weights import Rows, Weights
+from jmodels_cli.errors import JModelsError, check_integer
+from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.reporting import log
+
+MAX_LAYERS = 1024
+MAX_CONTEXT = 1 << 30
+
+
+class Network:
+    def __init__(
+        self, file: GGUFFile, architecture: str, policy: str, ctx_size: int | None
+    ) -> None:
+        self.architecture = architecture
+        self.keys = keys = file.metadata.section(architecture)
+        self.weights = Weights(file, policy)
+        self.graph = Graph(int8_activations=policy in ("packed", "per-channel"))
+        self.top = Layer(self, None)
+
+        self.vocabulary_size = self.weights.shape("token_embd.weight")[0]
+        self.context_length = keys.integer("context_length", most=MAX_CONTEXT)
+        self.ctx_size = self._fitting_context(ctx_size)
+        self.width = keys.integer("embedding_length")
+        # Blocks that draft tokens for speculation come last. Answers do not depend on them.
+        self.block_count = keys.integer("block_count", most=MAX_LAYERS)
+        drafts = keys.integer("nextn_predict_layers", 0, least=0, most=self.block_count - 1)
+        self.layers = [Layer(self, index) for index in range(self.block_count - drafts)]
+        self.weights.skip(*(f"blk.{n}." for n in range(len(self.layers), self.block_count)))
+
+    @property
+    def epsilon(self) -> float:
+        return self.keys.number("attention.layer_norm_rms_epsilon")
+
+    def head_size(self, kind: str = "key") -> int:
+        implied = self.width // self.layers[0].size("attention.head_count")
+        return self.keys.integer(f"attention.{kind}_length", implied)
+
+    def check_vocabulary(self, size: int) -> None:
+        if size > self.vocabulary_size:
+            raise JModelsError(
+                f"the model file has {size} tokens, but embeddings for only {self.vocabulary_size}"
+            )
+
+    def embed(self, scale: float = 1) -> Value:
+        """A table that is also the output head is looked up packed. Any other stays in the file."""
+        table = "token_embd.weight", self.vocabulary_size, self.width
+        if "output.weight" in self.weights:
+            return self.graph.look_up(self.weights.mapped(*table), scale)[0]
+        return self.graph.embed(self.weights.matrix(*table), scale)
+
+    def logits(self, x: Value, softcap: float = 0) -> None:
+        name = "output" if "output.weight" in self.weights else "token_embd"
+        head = self.weights.matrix(f"{name}.weight", self.vocabulary_size, self.width)
+        bias = self.top.optional_vector("output.bias", head.rows)
+        self.graph.matmul(x, Linear(head, bias), softcap=softcap, label="output")
+
+    def _fitting_context(self, requested: int | None) -> int:
+        if requested is None:
+            return self.context_length
+        if check_integer("ctx_size", requested, 1) > self.context_length:
+            log.warning("the context is %d tokens, the model's own limit", self.context_length)
+        return min(requested, self.context_length)
+
+
+class Layer:
+    """With no index, it names the tensors that are outside all layers."""
+
+    def __init__(self, network: Network, index: int | None) -> None:
+        self.network, self.graph, self.weights = network, network.graph, network.weights
+        self.index, self.prefix = index or 0, "" if index is None else f"blk.{index}."
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        """A key that has one value for all layers, or an array with one for each."""
+        keys = self.network.keys
+        return keys.integer_at(key, self.index, self.network.block_count, default, least)
+
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self.weights.floats(self.prefix + name, *shape)
+
+    def vector(self, name: str, size: int) -> Floats:
+        return pad(self.floats(name, size))
+
+    def optional_vector(self, name: str, size: int) -> Floats | None:
+        return self.vector(name, size) if name in self else None
+
+    def linear(self, name: str, rows: int, columns: int, part: Rows | None = None) -> Linear:
+        """`part` picks the rows of one projection, where a tensor holds several."""
+        matrix = self.weights.matrix(f"{self.prefix}{name}.weight", rows, columns, part=part)
+        bias = self.optional_vector(f"{name}.bias", rows)
+        return Linear(matrix, bias if bias is None or part is None else pad(bias[np.array(part)]))
+
+    def fused_linears(self, name: str, rows: list[int], columns: int) -> list[Linear]:
+        """Projections that lie one after another in a tensor."""
+        parts = [range(*ends) for ends in pairwise([0, *accumulate(rows)])]
+        return [self.linear(name, sum(rows), columns, part) for part in parts]
+
+    def project(self, x: Value, name: str, add_to: Value | None = None) -> Value:
+        """Back to the model's width."""
+        linear = self.linear(name, self.network.width, x.width)
+        return self.graph.matmul(x, linear, add_to=add_to, label=name)[0]
+
+    def norm(self, x: Value, name: str, add_to: Value | None = None, sum_scale: float = 1) -> Value:
+        weight = self.vector(f"{name}.weight", x.width)
+        return self.graph.norm(x, weight, self.network.epsilon, add_to, sum_scale)
+
+    def layer_norm(self, x: Value, name: str) -> Value:
+        weight, bias = (self.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        epsilon = self.network.keys.number("attention.layer_norm_epsilon")
+        return self.graph.layer_norm(x, weight, bias, epsilon)

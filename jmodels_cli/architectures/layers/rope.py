@@ -1,0 +1,100 @@
+"""Rotary position embedding: from a file's keys to a frequency for each pair of dimensions.
+
+Decimal arithmetic is done in integers and correctly rounded, where pow and log differ by libm.
+"""
+
+import math
+from decimal import Context, Decimal, localcontext
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jmodels_cli.architectures.layers.network import MAX_CONTEXT, Network
+from jmodels_cli.engine.native import lib
+from jmodels_cli.engine.ops.attention import Rotation, rotation
+from jmodels_cli.errors import JModelsError
+
+TURN = Decimal("6.283185307179586476925286766559005768394")
+EXACT = Context(prec=36, rounding="ROUND_HALF_EVEN", traps=[])
+
+
+def declared_rotation(network: Network, adjacent: bool = False) -> Rotation:
+    """With the file's base, scaling and divisors. Unless `adjacent`, a head's halves pair up."""
+    keys = network.keys.section("rope")
+    scaling = keys.text("scaling.type", "linear")
+    if scaling not in ("none", "linear", "yarn", "longrope"):
+        raise JModelsError(f"the model scales RoPE by {scaling!r}, which jmodels cannot do")
+    factor = keys.number("scaling.factor", 0) or keys.number("scale_linear", 0) or 1
+    base, magnitude = (
+        keys.number("freq_base", 10000, least=1),
+        keys.number("scaling.attn_factor", 1),
+    )
+    pairs = pair_count(network)
+    divisors = _stored_divisors(network, pairs)
+    if scaling == "yarn":
+        kept = _yarn_shares(network, base, pairs)
+        divisors /= kept + (1 - kept) / factor
+        magnitude *= 1 + 0.1 * float(Decimal(max(factor, 1)).ln(EXACT))
+    elif scaling != "none":
+        divisors *= factor
+    return rotation(network.graph, frequencies(base, divisors.tolist()), adjacent, magnitude)
+
+
+def sliding_rotation(network: Network, pairs: int) -> Rotation:
+    """Gemma's sliding layers see so few positions that they are never scaled."""
+    keys = network.keys.section("rope")
+    table = frequencies(keys.number("freq_base_swa", 10000, least=1), [1] * pairs)
+    return rotation(network.graph, table, False, keys.number("scaling.attn_factor", 1))
+
+
+def pair_count(network: Network, key: str = "dimension_count", head_size: int = 0) -> int:
+    size = min(head_size or network.head_size(), lib.JM_MAX_HEAD)
+    return network.keys.integer(f"rope.{key}", size, least=2, most=size) // 2
+
+
+def frequencies(base: float, divisors: list[float]) -> list[int]:
+    """base^(-i / pairs) / divisor[i] radians per position, in 2^-64 turns."""
+    with localcontext(EXACT):
+        ratio = (-Decimal(base).ln() / len(divisors)).exp()
+        frequency, result = (1 << 64) / TURN, []
+        for divisor in divisors:
+            result.append(int(frequency / Decimal(divisor)))
+            frequency *= ratio
+    return result
+
+
+def _original_context(network: Network) -> int:
+    key = "rope.scaling.original_context_length"
+    return network.keys.integer(key, 0, least=0, most=MAX_CONTEXT) or network.context_length
+
+
+def _stored_divisors(network: Network, pairs: int) -> NDArray[np.float64]:
+    name = "rope_freqs.weight"
+    if "rope_factors_long.weight" in network.weights:
+        # LongRoPE goes by the context that was asked for, so that no stored key ever turns again.
+        network.weights.skip("rope_factors_")
+        length = "long" if network.ctx_size > _original_context(network) else "short"
+        name = f"rope_factors_{length}.weight"
+    elif name not in network.weights:
+        return np.ones(pairs)
+    divisors = network.weights.floats(name, pairs).astype(np.float64)
+    if not (np.isfinite(divisors) & (divisors > 0)).all():
+        raise JModelsError(f"the model's {name} must be positive and finite")
+    return divisors
+
+
+def _yarn_shares(network: Network, base: float, pairs: int) -> NDArray[np.float64]:
+    """How much of its own frequency each pair keeps: all of it if it turns often within the
+    original context, and none if it hardly turns."""
+    keys, context = network.keys.section("rope.scaling"), _original_context(network)
+    if base == 1:
+        raise JModelsError("the model's rope.freq_base is 1, which YaRN cannot scale")
+
+    def pair_that_turns(key: str, default: int) -> Decimal:
+        with localcontext(EXACT):
+            turns = Decimal(keys.number(key, default, least=1e-6))
+            return pairs * (context / (turns * TURN)).ln() / Decimal(base).ln()
+
+    first = max(0, math.floor(pair_that_turns("yarn_beta_fast", 32)))
+    last = min(2 * pairs - 1, math.ceil(pair_that_turns("yarn_beta_slow", 1)))
+    return 1 - np.clip((np.arange(pairs) - first) / max(last - first, 0.001), 0, 1)

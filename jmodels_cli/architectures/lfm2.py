@@ -1,0 +1,29 @@
+"""LFM2: most layers mix tokens by a short, gated convolution, and the rest by attention."""
+
+from jmodels_cli.architectures.layers import feed_forward
+from jmodels_cli.architectures.layers.attention import Attention
+from jmodels_cli.architectures.layers.network import Layer, Network
+from jmodels_cli.architectures.layers.rope import declared_rotation
+from jmodels_cli.engine.graph import Value
+from jmodels_cli.engine.ops.recurrent import convolve
+
+
+def build(network: Network) -> None:
+    window = network.keys.integer("attention.sliding_window", 0, least=0)
+    attention = Attention(declared_rotation(network), window, normalizes_heads=True)
+
+    x = network.embed()
+    for layer in network.layers:
+        mix = attention if layer.size("attention.head_count_kv", least=0) else _convolution
+        mix(layer, layer.norm(x, "attn_norm"), x)
+        feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "silu", add_to=x)
+    network.logits(network.top.norm(x, "token_embd_norm"))  # despite its name
+
+
+def _convolution(layer: Layer, x: Value, add_to: Value) -> Value:
+    graph, width = layer.graph, x.width
+    linears = layer.fused_linears("shortconv.in_proj", [width] * 3, width)
+    gate_in, gate_out, y = graph.matmul(x, *linears, label="shortconv.in_proj")
+    kernels = layer.floats("shortconv.conv.weight", width, layer.size("shortconv.l_cache"))
+    y = convolve(graph, graph.multiply(gate_in, factor=y), kernels, "identity")
+    return layer.project(graph.multiply(gate_out, factor=y), "shortconv.out_proj", add_to)

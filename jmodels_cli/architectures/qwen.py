@@ -1,0 +1,19 @@
+"""Qwen2 and 2.5, which have biases on Q, K and V, and Qwen3, which normalizes its heads instead."""
+
+from jmodels_cli.architectures.layers import feed_forward
+from jmodels_cli.architectures.layers.attention import Attention
+from jmodels_cli.architectures.layers.network import Network
+from jmodels_cli.architectures.layers.rope import declared_rotation
+
+
+def build(network: Network) -> None:
+    attention = Attention(
+        declared_rotation(network), normalizes_heads=network.architecture != "qwen2"
+    )
+    block = feed_forward.experts if network.architecture == "qwen3moe" else feed_forward.dense
+
+    x = network.embed()
+    for layer in network.layers:
+        attention(layer, layer.norm(x, "attn_norm"), add_to=x)
+        block(layer, layer.norm(x, "ffn_norm"), "silu", x)
+    network.logits(network.top.norm(x, "output_norm"))

@@ -1,0 +1,67 @@
+import json
+from typing import Any
+
+import click
+
+from jmodels_cli.choices import POLICIES
+from jmodels_cli.commands.options import chosen_settings, compute_options, json_option
+from jmodels_cli.commands.text_input import file_option, read_text, stdin_is_piped
+
+DEFAULT_WINDOW = 512
+
+
+@click.command()
+@click.argument("model")
+@file_option
+@click.option(
+    "--against",
+    metavar="POLICY|MODEL",
+    help="Also measure the distance from this policy, or from another file of the same model.",
+)
+@click.option(
+    "--chunks", type=click.IntRange(1), metavar="N", help="Score only the first N windows."
+)
+@json_option
+@compute_options(default_context=str(DEFAULT_WINDOW))
+def perplexity(
+    model: str,
+    file: str | None,
+    against: str | None,
+    chunks: int | None,
+    as_json: bool,
+    **compute: Any,
+) -> None:
+    """Measure how well a model predicts a text.
+
+    As llama-perplexity does, it cuts the text into windows of --ctx-size tokens and scores the
+    second half of each. Lower is better. --against adds the KL divergence from a reference, and how
+    often the two agree on the top token.
+
+    \b
+    Examples:
+      jmodels perplexity model.gguf -f text.txt --against dequantize
+      jmodels perplexity model-Q4_K_M.gguf -f text.txt --against model-F16.gguf
+    """
+    from jmodels_cli.locate import open_model
+    from jmodels_cli.measure import perplexity as measure
+
+    if file is None and not stdin_is_piped():
+        raise click.UsageError("there is no text; give --file or piped text")
+    text, settings = read_text(file or "-").removesuffix("\n"), chosen_settings(compute)
+    models = [(open_model(model), compute["policy"])]
+    if against in POLICIES:
+        models.append((models[0][0], against))
+    elif against is not None:
+        models.append((open_model(against), "precise"))
+    report = measure.perplexity(
+        models, settings, text, compute["ctx_size"] or DEFAULT_WINDOW, chunks
+    )
+
+    lines = ["perplexity {perplexity:.4f} +/- {standard_error:.4f} over {tokens} tokens"]
+    if against is not None:
+        lines += [
+            "against {against}: perplexity {against_perplexity:.4f}",
+            "KL divergence {kl_divergence:.6f}, same top token {top_token_agreement:.2%}",
+        ]
+        report["against"] = against
+    click.echo(json.dumps(report) if as_json else "\n".join(lines).format_map(report))

@@ -1,0 +1,93 @@
+"""Perplexity by llama-perplexity's method, and how far one model is from another."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from jmodels_cli.engine.runner import Runner
+from jmodels_cli.engine.settings import Settings
+from jmodels_cli.engine.softmax import Distribution
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.measure.workload import load_network
+from jmodels_cli.reporting import progress
+from jmodels_cli.text.tokenizer import Tokenizer
+
+SMALLEST_WINDOW = 4
+
+
+@dataclass
+class _Scores:
+    """One entry in each list for each scored token."""
+
+    losses: list[float] = field(default_factory=list)
+    reference_losses: list[float] = field(default_factory=list)
+    divergences: list[float] = field(default_factory=list)
+    agreements: list[bool] = field(default_factory=list)
+
+    def add(self, token: int, ours: Distribution, reference: Distribution | None = None) -> None:
+        self.losses.append(-ours.log_probability(token))
+        if reference:
+            self.reference_losses.append(-reference.log_probability(token))
+            self.divergences.append(ours.divergence_from(reference))
+            self.agreements.append(bool(ours.logits.argmax() == reference.logits.argmax()))
+
+    def report(self) -> dict[str, Any]:
+        count, perplexity = len(self.losses), _perplexity(self.losses)
+        spread = statistics.stdev(self.losses) / math.sqrt(count) if count > 1 else 0
+        report = {"perplexity": perplexity, "standard_error": perplexity * spread, "tokens": count}
+        if self.divergences:
+            report["against_perplexity"] = _perplexity(self.reference_losses)
+            report["kl_divergence"] = statistics.fmean(self.divergences)
+            report["top_token_agreement"] = statistics.fmean(self.agreements)
+        return report
+
+
+def perplexity(
+    models: list[tuple[GGUFFile, str]],
+    settings: Settings,
+    text: str,
+    window: int,
+    chunks: int | None,
+) -> dict[str, Any]:
+    """`models` are a file and its policy, and then perhaps the ones to hold it against.
+
+    The text is cut into windows, each run from an empty context and scored on its second half.
+    """
+    tokenizer, *others = (Tokenizer(file.metadata) for file, _ in models)
+    if any(other.vocabulary.pieces != tokenizer.vocabulary.pieces for other in others):
+        raise JModelsError("--against needs a model with the same vocabulary")
+    tokens, bos = tokenizer.encode(text), tokenizer.encode("")
+    if window < SMALLEST_WINDOW:
+        raise JModelsError(f"--ctx-size must be {SMALLEST_WINDOW} or more")
+    if len(tokens) < window:
+        raise JModelsError(
+            f"the text has {len(tokens)} tokens, and one window needs {window}; lower --ctx-size"
+        )
+    networks = [load_network(*model, settings.threads, window, window) for model in models]
+    for network in networks:
+        network.check_vocabulary(len(tokenizer.vocabulary))
+
+    starts, scores = range(0, len(tokens) - window + 1, window)[:chunks], _Scores()
+    with ExitStack() as stack, progress("scoring", len(starts), "window") as advance:
+        runners = [stack.enter_context(closing(Runner(n.graph, settings))) for n in networks]
+        for start in starts:
+            chunk = bos + tokens[start + len(bos) : start + window]
+            predictions = (_predict(runner, chunk, len(tokenizer.vocabulary)) for runner in runners)
+            for token, *guesses in zip(chunk[window // 2 + 1 :], *predictions, strict=True):
+                scores.add(token, *guesses)
+            advance(1)
+    return scores.report() | {"chunks": len(starts), "ctx_size": window}
+
+
+def _predict(runner: Runner, chunk: list[int], vocabulary_size: int) -> Iterator[Distribution]:
+    wanted = list(range(len(chunk) // 2, len(chunk) - 1))
+    for logits in runner.feed(runner.new_sequence(), chunk[:-1], wanted):
+        yield from (Distribution(runner.kernels, row[:vocabulary_size]) for row in logits)
+
+
+def _perplexity(losses: list[float]) -> float:
+    return math.exp(min(statistics.fmean(losses), 700))  # a larger power is no float

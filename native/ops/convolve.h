@@ -1,0 +1,48 @@
+/* A short causal convolution of each channel with itself. A unit is a chunk of channels. */
+#pragma once
+
+#include "functions.h"
+#include "quantize.h"
+#include "state.h"
+
+/* The input at `row`, which comes from the state if that is before the sequence's `first` row. */
+INLINE const float *past_input(const jm_convolve *convolve, jm_state state, int first, int row) {
+    return row >= first
+               ? row_floats(&convolve->in, row)
+               : state.before + (size_t)(convolve->taps - 1 + row - first) * convolve->in.stride;
+}
+
+static void convolve_rows(const jm_convolve *convolve, const jm_call *call, int first, int end,
+                          int first_channel, int end_channel) {
+    const size_t stride = convolve->in.stride;
+    const int kept = convolve->taps - 1;
+    const jm_state state = find_state(call, first, convolve->state);
+    for (int row = first; row < end; row++) {
+        for (int i = first_channel; i < end_channel; i += JM_BLOCK) {
+            vfloat sums[BLOCK_VECTORS];
+            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) { sums[v] = vf_splat(0); }
+            for (int tap = 0; tap <= kept; tap++) {
+                const float *x = past_input(convolve, state, first, row - kept + tap) + i;
+                const float *weights = convolve->weights + tap * stride + i;
+                UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+                    sums[v] = vf_fma(vf_load(weights + v * LANES), vf_load(x + v * LANES), sums[v]);
+                }
+            }
+            for (int v = 0; v < BLOCK_VECTORS; v++)
+                sums[v] = activate(convolve->activation, sums[v]);
+            write_block(&convolve->out, call->row_count, row, i / JM_BLOCK, sums);
+        }
+    }
+    for (int slot = 0; slot < kept; slot++)
+        memcpy(state.after + slot * stride + first_channel,
+               past_input(convolve, state, first, end - kept + slot) + first_channel,
+               (end_channel - first_channel) * sizeof(float));
+}
+
+static void run_convolve(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+    const int end_channel = min_int(end * JM_CHUNK, op->convolve.in.stride);
+    for (int row = 0, next; row < call->row_count; row = next) {
+        next = end_of_sequence(call, row);
+        convolve_rows(&op->convolve, call, row, next, first * JM_CHUNK, end_channel);
+    }
+}

@@ -1,0 +1,121 @@
+/* Mixtures of experts. Rows are copied out to a slot for each expert that they chose, and sorted by
+ * expert. An expert's slots then look like a batch of their own to the matrix kernels, which read
+ * its weights once, and never touch an expert that no row chose. */
+#pragma once
+
+#include "functions.h"
+#include "quantize.h"
+#include "reduce.h"
+
+/* A group's slots in a value. */
+INLINE jm_value group_value(const jm_value *value, jm_group group) {
+    jm_value part = *value;
+    if (part.floats)
+        part.floats = row_floats(value, group.first);
+    if (part.blocks)
+        part.blocks += (size_t)group.first * ceil_div(value->width, JM_CHUNK) * CHUNK_BLOCKS;
+    return part;
+}
+
+/* Marks the `used` highest scores. Ties go to the lowest index. */
+static void mark_best(const float *scores, int experts, int used, bool chosen[JM_MAX_EXPERTS]) {
+    int best[JM_MAX_EXPERTS], count = 0;
+    for (int expert = 0; expert < experts; expert++) {
+        int at = count;
+        count += count < used;
+        for (; at > 0 && scores[expert] > scores[best[at - 1]]; at--)
+            if (at < used)
+                best[at] = best[at - 1];
+        if (at < used)
+            best[at] = expert;
+        chosen[expert] = false;
+    }
+    for (int i = 0; i < used; i++)
+        chosen[best[i]] = true;
+}
+
+/* Gives a row its choices in the order of the experts, with the expert's index as `group`. */
+static void choose(const jm_route *route, int row, jm_choice *choices) {
+    const float *scores = row_floats(&route->scores, row);
+    const int experts = route->scores.width;
+    bool chosen[JM_MAX_EXPERTS];
+    mark_best(scores, experts, route->used, chosen);
+
+    float top = scores[0], total = 0;
+    for (int expert = 0; expert < experts; expert++) {
+        top = scores[expert] > top ? scores[expert] : top;
+        total += scores[expert] - scores[expert]; /* so that no NaN is passed over */
+    }
+    for (int expert = 0, count = 0; expert < experts; expert++) {
+        if (chosen[expert]) {
+            const float weight = first_lane(vf_exp(vf_splat(scores[expert] - top)));
+            choices[count++] = (jm_choice){.group = expert, .weight = weight};
+            total += weight;
+        }
+    }
+    for (int i = 0; i < route->used; i++)
+        choices[i].weight *= (route->scales ? route->scales[choices[i].group] : 1) / total;
+}
+
+/* One unit, since each slot's place depends on every row. */
+static void run_route(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+    const jm_route *route = &op->route;
+    jm_routes *routes = route->routes;
+    const int slots = call->row_count * route->used;
+    for (int row = 0; row < call->row_count; row++)
+        choose(route, row, routes->choices + row * route->used);
+
+    int counts[JM_MAX_EXPERTS] = {0}, group_of[JM_MAX_EXPERTS];
+    for (int i = 0; i < slots; i++)
+        routes->choices[i].member = counts[routes->choices[i].group]++;
+    routes->used = route->used;
+    routes->group_count = 0;
+    for (int expert = 0, slot = 0; expert < route->scores.width; slot += counts[expert++]) {
+        group_of[expert] = routes->group_count;
+        if (counts[expert])
+            routes->groups[routes->group_count++] = (jm_group){expert, slot, counts[expert]};
+    }
+    for (int i = 0; i < slots; i++)
+        routes->choices[i].group = group_of[routes->choices[i].group];
+}
+
+/* A unit is a row. */
+static void run_scatter(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+    const jm_routes *routes = op->scatter.routes;
+    const jm_value *in = &op->scatter.in;
+    for (int i = first * routes->used; i < end * routes->used; i++) {
+        const int row = i / routes->used, member = routes->choices[i].member;
+        const jm_group group = routes->groups[routes->choices[i].group];
+        const jm_value out = group_value(&op->scatter.out, group);
+        if (out.floats)
+            memcpy(row_floats(&out, member), row_floats(in, row), in->stride * sizeof(float));
+        for (int block = 0; out.blocks && block < in->stride / JM_BLOCK; block += CHUNK_BLOCKS)
+            memcpy(row_block(&out, group.count, member, block),
+                   row_block(in, call->row_count, row, block), sizeof(jm_block[CHUNK_BLOCKS]));
+    }
+}
+
+INLINE void add_weighted(const float *from, float weight, float *to, int count) {
+    for (int i = 0; i < count; i += LANES)
+        vf_store(to + i, vf_fma(vf_load(from + i), vf_splat(weight), vf_load(to + i)));
+}
+
+/* A unit is a row. */
+static void run_mix(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+    const jm_mix *mix = &op->mix;
+    const jm_routes *routes = mix->routes;
+    for (int row = first; row < end; row++) {
+        float *out = row_floats(&mix->out, row);
+        if (!mix->accumulate)
+            memset(out, 0, mix->out.stride * sizeof(float));
+        for (int i = 0; i < routes->used; i++) {
+            const jm_choice choice = routes->choices[row * routes->used + i];
+            add_weighted(row_floats(&mix->in, routes->groups[choice.group].first + choice.member),
+                         choice.weight, out, mix->out.stride);
+        }
+        if (mix->shared.floats) {
+            const vfloat gate = activate(JM_SIGMOID, vf_splat(*row_floats(&mix->shared_gate, row)));
+            add_weighted(row_floats(&mix->shared, row), first_lane(gate), out, mix->out.stride);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+"""A model's shape, and the keys and tensors that llama.cpp expects of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+Sizes = dict[str, tuple[int, ...]]  # by tensor name, outermost first
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    tokenizer: str = "llama"
+    context: int = 8192
+    keys: dict[str, Any] = field(default_factory=dict)  # more or other keys; None leaves one out
+    tied: bool = True
+    biases: tuple[str, ...] = ()  # the starts of the names of matrices that have one
+    rope_divisors: tuple[str, ...] = ()  # names of tensors
+    fused_experts: bool = False
+
+    def own_keys(self) -> dict[str, Any]:
+        keys = {
+            "block_count": self.layers,
+            "context_length": self.context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.feed_forward,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": 1e-6,
+            **self.keys,
+        }
+        return {key: value for key, value in keys.items() if value is not None}
+
+    def get(self, key: str, default: int = 0, layer: int = 0) -> int:
+        value = self.keys.get(key)
+        return default if value is None else int(value[layer] if type(value) is list else value)
+
+    def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        layers = (
+            {f"blk.{index}.{name}": size for name, size in _layer(self, index).items()}
+            for index in range(self.layers)
+        )
+        for sizes in _outside_layers(self), *layers:
+            for name, size in sizes.items():
+                yield name, size
+                stem = name.removesuffix(".weight")
+                is_layer_norm = self.architecture == "gpt2" and stem.endswith("norm")
+                if is_layer_norm or (
+                    len(size) == 2 and stem.split(".")[-1].startswith(self.biases)
+                ):
+                    yield f"{stem}.bias", size[:1]
+
+
+def _weights(**sizes: tuple[int, ...]) -> Sizes:
+    return {f"{name}.weight": size for name, size in sizes.items()}
+
+
+def _outside_layers(shape: Shape) -> Sizes:
+    table = shape.vocabulary, shape.width
+    final_norm = "token_embd_norm" if shape.architecture == "lfm2" else "output_norm"
+    sizes = _weights(token_embd=table, **{final_norm: (shape.width,)})
+    if not shape.tied:
+        sizes |= _weights(output=table)
+    pairs = shape.get("rope.dimension_count", shape.head_size) // 2
+    sizes |= _weights(**dict.fromkeys(shape.rope_divisors, (pairs,)))
+    if shape.architecture == "gpt2":
+        sizes |= _weights(position_embd=(shape.context, shape.width))
+    if size := shape.get("embedding_length_per_layer_input"):
+        sizes |= _weights(
+            per_layer_token_embd=(shape.vocabulary, shape.layers * size),
+            per_layer_model_proj=(shape.layers * size, shape.width),
+            per_layer_proj_norm=(size,),
+        )
+    return sizes
+
+
+def _layer(shape: Shape, index: int) -> Sizes:
+    family, width = shape.architecture.removesuffix("moe"), shape.width
+    norms = ["attn_norm", "post_attention_norm" if family == "qwen35" else "ffn_norm"]
+    if family.startswith("gemma"):
+        norms += ["post_attention_norm", "post_ffw_norm"]
+    sizes = _weights(**dict.fromkeys(norms, (width,)))
+
+    is_draft = index >= shape.layers - shape.get("nextn_predict_layers")
+    if (
+        family == "qwen35"
+        and not is_draft
+        and (index + 1) % shape.get("full_attention_interval", 4)
+    ):
+        sizes |= _delta_net(shape)
+    elif not shape.get("attention.head_count_kv", shape.kv_heads, index):
+        sizes |= {
+            "shortconv.in_proj.weight": (3 * width, width),
+            "shortconv.conv.weight": (width, shape.get("shortconv.l_cache")),
+            "shortconv.out_proj.weight": (width, width),
+        }
+    else:
+        sizes |= _attention(shape, family, index)
+
+    if shape.get("expert_count"):
+        sizes |= _experts(shape, family)
+    if not shape.get("expert_count") or family == "gemma4":
+        hidden = shape.get("feed_forward_length", shape.feed_forward, index)
+        if family not in ("gpt2", "phi3"):
+            sizes |= _weights(ffn_gate=(hidden, width))
+        up = 2 * hidden if family == "phi3" else hidden
+        sizes |= _weights(ffn_up=(up, width), ffn_down=(width, hidden))
+
+    if size := shape.get("embedding_length_per_layer_input"):
+        sizes |= _weights(inp_gate=(size, width), proj=(width, size), post_norm=(width,))
+    if family == "gemma4":
+        sizes |= _weights(layer_output_scale=(1,))
+    if is_draft:
+        sizes["nextn.eh_proj.weight"] = width, 2 * width
+        sizes |= {f"nextn.{name}.weight": (width,) for name in ("enorm", "hnorm")}
+    return sizes
+
+
+def _attention(shape: Shape, family: str, index: int) -> Sizes:
+    slides = family == "gemma4" and shape.get("attention.sliding_window_pattern", layer=index)
+    size = shape.get("attention.key_length_swa") if slides else shape.head_size
+    queries = shape.heads * size
+    keys = shape.get("attention.head_count_kv", shape.kv_heads, index) * size
+    sizes: Sizes = {}
+    if family in ("qwen3", "qwen35", "gemma3", "gemma4", "lfm2"):
+        sizes |= _weights(attn_q_norm=(size,), attn_k_norm=(size,))
+    if family in ("gpt2", "phi3"):
+        sizes |= _weights(attn_qkv=(queries + 2 * keys, shape.width))
+    else:
+        sizes |= _weights(attn_q=(queries * (2 if family == "qwen35" else 1), shape.width))
+        sizes |= _weights(attn_k=(keys, shape.width), attn_v=(keys, shape.width))
+    if index >= shape.layers - shape.get("attention.shared_kv_layers"):
+        del sizes["attn_k.weight"], sizes["attn_v.weight"], sizes["attn_k_norm.weight"]
+    elif family == "gemma4" and shape.get("expert_count") and not slides:
+        del sizes["attn_v.weight"]
+    return sizes | _weights(attn_output=(shape.width, queries))
+
+
+def _delta_net(shape: Shape) -> Sizes:
+    heads, size = shape.get("ssm.time_step_rank"), shape.get("ssm.state_size")
+    channels = (2 * shape.get("ssm.group_count") + heads) * size
+    return {"ssm_dt.bias": (heads,), "ssm_a": (heads,)} | _weights(
+        attn_qkv=(channels, shape.width),
+        attn_gate=(heads * size, shape.width),
+        ssm_conv1d=(channels, shape.get("ssm.conv_kernel")),
+        ssm_alpha=(heads, shape.width),
+        ssm_beta=(heads, shape.width),
+        ssm_norm=(size,),
+        ssm_out=(shape.width, heads * size),
+    )
+
+
+def _experts(shape: Shape, family: str) -> Sizes:
+    count, width = shape.get("expert_count"), shape.width
+    implied = shape.feed_forward // (1 if family == "llama" else shape.get("expert_used_count"))
+    hidden = shape.get("expert_feed_forward_length", implied)
+    sizes = _weights(ffn_gate_inp=(count, width), ffn_down_exps=(count, width, hidden))
+    if shape.fused_experts:
+        sizes |= _weights(ffn_gate_up_exps=(count, 2 * hidden, width))
+    else:
+        sizes |= _weights(ffn_gate_exps=(count, hidden, width), ffn_up_exps=(count, hidden, width))
+    if shared := shape.get("expert_shared_feed_forward_length"):
+        sizes |= _weights(
+            ffn_gate_inp_shexp=(width,),
+            ffn_gate_shexp=(shared, width),
+            ffn_up_shexp=(shared, width),
+            ffn_down_shexp=(width, shared),
+        )
+    if family == "gemma4":
+        norms = "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"
+        sizes |= _weights(**dict.fromkeys(norms, (width,)))
+        sizes |= {"ffn_gate_inp.scale": (width,), "ffn_down_exps.scale": (count,)}
+    return sizes
