@@ -6,6 +6,7 @@ each test, and after the third round only the leading peer stays. Run nothing el
 """
 
 import json
+import re
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -24,6 +25,11 @@ CASES = [
     ("llama-3.2-1b-shape-Q4_K_M", 512, False),
     ("llama-3.2-1b-shape-Q4_0", 512, False),
     ("llama-3.2-1b-shape-Q8_0", 512, False),
+    ("llama-3.2-1b-shape-IQ4_XS", 512, False),
+    ("qwen3-0.6b-shape-Q4_K_M", 512, False),
+    ("qwen3.5-0.8b-shape-Q4_K_M", 512, False),
+    ("qwen3moe-1.4b-shape-Q4_K_M", 512, False),
+    ("gemma-4-e2b-shape-Q4_K_M", 512, False),
     ("smollm2-135m-Q8_0", 512, False),
     ("smollm2-135m-Q4_K_M", 4096, True),
 ]
@@ -89,7 +95,7 @@ def _line(result: dict[str, Any], engines: list[str]) -> str:
 @click.option("--ik-bench", help="ik_llama.cpp's llama-bench.")
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--threads", type=click.IntRange(1), default=2, show_default=True)
-@click.option("--only", default="", help="Only the files whose names hold this.")
+@click.option("--only", default="", help="Only the files whose names match this pattern.")
 @click.option("--save", type=click.Path(path_type=Path), help="Keep every sample here, as JSON.")
 def main(
     models: Path,
@@ -110,7 +116,7 @@ def main(
     click.echo("|---|---" + "|---:" * (1 + 2 * len(engines)) + "|")
     results = []
     for name, prompt, after in CASES:
-        if only in name:
+        if re.search(only, name):
             for result in compete(
                 Case(models / f"{name}.gguf", prompt, after, threads), everyone, rounds
             ):

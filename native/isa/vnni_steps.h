@@ -16,7 +16,7 @@ INLINE vint start_run(const quant_format *format, const jm_block *block, int run
 }
 
 INLINE vint add_group(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
-                      int group) {
+                      int group, bool few_tokens) {
     if (code_bits(format) == 8)
         codes ^= (vbytes)vi_splat((int32_t)0x80808080);
     return dpbusd(sums, codes, vi_splat((int32_t)load_u32(block->codes + 4 * group)));

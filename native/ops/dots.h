@@ -3,8 +3,9 @@
  * their own. The instruction set's dot.h supplies the steps of a run:
  *
  *     start_run   the sums before the first group, which take the zero point out
- *     add_group   adds four columns of LANES rows, times the same columns of one token
- *     end_run     the run's share of the block's sum, as int32 and times its half_scale
+ *     add_group   adds four columns of LANES rows, times the same columns of one token;
+ * `few_tokens` says that those serve more products than the rows do end_run     the run's share of
+ * the block's sum, as int32 and times its half_scale
  */
 #pragma once
 
@@ -29,7 +30,8 @@ INLINE void add_run(const quant_format *format, bool staged, const uint8_t *cons
             const int t = i / vectors, v = i % vectors;
             vbytes codes =
                 staged ? unpack_group(8, planes[v], group) : read_group(format, planes[v], group);
-            sums[t][v] = add_group(format, sums[t][v], codes, &inputs[t * CHUNK_BLOCKS], group);
+            sums[t][v] = add_group(format, sums[t][v], codes, &inputs[t * CHUNK_BLOCKS], group,
+                                   tokens < vectors);
         }
     }
 }

@@ -39,12 +39,15 @@ INLINE vint start_run(const quant_format *format, const jm_block *block, int run
 }
 
 INLINE vint add_group(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
-                      int group) {
+                      int group, bool few_tokens) {
     __m256i input = _mm256_set1_epi32((int32_t)load_u32(block->codes + 4 * group));
     if (code_bits(format) == 8) {
-        /* The weight's sign moves to the activation, which is never -128. */
+        /* One side's sign moves to the other, which must not hold -128. No activation does, and no
+         * level. So for levels there is a choice, and the side that is used more gives its sign. */
+        const bool swaps = few_tokens && format->levels;
+        __m256i giver = swaps ? input : (__m256i)codes, taker = swaps ? (__m256i)codes : input;
         __m256i pairs =
-            _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(input, codes));
+            _mm256_maddubs_epi16(_mm256_abs_epi8(giver), _mm256_sign_epi8(taker, giver));
         sums += (vint)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
     } else {
         sums = (vint)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16(codes, input));

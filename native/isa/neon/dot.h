@@ -19,7 +19,7 @@ INLINE vint start_run(const quant_format *format, const jm_block *block, int run
 }
 
 INLINE vint add_group(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
-                      int group) {
+                      int group, bool few_tokens) {
     int8x16_t weights = vreinterpretq_s8_u8(codes), input = vld1q_s8(block->codes + group / 4 * 16);
     /* The lane must be a literal, whatever the optimization level. */
     switch (group % 4) {
