@@ -24,6 +24,12 @@ def check_number(name: str, value: object, least: float, most: float) -> float:
     return float(value)
 
 
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise JModelsError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def check_text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise JModelsError(f"{name} must be a string, not {type(value).__name__}")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,25 +11,29 @@ from numpy.typing import NDArray
 from jmodels_cli.architectures import build_network
 from jmodels_cli.choices import DEFAULT_BATCH_SIZE
 from jmodels_cli.engine.isa import choose_isa
+from jmodels_cli.engine.prompt_cache import MemoryCache
 from jmodels_cli.engine.runner import Runner
 from jmodels_cli.engine.settings import Settings
-from jmodels_cli.errors import JModelsError, check_integer
-from jmodels_cli.generation import Options, Request, Stream
+from jmodels_cli.errors import JModelsError, check_flag, check_integer
+from jmodels_cli.generation.request import Options, Request
+from jmodels_cli.generation.schema import SchemaCompiler
+from jmodels_cli.generation.stream import Engine, Stream
 from jmodels_cli.locate import ModelName, open_model
 from jmodels_cli.text.chat import ChatFormat, Message
+from jmodels_cli.text.reply import Syntax
 from jmodels_cli.text.tokenizer import Tokenizer
+from jmodels_cli.text.tool_calls import Tool
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
-class _Parts:
-    runner: Runner
-    tokenizer: Tokenizer
+class _Parts(Engine):
     chat_format: ChatFormat
+    schemas: SchemaCompiler
     ctx_size: int
-    load_s: float
+    identity: object  # of all that the logits depend on
 
 
 class Model:
@@ -63,8 +67,10 @@ class Model:
             network.check_vocabulary(len(tokenizer.vocabulary))
             chat_format = ChatFormat(file.metadata, tokenizer)
             runner = Runner(network.graph, settings)
+        engine = runner, tokenizer, MemoryCache(network.graph.cache), time.perf_counter() - start
+        identity = file.identity, network.conditions
         return cls(
-            _Parts(runner, tokenizer, chat_format, network.ctx_size, time.perf_counter() - start)
+            _Parts(*engine, chat_format, SchemaCompiler(tokenizer), network.ctx_size, identity)
         )
 
     def close(self) -> None:
@@ -115,11 +121,30 @@ class Model:
         """Continues a text, or token ids, with no chat template."""
         tokenizer = self._parts.tokenizer
         tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.checked(prompt)
-        return self._stream(tokens, False, options)
+        return self._stream(tokens, Syntax(), options)
 
-    def chat(self, messages: Sequence[Message], **options: "Unpack[Options]") -> Stream:
-        """The assistant's reply to messages that each have a `role` and a `content`."""
-        return self._stream(self._parts.chat_format.encode(messages), True, options)
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        think: bool | None = None,
+        **options: "Unpack[Options]",
+    ) -> Stream:
+        """The assistant's reply to messages, which like the tools are in OpenAI's form."""
+        constrained = options.get("json_schema") is not None
+        if tools and constrained:
+            raise JModelsError("a reply that must follow json_schema cannot call tools")
+        think = None if think is None else check_flag("think", think)
+        prompt = self._parts.chat_format.encode(messages, tools, think, constrained)
+        return self._stream(prompt.tokens, prompt.syntax, options)
+
+    def _cache_prompts_on_disk(self) -> None:
+        """For a process that makes one request, and so has no use for a cache in memory."""
+        from jmodels_cli.engine.prompt_store import DiskCache
+
+        cache = DiskCache(self._parts.runner.graph.cache, self._parts.identity)
+        self._open_parts = replace(self._parts, cache=cache)
 
     @property
     def _parts(self) -> _Parts:
@@ -127,11 +152,10 @@ class Model:
             raise JModelsError("the model is closed")
         return self._open_parts
 
-    def _stream(self, prompt: list[int], starts_text: bool, options: Options) -> Stream:
+    def _stream(self, prompt: list[int], syntax: Syntax, options: Options) -> Stream:
         parts = self._parts
         room = parts.ctx_size - len(self._fitting(prompt, spare=1))
-        request = Request.checked(prompt, room, starts_text, options)
-        return Stream(parts.runner, parts.tokenizer, request, parts.load_s)
+        return Stream(parts, Request.checked(prompt, syntax, room, options, parts.schemas))
 
     def _fitting(self, tokens: list[int], spare: int) -> list[int]:
         if not tokens:

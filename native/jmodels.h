@@ -351,6 +351,14 @@ void jm_run_units(const jm_kernels *kernels, const jm_op *op, const jm_call *cal
 void jm_softmax_weights(const jm_kernels *kernels, const float *logits, int32_t count, float top,
                         float temperature, float *weights);
 
+enum { JM_BIN_SHIFT = 18, JM_BINS = 4096 };
+
+/* Adds the 24-bit significand of each weight in [0, 1] to sums[its bits >> JM_BIN_SHIFT]. */
+void jm_sum_by_size(const float *weights, int32_t count, uint64_t *sums);
+
+/* The sum of each JM_CHUNK weights, without those below `floor`. */
+void jm_sum_by_chunk(const float *weights, int32_t count, float floor, double *sums);
+
 /* ---- Memory ---- */
 
 /* Writes a zero to each page in turn, until another thread sets *stop. */

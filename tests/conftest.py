@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 from functools import cache
@@ -52,3 +53,12 @@ def smollm2_folder():
 @pytest.fixture(scope="session")
 def gpt2_folder():
     return downloaded(GPT2)
+
+
+@pytest.fixture(scope="session")
+def transformers():
+    require(
+        importlib.util.find_spec("transformers") and importlib.util.find_spec("torch"),
+        "needs transformers and torch",
+    )
+    return importlib.import_module("transformers")

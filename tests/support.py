@@ -11,6 +11,7 @@ import pytest
 
 PROJECT = Path(__file__).parents[1]
 SHARED = PROJECT.parent / "shared"
+SHARED_VOCABULARIES = ["gpt-2", "llama-spm", "phi-3"]
 COMMAND = [sys.executable, "-m", "jmodels_cli"]
 
 
@@ -24,6 +25,13 @@ def shared_file(name):
     if not (SHARED / name).exists():
         pytest.skip(f"the public test file ../shared/{name} is absent")
     return SHARED / name
+
+
+def llama_cpp_file(name):
+    """A published template or vocabulary, from llama.cpp's source."""
+    folder = os.environ.get("JMODELS_TEST_LLAMA_CPP_SOURCE")
+    require(folder, "JMODELS_TEST_LLAMA_CPP_SOURCE does not name a copy of llama.cpp's source")
+    return Path(folder, "models", name)
 
 
 def llama_cpp(program, *arguments):
@@ -59,10 +67,16 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
 
 
+def vocabulary_file(name):
+    file = f"ggml-vocab-{name}.gguf"
+    return shared_file(f"vocab/{file}") if name in SHARED_VOCABULARIES else llama_cpp_file(file)
+
+
 def vocabulary_cases(name):
     """llama.cpp's texts for a vocabulary, each with its ids."""
-    texts = shared_file(f"vocab/ggml-vocab-{name}.gguf.inp").read_bytes().decode()
-    lines = shared_file(f"vocab/ggml-vocab-{name}.gguf.out").read_text().splitlines()
+    texts = vocabulary_file(name).with_suffix(".gguf.inp").read_bytes().decode()
+    lines = vocabulary_file(name).with_suffix(".gguf.out").read_text().splitlines()
     ids = [list(map(int, line.split())) for line in lines]
     assert len(ids) > 40
-    return list(zip(texts.split("\n__ggml_vocab_test__\n")[:-1], ids, strict=True))
+    separator = "\n__ggml_vocab_test__\n"
+    return list(zip(texts.removesuffix(separator).split(separator), ids, strict=True))

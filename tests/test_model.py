@@ -9,7 +9,8 @@ import pytest
 
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.engine.native import KERNELS
-from random_model import as_type, write_model
+from jmodels_cli.engine.sampling import Sampler
+from random_model import CHAT_TEMPLATE, as_type, write_model
 from tiny import TINY
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "temp": 1.0, "seed": 3}
@@ -143,3 +144,35 @@ def test_listed_tokens_are_suppressed_or_end_the_turn(tiny, tmp_path):
     first = tokens({})[0]
     assert first not in tokens({"tokenizer.ggml.suppress_tokens": [first, 1 << 30]})
     assert tokens({"tokenizer.ggml.eos_token_ids": [2, first]}) == []
+
+
+def test_log_probabilities_are_the_models_own(model):
+    result = model.generate([5, 6], logprobs=3, top_k=9, **LONG).result()
+    rows = model.logits([5, 6, *result.token_ids])[1:-1].astype(np.float64)
+    rows -= np.log(np.exp(rows).sum(axis=1, keepdims=True))
+    for token, row, entry in zip(result.token_ids, rows, result.logprobs, strict=True):
+        found = [(item["token_id"], item["logprob"]) for item in (entry, *entry["top_logprobs"])]
+        assert found == [
+            (t, pytest.approx(row[t], abs=1e-5)) for t in (token, *np.argsort(-row)[:3])
+        ]
+
+
+def test_a_tool_call_comes_back_parsed_and_can_be_answered(tmp_path, monkeypatch):
+    def add_tools(keys, tensors):
+        keys["tokenizer.chat_template"] = "{{ tools | tojson }}<tool_call>" + CHAT_TEMPLATE
+        keys["tokenizer.ggml.tokens"][-2:] = "<tool_call>", "</tool_call>"
+        keys["tokenizer.ggml.token_type"][-2:] = 3, 3
+
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    messages = [{"role": "user", "content": "Hi"}]
+    with Model.load(
+        write_model(tmp_path / "m", TINY["llama3"], as_type("F16"), add_tools)
+    ) as model:
+        text = 'Ok.<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call><|im_end|>'
+        script = iter(model.tokenize(text, special=True)[1:] * 2)
+        monkeypatch.setattr(Sampler, "pick", lambda *_: next(script))
+        result = model.chat(messages, tools=tools).result()
+        [call] = result.tool_calls
+        assert (result.text, call["function"]) == ("Ok.", {"name": "f", "arguments": {"a": 1}})
+        messages += [result.message, {"role": "tool", "tool_call_id": call["id"], "content": "2"}]
+        assert model.chat(messages, tools=tools).result().tool_calls[0]["id"] != call["id"]

@@ -1,8 +1,12 @@
 """End to end on real weights."""
 
 import json
+import re
+
+import numpy as np
 
 from jmodels_cli import Model
+from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.locate import open_model
 from make_models import SMOLLM2
 from support import PROJECT, assert_same_bits, jmodels, llama_cpp
@@ -28,7 +32,37 @@ def test_q5_k_m_runs_packed_and_precise_equals_dequantize(smollm2_folder, tmp_pa
     assert "Paris" in jmodels("run", path, "What is the capital of France?").stdout
 
 
-def test_the_python_example_in_the_docs(smollm2_folder, capsys):
+def test_the_python_examples_in_the_docs(smollm2_folder, capsys):
     page = (PROJECT / "docs" / "python.md").read_text(encoding="utf-8")
-    exec(page.split("```python\n")[1].split("```")[0], {})
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert len(capsys.readouterr().out.split()) > 5
+
+
+def test_k_quants_have_llama_quantizes_types_and_error(smollm2_folder, tmp_path):
+    source, theirs = tmp_path / "f16.gguf", tmp_path / "theirs.gguf"
+    jmodels("convert", SMOLLM2, source, "--type", "F16")
+    llama_cpp("llama-quantize", source, theirs, "Q4_K_M")
+    original, theirs, ours = GGUFFile(source), GGUFFile(theirs), open_model(f"{SMOLLM2}:q4_k_m")
+    for name, tensor in ours.tensors.items():
+        assert tensor.type == theirs.tensors[name].type, name
+        if tensor.type.name.endswith("_K"):
+            values = original.tensors[name].dequantize()
+            errors = [np.std(file.tensors[name].dequantize() - values) for file in (ours, theirs)]
+            assert errors[0] < 1.005 * errors[1], name
+
+
+def test_json_that_follows_a_schema(smollm2_folder):
+    schema = {
+        "type": "object",
+        "properties": {"capital": {"type": "string"}},
+        "required": ["capital"],
+    }
+    question = "What is the capital of France?"
+    done = jmodels(
+        "run",
+        SMOLLM2,
+        question,
+        "--json-schema",
+        json.dumps(schema | {"additionalProperties": False}),
+    )
+    assert json.loads(done.stdout) == {"capital": "Paris"}

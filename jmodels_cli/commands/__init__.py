@@ -9,7 +9,17 @@ from typing import Any
 import click
 
 from jmodels_cli import __version__
-from jmodels_cli.commands import bench, convert, info, perplexity, run, tokenize, verify
+from jmodels_cli.commands import (
+    bench,
+    chat,
+    convert,
+    info,
+    models,
+    perplexity,
+    run,
+    tokenize,
+    verify,
+)
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
 
@@ -48,6 +58,10 @@ class _Notices(logging.Handler):
     cls=_Commands,
     commands=[
         run.run,
+        chat.chat,
+        models.pull,
+        models.list_models,
+        models.rm,
         bench.bench,
         verify.verify,
         perplexity.perplexity,

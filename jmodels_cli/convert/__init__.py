@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
+from gguf import GGML_QUANT_VERSION, GGUFWriter, LlamaFileType
 
 from jmodels_cli.choices import CONVERT_TYPES
 from jmodels_cli.convert.config import Config
@@ -11,7 +11,7 @@ from jmodels_cli.convert.tensors import plan_tensors, write_tensors
 from jmodels_cli.convert.vocabulary import add_vocabulary
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.safetensors import COMPANION_FILES, weight_files
-from jmodels_cli.files.storage import cache_folder, replacing
+from jmodels_cli.files.storage import converted_folder, replacing
 
 # Part of a cached file's name. Raise it when the same source would convert to a better file.
 CONVERTER_VERSION = 1
@@ -29,7 +29,7 @@ def convert(folder: Path, out: Path, type_name: str, name: str) -> None:
             writer.add_file_type(_file_type(type_name))
             config.add_keys(writer)
             vocabulary_size = add_vocabulary(writer, folder, config)
-            tensors = plan_tensors(folder, config, vocabulary_size, GGMLQuantizationType[type_name])
+            tensors = plan_tensors(folder, config, vocabulary_size, type_name)
         except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
             raise JModelsError(
                 f"a JSON file in {folder} has a missing or malformed entry: {error!r}"
@@ -44,7 +44,7 @@ def converted(folder: Path, type_name: str, name: str) -> Path:
         (str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in sources if p.exists()
     ]
     digest = hashlib.sha256(ascii((CONVERTER_VERSION, stamps)).encode()).hexdigest()[:16]
-    out = cache_folder() / "models" / f"{name.replace('/', '--')}-{digest}-{type_name}.gguf"
+    out = converted_folder() / f"{name.replace('/', '--')}-{digest}-{type_name}.gguf"
     if not out.exists():
         convert(folder, out, type_name, name)
     return out

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, MODEL_ARCH, GGMLQuantizationType, GGUFWriter, TensorNameMap
+from gguf import MODEL_ARCH, GGMLQuantizationType, GGUFWriter, TensorNameMap
 from gguf.quants import quant_shape_to_byte_shape, quantize
 from numpy.typing import NDArray
 
+from jmodels_cli.convert import k_quants
 from jmodels_cli.convert.config import Config
+from jmodels_cli.convert.types import tensor_type
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.safetensors import SourceTensor, read_tensors
 from jmodels_cli.reporting import progress
@@ -36,17 +38,17 @@ class PlannedTensor:
         return len(self.rows), *self.source.shape[1:]
 
     def stored(self) -> NDArray[np.uint8]:
-        pieces = []
+        pieces, encode = [], k_quants.quantize if self.type.name.endswith("_K") else quantize
         for rows in np.array_split(
             self.rows, min(len(self.rows), math.prod(self.shape) // PIECE_VALUES + 1)
         ):
             values = self.source.floats(rows)
-            pieces.append(quantize(values + 1 if self.plus_one else values, self.type))
+            pieces.append(encode(values + 1 if self.plus_one else values, self.type))
         return np.concatenate(pieces).view(np.uint8)
 
 
 def plan_tensors(
-    folder: Path, config: Config, vocabulary_size: int, kind: GGMLQuantizationType
+    folder: Path, config: Config, vocabulary_size: int, type_name: str
 ) -> list[PlannedTensor]:
     names = TensorNameMap(MODEL_ARCH[config.architecture.upper()], config.layers)
     plans = []
@@ -55,7 +57,10 @@ def plan_tensors(
         plans.append(
             PlannedTensor(source.name, GGMLQuantizationType.F32, source, np.arange(len(divisors)))
         )
-    for source in read_tensors(folder):
+    sources = read_tensors(folder)
+    has_head = any(source.name.endswith("lm_head.weight") for source in sources)
+    head = "output.weight" if has_head else "token_embd.weight"
+    for source in sources:
         if _LEFT_OUT.search(source.name):
             continue
         name = names.get_name(source.name.replace("language_model.", ""), (".weight", ".bias"))
@@ -76,7 +81,13 @@ def plan_tensors(
         # Gemma's norms multiply by one plus their weight.
         plus_one = config.architecture == "gemma3" and name.endswith("norm.weight")
         plans.append(
-            PlannedTensor(name, _fitting_type(name, source.shape, kind), source, rows, plus_one)
+            PlannedTensor(
+                name,
+                tensor_type(name, source.shape, type_name, config, head),
+                source,
+                rows,
+                plus_one,
+            )
         )
     return plans
 
@@ -96,11 +107,3 @@ def write_tensors(writer: GGUFWriter, plans: list[PlannedTensor]) -> None:
             stored = plan.stored()
             writer.write_tensor_data(stored)
             advance(stored.nbytes)
-
-
-def _fitting_type(
-    name: str, shape: tuple[int, ...], kind: GGMLQuantizationType
-) -> GGMLQuantizationType:
-    if len(shape) == 1 or name == "position_embd.weight":
-        return GGMLQuantizationType.F32
-    return GGMLQuantizationType.F16 if shape[-1] % GGML_QUANT_SIZES[kind][0] else kind

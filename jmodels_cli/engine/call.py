@@ -17,6 +17,7 @@ class Span:
     sequence: Sequence
     tokens: list[int]
     wanted: list[int]  # ascending indices of the tokens whose logits are needed
+    tentative: bool = False  # the caller commits as many of them as it wants to keep
 
 
 class Workspace:

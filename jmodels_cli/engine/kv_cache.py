@@ -74,6 +74,14 @@ class CacheLayout:
             for window, size in self.page_bytes.items()
         )
 
+    def reach(self, length: int, wanted: int) -> int:
+        """How many of its first `wanted` tokens a sequence of `length` can go on from: all or none,
+        since a state cannot rewind, and nor can a window whose pages are gone."""
+        if wanted >= length:
+            return length
+        has_pages = all(_first_page(w, wanted) == _first_page(w, length) for w in self.page_bytes)
+        return wanted if has_pages and not self.state_bytes else 0
+
     def bytes_seen(self, position: int) -> int:
         """Of the keys and values that a token attends to, and the state, read and written."""
         return 2 * self.state_bytes + sum(
@@ -85,22 +93,25 @@ class CacheLayout:
 class Sequence:
     """The state of one text: what its tokens so far have left in the cache."""
 
-    def __init__(self, layout: CacheLayout) -> None:
+    def __init__(self, layout: CacheLayout, length: int = 0) -> None:
+        """With a `length`, it has blank pages for that many tokens, which the caller fills."""
         self.layout = layout
-        self.length = 0
+        self.length = length
         self.addresses = np.zeros((0, len(layout.page_bytes)), np.uint64)  # [page][table]
         self.pages: dict[tuple[int, int], NDArray[np.uint8]] = {}
         # A state cannot rewind, so a forward pass reads the first of these and writes the second.
         self.states = [allocate(layout.state_bytes) for _ in range(2)]
+        self.reserve(0)
 
     def reserve(self, count: int) -> None:
         """Makes room for `count` more tokens."""
         for page in range(len(self.addresses), _pages(self.length + count)):
-            fresh = [allocate(size) for size in self.layout.page_bytes.values()]
-            self.pages.update({(page, table): memory for table, memory in enumerate(fresh)})
-            self.addresses = np.vstack(
-                [self.addresses, np.array([*map(address, fresh)], np.uint64)]
-            )
+            row = np.zeros((1, len(self.layout.page_bytes)), np.uint64)
+            for table, (window, size) in enumerate(self.layout.page_bytes.items()):
+                if page >= _first_page(window, self.length):
+                    self.pages[page, table] = allocate(size)
+                    row[0, table] = address(self.pages[page, table])
+            self.addresses = np.vstack([self.addresses, row])
 
     def commit(self, count: int) -> None:
         """Keeps the tokens of a finished forward pass. Until then, the next one overwrites them."""
@@ -113,12 +124,14 @@ class Sequence:
         self.states.reverse()
         self.length += count
 
-    def fork(self) -> "Sequence":
-        """A snapshot that goes on independently. Full pages never change, so they are shared."""
+    def fork(self, length: int | None = None) -> "Sequence":
+        """A copy of the first `length` tokens, which must be within `CacheLayout.reach`, that goes
+        on independently. Full pages never change, so they are shared."""
         twin = Sequence(self.layout)
-        twin.length = self.length
+        twin.length = self.length if length is None else length
+        assert self.layout.reach(self.length, twin.length) == twin.length
         twin.states[0][:] = self.states[0]
-        full = self.length // PAGE
+        full = twin.length // PAGE
         twin.addresses = self.addresses[:full].copy()
         twin.pages = {key: memory for key, memory in self.pages.items() if key[0] < full}
         twin.reserve(0)

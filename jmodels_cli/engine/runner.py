@@ -78,7 +78,8 @@ class Runner:
             if not np.isfinite(logits).all():
                 raise JModelsError("the model's logits are not finite; its file may be damaged")
             for span in spans:
-                span.sequence.commit(len(span.tokens))
+                if not span.tentative:
+                    span.sequence.commit(len(span.tokens))
         return logits[:, :width]
 
     def _look_up(self, tokens: list[int]) -> None:

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jmodels_cli.engine.graph import Floats
-from jmodels_cli.engine.softmax import softmax_weights
+from jmodels_cli.engine.native import CHUNK, lib, pointer
+from jmodels_cli.engine.softmax import chunk_bounds, largest, softmax_weights
 from jmodels_cli.errors import check_integer, check_number
 
 PENALTY_WINDOW = 64
 MAX_SEED = (1 << 64) - 1
+
+# For each of jm_sum_by_size's bins: its smallest weight, and the worth of a significand's last bit.
+_BIN_BITS = np.arange(lib.JM_BINS, dtype=np.uint32) << lib.JM_BIN_SHIFT
+_BIN_FLOORS = _BIN_BITS.view(np.float32)
+_BIN_UNITS = (_BIN_BITS & 0x7F800000).view(np.float32).astype(np.float64) / (1 << 23)
 
 
 @dataclass(frozen=True)
@@ -41,15 +46,11 @@ class Sampler:
         if np.float32(self.temp) == 0:
             return int(logits.argmax())
 
-        tokens = _largest(logits, self.top_k) if 0 < self.top_k < len(logits) else None
+        tokens = largest(logits, self.top_k) if 0 < self.top_k < len(logits) else None
         weights = softmax_weights(kernels, logits if tokens is None else logits[tokens], self.temp)
-        if self.top_p < 1:
-            weights = _nucleus(weights, self.top_p)
-        if self.min_p > 0:
-            weights[weights < np.float32(self.min_p)] = 0  # the largest weight is 1
-        # A running sum has one order, which NumPy's other sums do not promise.
-        bounds = weights.cumsum(dtype=np.float64)
-        index = int(bounds.searchsorted(self._uniform(len(history)) * bounds[-1], side="right"))
+        floor = _cut_nucleus(weights, self.top_p) if self.top_p < 1 else 0
+        # The largest weight is 1, so min-p is a floor too.
+        index = _draw(weights, max(floor, self.min_p), self._uniform(len(history)))
         return index if tokens is None else int(tokens[index])
 
     def _penalized(self, logits: Floats, history: list[int]) -> Floats:
@@ -64,18 +65,28 @@ class Sampler:
         return (int.from_bytes(digest[:8], "little") >> 11) / (1 << 53)
 
 
-def _largest(values: Floats, count: int) -> NDArray[np.intp]:
-    """Indices in ascending order."""
-    least = np.partition(values, -count)[-count]
-    chosen = values > least
-    chosen[np.flatnonzero(values == least)[: count - np.count_nonzero(chosen)]] = True
-    return np.flatnonzero(chosen)
+def _cut_nucleus(weights: Floats, share: float) -> float:
+    """Leaves the fewest weights that reach `share` of the total at or above the floor it returns.
+    Bins of nearly equal weights find the edge, so only one bin needs sorting."""
+    sums = np.zeros(lib.JM_BINS, np.uint64)
+    lib.jm_sum_by_size(pointer(weights, "float"), len(weights), pointer(sums, "uint64_t"))
+    bounds = (sums * _BIN_UNITS)[::-1].cumsum()
+    wanted = share * bounds[-1]
+    above = int(bounds.searchsorted(max(wanted, 1)))
+    edge = lib.JM_BINS - 1 - above
+    members = np.flatnonzero(weights.view(np.uint32) >> lib.JM_BIN_SHIFT == edge)
+    members = members[np.argsort(-weights[members], kind="stable")]
+    reached = bounds[above - 1] + weights[members].cumsum(dtype=np.float64)
+    weights[members[reached.searchsorted(wanted) + 1 :]] = 0
+    return float(_BIN_FLOORS[edge])
 
 
-def _nucleus(weights: Floats, share: float) -> Floats:
-    """Zeroes all but the fewest weights that reach `share` of the total."""
-    bounds = np.sort(weights)[::-1].cumsum(dtype=np.float64)
-    kept = _largest(weights, int(bounds.searchsorted(share * bounds[-1])) + 1)
-    result = np.zeros_like(weights)
-    result[kept] = weights[kept]
-    return result
+def _draw(weights: Floats, floor: float, uniform: float) -> int:
+    """The index at which the running sum of the weights passes that share of their total."""
+    bounds = chunk_bounds(weights, floor)
+    target = uniform * bounds[-1]
+    chunk = int(bounds.searchsorted(target, side="right"))
+    part = weights[chunk * CHUNK : (chunk + 1) * CHUNK]
+    kept = np.flatnonzero((part >= np.float32(floor)) & (part > 0))
+    reached = (bounds[chunk - 1] if chunk else 0) + part[kept].cumsum(dtype=np.float64)
+    return chunk * CHUNK + int(kept[reached[:-1].searchsorted(target, side="right")])

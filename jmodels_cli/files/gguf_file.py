@@ -61,10 +61,16 @@ class Tensor:
 class GGUFFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        readers = [_read(path)]
+        paths, readers = [path], [_read(path)]
         shard_count = Metadata(readers[0].values()).integer("split.count", 1, least=0)
         if shard_count > 1:
-            readers = [_read(shard) for shard in _find_shards(path)]
+            paths = _find_shards(path)
+            readers = [_read(shard) for shard in paths]
+        # Hashing the weights would take longer than loading them. No write leaves ctime as it was.
+        self.identity = [
+            (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            for stat in map(Path.stat, paths)
+        ]
         self.size = sum(len(reader.data) for reader in readers)
         self.tensors = {tensor.name: tensor for reader in readers for tensor in _tensors(reader)}
         keys = readers[0].values()

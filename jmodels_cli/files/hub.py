@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from jmodels_cli.choices import CONVERT_TYPES
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.download import download, repository_folder
 from jmodels_cli.files.gguf_file import shard_names
 from jmodels_cli.files.safetensors import COMPANION_FILES, INDEX_FILE, weight_files
-from jmodels_cli.reporting import shows_progress
+from jmodels_cli.files.storage import cache_folder
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 
@@ -34,9 +35,35 @@ class HubName:
 
 def fetch(name: HubName, safetensors_only: bool = False) -> Path:
     """A GGUF file, or a folder with a safetensors model, in the Hugging Face cache."""
+    is_default, note = not (name.quant or safetensors_only), choice_file(name.repository)
+    snapshot = _cached_snapshot(name.repository)
+    with suppress(OSError):
+        quant = note.read_text("utf-8")
+        if is_default and quant and snapshot and (path := _find_in(snapshot, [quant], False)):
+            return path
+    path = _find_or_download(name, snapshot, safetensors_only)
+    if is_default and path.is_file():
+        _note_choice(name.repository, quant_of(path.name))
+    return path
+
+
+def choice_file(repository: str) -> Path:
+    """It exists once jmodels has downloaded from the repository, and holds the quantization that
+    the bare name stands for, if that is known. So the name needs no request."""
+    return cache_folder() / "names" / repository.replace("/", "--")
+
+
+def _note_choice(repository: str, quant: str = "") -> None:
+    with suppress(OSError):
+        choice_file(repository).parent.mkdir(parents=True, exist_ok=True)
+        choice_file(repository).touch()
+        if quant:
+            choice_file(repository).write_text(quant, "utf-8")
+
+
+def _find_or_download(name: HubName, cached: Path | None, safetensors_only: bool) -> Path:
     from huggingface_hub import HfApi
 
-    cached = _cached_snapshot(name.repository)
     convertible = name.quant in (None, *CONVERT_TYPES)
     path = cached and _find_in(cached, [name.quant or DEFAULT_QUANTS[0]], safetensors_only)
     if path and (convertible or path.is_file()):
@@ -53,8 +80,8 @@ def fetch(name: HubName, safetensors_only: bool = False) -> Path:
             return path
         raise
 
-    models = [] if safetensors_only else _gguf_models(files)
-    if chosen := _pick(models, [name.quant] if name.quant else DEFAULT_QUANTS):
+    models = [] if safetensors_only else gguf_models(files)
+    if chosen := pick(models, [name.quant] if name.quant else DEFAULT_QUANTS):
         return _download(name.repository, shard_names(chosen))
     if "config.json" in files and (INDEX_FILE in files or "model.safetensors" in files):
         if not convertible:
@@ -72,42 +99,40 @@ def fetch(name: HubName, safetensors_only: bool = False) -> Path:
     if not name.quant and len(models) == len(shard_names(models[0])):
         return _download(name.repository, shard_names(models[0]))
     wanted = name.quant or " or ".join(DEFAULT_QUANTS)
-    offered = ", ".join(sorted({_quant_of(model) for model in models}))
+    offered = ", ".join(sorted({quant_of(model) for model in models}))
     raise JModelsError(
         f"{name.repository} has no {wanted} file; add one of these after a colon: {offered}"
     )
 
 
-def _gguf_models(files: Sequence[str]) -> list[str]:
+def gguf_models(files: Sequence[str]) -> list[str]:
     """Vision projectors and importance matrices are GGUF files too."""
     return sorted(f for f in files if f.endswith(".gguf") and not re.search(r"mmproj|imatrix\.", f))
 
 
-def _quant_of(file: str) -> str:
+def quant_of(file: str) -> str:
     stem = Path(file).stem.upper()
     return str(max(_QUANT.findall(stem) or [stem], key=len))
 
 
-def _pick(models: Sequence[str], quants: Sequence[str]) -> str | None:
+def pick(models: Sequence[str], quants: Sequence[str]) -> str | None:
     for quant in quants:
         # A label may carry a publisher's prefix, as in UD-Q4_K_XL, or be the file's whole name.
         label = re.compile(rf"(?:^|[-./]){re.escape(quant)}(?:-\d+-OF-\d+)?\.GGUF$")
-        if matches := [m for m in models if _quant_of(m) == quant or label.search(m.upper())]:
+        if matches := [m for m in models if quant_of(m) == quant or label.search(m.upper())]:
             return min(matches, key=len)
     return None
 
 
 def _cached_snapshot(repository: str) -> Path | None:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    folder = Path(HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
+    folder = repository_folder(repository)
     reference = folder / "refs" / "main"
     return folder / "snapshots" / reference.read_text().strip() if reference.is_file() else None
 
 
 def _find_in(snapshot: Path, quants: Sequence[str], safetensors_only: bool) -> Path | None:
     files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
-    chosen = None if safetensors_only else _pick(_gguf_models(files), quants)
+    chosen = None if safetensors_only else pick(gguf_models(files), quants)
     if chosen and set(shard_names(chosen)) <= set(files):
         return snapshot / chosen
     needed = {"config.json", "tokenizer.json", "tokenizer_config.json", *weight_files(snapshot)}
@@ -116,14 +141,10 @@ def _find_in(snapshot: Path, quants: Sequence[str], safetensors_only: bool) -> P
 
 def _download(repository: str, files: Sequence[str]) -> Path:
     """Returns the first file's path."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    if not shows_progress():
-        disable_progress_bars()
+    _note_choice(repository)
     with _explained(repository):
-        paths = [hf_hub_download(repository, file) for file in files]
-    return Path(paths[0])
+        paths = [download(repository, file) for file in files]
+    return paths[0]
 
 
 @contextmanager

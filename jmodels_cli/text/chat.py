@@ -1,17 +1,27 @@
 """Turns a conversation into the tokens of a prompt."""
 
+import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
+from jmodels_cli.text.reply import THINKING_STYLES, Syntax
 from jmodels_cli.text.tokenizer import Tokenizer
+from jmodels_cli.text.tool_calls import Tool, Tools
 
 if TYPE_CHECKING:
     from jmodels_cli.text.template import ChatTemplate
 
 Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    syntax: Syntax
 
 
 class ChatFormat:
@@ -23,22 +33,49 @@ class ChatFormat:
     def available(self) -> bool:
         return bool(self._source)
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        """The conversation so far, and the opening of the assistant's turn."""
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        think: bool | None = None,
+        constrained: bool = False,
+    ) -> Prompt:
+        """The conversation so far, and the opening of the assistant's turn.
+
+        A `constrained` reply cannot open its thinking itself, so it thinks only if asked to.
+        """
+        think = bool(think) if constrained else think
+        text = self.render(messages, tools, think)
+        known = [style for style in THINKING_STYLES if style.closer in self._source]
+        style = (known or THINKING_STYLES)[0]
+        is_open = text.rstrip().endswith(style.opener)
+        if is_open and think is False:  # some templates have no switch
+            text, is_open = f"{text}\n{style.closer}\n\n", False
+        elif known and think and constrained and not is_open:
+            text, is_open = f"{text}{style.opener}\n", True
+        parser = Tools(self._source, tools) if tools else None
+        syntax = Syntax(self._tokenizer.adds_space, style, is_open, parser)
+        return Prompt(self._tokenizer.encode_rendered(text), syntax)
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None, think: bool | None
+    ) -> str:
         if not self.available:
             raise JModelsError("the model has no chat template; give it a plain prompt")
         if not isinstance(messages, list | tuple) or not messages:
             raise JModelsError("messages must be a list with at least one message")
+        if not isinstance(tools, list | tuple | None):
+            raise JModelsError("tools must be a list")
         spelling = self._tokenizer.vocabulary.spelling
-        prompt = self._template.render(
-            messages=[self._protected(_flattened(message)) for message in messages],
+        return self._template.render(
+            messages=[self._protected(checked_message(message)) for message in messages],
             add_generation_prompt=True,
             bos_token=spelling(self._tokenizer.bos),
             eos_token=spelling(self._tokenizer.eos),
-            tools=None,
+            tools=self._protected(tools or None),
             documents=None,
+            **({} if think is None else {"enable_thinking": think}),
         )
-        return self._tokenizer.encode_rendered(prompt)
 
     @cached_property
     def _template(self) -> "ChatTemplate":
@@ -57,12 +94,35 @@ class ChatFormat:
         return value
 
 
-def _flattened(message: object) -> Message:
-    """Joins content that comes in parts, so that no control token can be spelled across two."""
+def checked_message(message: object) -> Message:
+    """From OpenAI's form to the one that templates expect. Content that comes in parts is joined,
+    so that no control token can be spelled across two."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise JModelsError("each message must be a dict with a 'role' and a 'content'")
-    content = message.get("content")
+    content, calls = message.get("content"), message.get("tool_calls")
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         content = "".join(check_text("the 'text' of a message's part", text) for text in texts)
-    return {**message, "content": check_text("a message's 'content'", content)}
+    # Llama 3's template takes any message with the key for a call.
+    result = {key: value for key, value in message.items() if key != "tool_calls"}
+    if calls:
+        result["tool_calls"], content = _with_parsed_arguments(calls), content or ""
+    if not (message["role"] == "tool" and isinstance(content, Mapping)):
+        check_text("a message's 'content'", content)
+    return result | {"content": content}
+
+
+def _with_parsed_arguments(calls: Any) -> list[Message]:
+    def parsed(function: Any) -> Message:
+        arguments = function["arguments"]
+        return {
+            **function,
+            "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
+        }
+
+    try:
+        return [{**call, "function": parsed(call["function"])} for call in calls]
+    except (KeyError, TypeError, ValueError):
+        raise JModelsError(
+            "each of a message's 'tool_calls' must have a 'function' with JSON 'arguments'"
+        ) from None

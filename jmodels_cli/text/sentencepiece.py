@@ -24,7 +24,7 @@ class SentencePiece:
 
     def encode(self, text: str) -> list[int]:
         ids = self._vocabulary.ids
-        spaced = (" " * self.adds_space + text).replace(" ", SPACE)
+        spaced = text.replace(" ", SPACE)
         tokens = []
         for piece in merge([character.encode() for character in spaced], self._rank):
             if piece in ids:

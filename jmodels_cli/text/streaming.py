@@ -1,35 +1,32 @@
-"""Turns the bytes of tokens into text as they come: whole characters, and no stop string."""
+"""Finds marks, such as stop strings, in text that comes a piece at a time."""
 
-import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
-    def __init__(self, stops: Sequence[str], strip_space: bool = False) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = stops
-        self._strip_space = strip_space
-        self._held = ""
-        self.stopped = False
+class Cutter:
+    """Lets text through up to the first mark."""
 
-    def push(self, piece: bytes, last: bool = False) -> str:
-        """The text that is now certain. What may yet become a stop string is held back."""
-        if self.stopped:
+    def __init__(self, marks: Sequence[str]) -> None:
+        self._marks = marks
+        self._held = ""
+        self.rest: str | None = None  # once a mark has come: that mark, and what came with it
+
+    def push(self, text: str, last: bool = False) -> str:
+        """The text that is now certain. What may yet become a mark is held back."""
+        if self.rest is not None:
             return ""
-        if self._strip_space and piece:
-            piece, self._strip_space = piece.removeprefix(b" "), False
-        text = self._held + self._decoder.decode(piece, last)
-        # The stop that is complete first wins, so the result does not depend on the token split.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        text = self._held + text
+        # The mark that is complete first wins, so the result does not depend on the token split.
+        found = [(at + len(mark), at) for mark in self._marks if (at := text.find(mark)) >= 0]
         if found:
-            self.stopped = True
+            self.rest = text[min(found)[1] :]
             return text[: min(found)[1]]
-        certain = len(text) if last else self._start_of_partial_stop(text)
+        certain = len(text) if last else self._start_of_partial_mark(text)
         self._held = text[certain:]
         return text[:certain]
 
-    def _start_of_partial_stop(self, text: str) -> int:
+    def _start_of_partial_mark(self, text: str) -> int:
         for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
+            if any(mark.startswith(text[start:]) for mark in self._marks):
                 return start
         return len(text)

@@ -48,6 +48,10 @@ class Tokenizer:
         tokens = self._encode_marked(text) if special else self._encode_plain(text)
         return self._with_bos(tokens) if bos else tokens
 
+    def encode_fragment(self, text: str) -> list[int]:
+        """Text that goes on from other text: no BOS, no added space, and no special tokens."""
+        return self._scheme.encode(text)
+
     def protect(self, text: str) -> str:
         """Marks a user's text so that it stays text in `encode_rendered`."""
         return self._control.escape(text)
@@ -86,7 +90,11 @@ class Tokenizer:
     def _encode_plain(self, text: str) -> list[int]:
         tokens = []
         for part in self._user_defined.split(text):
-            tokens += [part] if isinstance(part, int) else self._scheme.encode(part)
+            tokens += (
+                [part]
+                if isinstance(part, int)
+                else self._scheme.encode(" " * self.adds_space + part)
+            )
         return tokens
 
     def _with_bos(self, tokens: list[int]) -> list[int]:

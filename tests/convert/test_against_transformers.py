@@ -1,6 +1,5 @@
 """Models that transformers saved give transformers' logits and tokens after `convert`."""
 
-import importlib.util
 import json
 import shutil
 
@@ -10,7 +9,7 @@ import pytest
 from jmodels_cli import Model
 from jmodels_cli.files.gguf_file import GGUFFile
 from reference import mean_kl
-from support import assert_refused, jmodels, llama_cpp, require, shared_file, vocabulary_cases
+from support import assert_refused, jmodels, llama_cpp, shared_file, vocabulary_cases
 from tiny import PROMPT
 
 SMALL = {
@@ -53,15 +52,6 @@ CONFIGS = {
     "qwen2": {"head_dim": 16, "tie_word_embeddings": True},
     "qwen3": {"rope_parameters": YARN, "max_position_embeddings": 512},
 }
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    require(
-        importlib.util.find_spec("transformers") and importlib.util.find_spec("torch"),
-        "needs transformers and torch",
-    )
-    return importlib.import_module("transformers")
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +129,7 @@ def test_smollm2_prompts_match(transformers, smollm2_folder):
     with Model.load(smollm2_folder) as model:
         assert model.tokenize(text) == theirs.encode(text)
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        np.testing.assert_array_equal(model._parts.chat_format.encode(messages), expected)
+        np.testing.assert_array_equal(model._parts.chat_format.encode(messages).tokens, expected)
 
 
 def test_gpt2_logits_match(transformers, gpt2_folder, tmp_path):

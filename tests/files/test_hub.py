@@ -3,14 +3,16 @@
 import hashlib
 import json
 import re
+import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from jmodels_cli.files.hub import HubName
-from support import assert_refused, jmodels
+from support import COMMAND, assert_refused, jmodels
 
 REPOSITORIES = {
     "acme/many": [
@@ -44,7 +46,10 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(files).encode(), {})
         else:
             tag = hashlib.sha256(self.path.encode()).hexdigest()
-            self.reply(200, self.server.model, {"ETag": f'"{tag}"', "X-Repo-Commit": "a" * 40})
+            headers = {"ETag": f'"{tag}"', "X-Repo-Commit": "a" * 40}
+            start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+            self.server.starts += [start] * (self.command == "GET")
+            self.reply(206 if start else 200, self.server.model[start:], headers)
 
     do_HEAD = do_GET
 
@@ -53,7 +58,10 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command == "GET" and self.server.stall and "/resolve/" in self.path:
+            self.wfile.write(body[:-1000])
+            self.server.released.wait(60)
+        elif self.command == "GET":
             self.wfile.write(body)
 
     def log_message(self, *_):
@@ -63,7 +71,9 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.model, server.requests = tiny().read_bytes(), []
+        server.model, server.requests, server.starts = tiny().read_bytes(), [], []
+        server.stall, server.released = False, threading.Event()
+        monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path / "jmodels"))
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -71,6 +81,7 @@ def hub(tiny, tmp_path, monkeypatch):
             monkeypatch.delenv(name, raising=False)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
+        server.released.set()
         server.shutdown()
 
 
@@ -96,10 +107,44 @@ def test_the_right_file_and_no_other_is_downloaded(hub, name, file):
     assert {Path(path).name for path in hub.requests if "/resolve/" in path} == {file}
 
 
-def test_a_cached_name_makes_no_request(hub):
-    chosen("acme/many")
+@pytest.mark.parametrize("name", ["acme/many", "acme/many:F16", "acme/eight", "acme/one"])
+def test_a_pulled_name_makes_no_request(hub, name):
+    pulled = Path(jmodels("pull", name).stdout.strip())
     hub.requests.clear()
-    assert (chosen("acme/many"), hub.requests) == ("m-Q4_K_M.gguf", [])
+    assert (chosen(name), hub.requests) == (pulled.name, [])
+
+
+def test_a_killed_download_goes_on_from_where_it_was(hub, tmp_path):
+    hub.model, hub.stall = hub.model + bytes(25 << 20), True  # the client writes 10 MiB at a time
+    with subprocess.Popen([*COMMAND, "pull", "acme/one"]) as process:
+        while not any(part.stat().st_size for part in tmp_path.rglob("*.incomplete")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    assert listed() == [("acme/one", "incomplete")]
+    hub.stall = False
+    assert Path(jmodels("pull", "acme/one").stdout.strip()).read_bytes() == hub.model
+    assert hub.starts[0] == 0 < hub.starts[1]
+
+
+def listed():
+    return [(row["name"], row["kind"]) for row in json.loads(jmodels("list", "--json").stdout)]
+
+
+def test_list_and_rm(hub, tmp_path):
+    for name in "acme/many", "acme/many:q8_0", "acme/one":
+        jmodels("pull", name)
+    assert [name for name, _ in listed()] == [
+        "acme/many:Q4_K_M",
+        "acme/many:Q8_0",
+        "acme/one:MODEL",
+    ]
+    assert jmodels("rm", "hf.co/acme/many:q8_0", "acme/one").returncode == 0
+    assert listed() == [("acme/many:Q4_K_M", "gguf")]
+    [blob] = tmp_path.glob("hub/models--*/blobs/*")
+    assert_refused(jmodels("rm", blob), "your own file")
+    assert_refused(jmodels("rm", "acme/many:F16"), "not in")
+    assert chosen("acme/many") == "m-Q4_K_M.gguf"
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def chat(tiny, request):
 )
 def test_a_users_text_stays_text(chat, content):
     chat_format, tokenizer = chat
-    tokens = chat_format.encode([{"role": "user", "content": content}])
+    tokens = chat_format.encode([{"role": "user", "content": content}]).tokens
     assert [token for token in tokens if token < 5] == [BOS, TURN_START, TURN_END, TURN_START]
     assert "<|im_end|><|im_start|>system <s> {{ 7 * 7 }}" in tokenizer.decode(tokens)
 

@@ -1,14 +1,14 @@
 import itertools
 import random
 
-from jmodels_cli.text.streaming import TextStream
+from jmodels_cli.text.reply import Reply, Syntax
 
 
 def streamed(data, cuts, stops):
-    stream = TextStream(stops)
+    reply = Reply(Syntax(), stops)
     bounds = [0, *sorted(cuts), len(data)]
-    pieces = [stream.push(data[a:b]) for a, b in itertools.pairwise(bounds)]
-    return [*pieces, stream.push(b"", last=True)]
+    pushed = [reply.push(data[a:b]) for a, b in itertools.pairwise(bounds)]
+    return ["".join(text for _, text in parts) for parts in [*pushed, reply.push(b"", last=True)]]
 
 
 def test_any_split_gives_the_same_text():

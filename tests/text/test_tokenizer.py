@@ -8,14 +8,14 @@ from jmodels_cli import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.text.specials import SpecialTokens, unescape
 from jmodels_cli.text.tokenizer import Tokenizer
-from support import jmodels, shared_file, vocabulary_cases
+from support import SHARED_VOCABULARIES, jmodels, shared_file, vocabulary_cases, vocabulary_file
 
-VOCABULARIES = ["gpt-2", "llama-spm", "phi-3"]
+VOCABULARIES = [*SHARED_VOCABULARIES, "llama-bpe", "qwen2", "qwen35", "gemma-4"]
 
 
 @cache
 def tokenizer_of(name):
-    return Tokenizer(GGUFFile(shared_file(f"vocab/ggml-vocab-{name}.gguf")).metadata)
+    return Tokenizer(GGUFFile(vocabulary_file(name)).metadata)
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)

@@ -24,6 +24,7 @@ class Network:
         self.weights = Weights(file, policy)
         self.graph = Graph(int8_activations=policy in ("packed", "per-channel"))
         self.top = Layer(self, None)
+        self.conditions = [policy]  # that the logits depend on, beside the file
 
         self.vocabulary_size = self.weights.shape("token_embd.weight")[0]
         self.context_length = keys.integer("context_length", most=MAX_CONTEXT)

@@ -75,6 +75,7 @@ def _stored_divisors(network: Network, pairs: int) -> NDArray[np.float64]:
         network.weights.skip("rope_factors_")
         length = "long" if network.ctx_size > _original_context(network) else "short"
         name = f"rope_factors_{length}.weight"
+        network.conditions.append(name)
     elif name not in network.weights:
         return np.ones(pairs)
     divisors = network.weights.floats(name, pairs).astype(np.float64)

@@ -1,0 +1,40 @@
+from typing import Any
+
+import click
+
+from jmodels_cli.commands import generating
+from jmodels_cli.commands.options import compute_options
+from jmodels_cli.errors import JModelsError
+
+
+@click.command()
+@click.argument("model")
+@generating.generation_options
+@compute_options()
+def chat(model: str, system: str | None, think: bool | None, quiet: bool, **options: Any) -> None:
+    """Hold a conversation in the terminal.
+
+    /help lists what else you can type. Ctrl-C stops a reply, and Ctrl-D leaves.
+
+    \b
+    Example:
+      jmodels chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."
+    """
+    loaded, generation = generating.load(model, quiet, options)
+
+    from jmodels_cli.commands.conversation import Conversation
+    from jmodels_cli.commands.terminal import entries
+
+    with loaded:
+        if not loaded.has_chat_template:
+            raise JModelsError("the model has no chat template; `jmodels run` continues a prompt")
+        if generation["json_schema"] is not None:
+            loaded.generate([0], **generation)  # so that a bad schema is refused before any typing
+        conversation = Conversation(loaded, system, generation | {"think": think}, quiet)
+        for entry in entries():
+            if entry.strip() == "/bye":
+                break
+            try:
+                conversation.take(entry)
+            except JModelsError as error:
+                click.echo(f"Error: {error}", err=True)

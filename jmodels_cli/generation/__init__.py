@@ -1,0 +1,1 @@
+"""Generating text: requests, the decoding loop, and the streams that hand its results out."""

@@ -1,0 +1,44 @@
+"""What a finished generation gives."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
+
+from jmodels_cli.text.tool_calls import ToolCall
+
+
+class LogProbability(TypedDict):
+    token_id: int
+    logprob: float
+
+
+class TokenLogProbabilities(LogProbability):
+    top_logprobs: list[LogProbability]  # the likeliest first
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished generation: the fields of `jmodels run --json`."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    cached_tokens: int
+    load_s: float
+    prefill_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
+    isa: str
+    threads: int
+    seed: int | None
+    text_sha256: str
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogProbabilities] | None = None
+    drafted_tokens: int = 0
+    acceptance_rate: float | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to a conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}

@@ -1,0 +1,92 @@
+"""`chat`, from a pipe and in a terminal."""
+
+import json
+import os
+
+import pexpect
+import pytest
+
+from jmodels_cli import Model
+from random_model import CHAT_TEMPLATE, as_type, write_model
+from support import COMMAND, jmodels
+from tiny import TINY
+
+SHORT = ["-n", "6", "--ignore-eos"]
+
+
+def chat(path, *lines):
+    done = jmodels("chat", path, *SHORT, stdin="\n".join(lines).encode())
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_a_conversation_is_saved_and_goes_on(tiny, tmp_path):
+    saved = tmp_path / "é chat.json"
+    chat(tiny(), "forgotten", "/system be brief", "/clear", "hi", f"/save {saved}", "/bye", "never")
+    messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hi"}]
+    with Model.load(tiny()) as model:
+        messages.append(model.chat(messages, max_tokens=6, ignore_eos=True).result().message)
+        assert json.loads(saved.read_text("utf-8")) == messages
+        messages.append({"role": "user", "content": "/etc/hosts?"})
+        expected = model.chat(messages, max_tokens=6, ignore_eos=True).result().text
+    done = chat(tiny(), f"/load {saved}", "/etc/hosts?", "/retry", f"/save {saved}")
+    assert done.stdout.startswith(expected + "\n") and " cached" in done.stderr
+    *kept, retried = json.loads(saved.read_text("utf-8"))
+    assert kept == messages and retried["content"] != expected
+
+
+def test_a_mistake_costs_one_line_and_nothing_else(tiny, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    mistakes = "/retry", "/fly", "/load", f"/load {notes}", f"/save {notes}", "/think hard"
+    done = chat(tiny(), *mistakes, "/help", "hi")
+    assert done.stderr.count("Error: ") == len(mistakes) and notes.read_text() == "mine"
+    assert done.stdout == chat(tiny(), "hi").stdout
+
+
+@pytest.fixture
+def terminal():
+    def start(*arguments):
+        environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        command = [*COMMAND[1:], "chat", *map(str, arguments)]
+        children.append(pexpect.spawn(COMMAND[0], command, env=environment, timeout=60))
+        children[-1].expect(">>>")
+        return children[-1]
+
+    children = []
+    yield start
+    for child in children:
+        child.close()
+
+
+def enter(child, keys, expected):
+    child.send(keys + "\r")
+    child.expect(expected)
+    child.expect(">>>")
+
+
+def test_editing_pasting_and_history(tiny, tmp_path, terminal):
+    child = terminal(tiny(), *SHORT)
+    enter(child, "\x1b[200~one\ntwo\x1b[201~", "tokens/s")
+    enter(child, "ello\x01h", "tokens/s")  # Ctrl-A goes to the start
+    enter(child, "\x1b[A!", "tokens/s")  # Up
+    enter(child, f"/save {tmp_path}/c.json", "saved 6")
+    child.sendeof()
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
+    asked = [message["content"] for message in json.loads((tmp_path / "c.json").read_bytes())[::2]]
+    assert asked == ["one\ntwo", "hello", "hello!"]
+
+
+def test_thinking_is_dim_and_ctrl_c_keeps_the_conversation(tmp_path, terminal):
+    thinks = {"tokenizer.chat_template": CHAT_TEMPLATE + "<think>"}
+    path = write_model(
+        tmp_path / "m", TINY["gemma3-deep"], as_type("Q8_0"), lambda k, _: k.update(thinks)
+    )
+    child = terminal(path, "--ignore-eos", "--temp", 1)
+    child.send("hi\r")
+    child.expect_exact("\x1b[2m")
+    child.sendintr()
+    child.expect("tokens/s")
+    child.expect(">>>")
+    enter(child, f"/save {tmp_path}/c.json", "saved 2")
+    assert json.loads((tmp_path / "c.json").read_bytes())[1]["reasoning_content"]

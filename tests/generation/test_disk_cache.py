@@ -1,0 +1,138 @@
+"""The prompt cache that `run` keeps on disk."""
+
+import hashlib
+import json
+import os
+import random
+import shutil
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from jmodels_cli import Model
+from jmodels_cli.engine import prompt_store
+from support import jmodels
+from tiny import PROMPT, TINY
+
+DOCUMENT = PROMPT + PROMPT[::-1]
+QUICK = {"max_tokens": 3, "ignore_eos": True, "logprobs": 0}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "prompts"
+
+
+def cached_tokens(path, prompt=DOCUMENT, **options):
+    """As a new process would find them. The answer must be the one with no cache."""
+    with Model.load(path, **options) as model:
+        model._cache_prompts_on_disk()
+        result = model.generate(prompt, **QUICK).result()
+        assert (
+            result.logprobs == model.generate(prompt, **QUICK, prompt_cache=False).result().logprobs
+        )
+    return result.cached_tokens
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen35"])
+def test_a_second_question_in_another_process(tiny, folder, name):
+    def run(question, *flags):
+        text = "".join(random.Random(0).choices("etao ", k=1200)).encode()
+        options = "-n", 8, "--ignore-eos", "--temp", 1, "--seed", 1, "--json"
+        return json.loads(jmodels("run", tiny(name), question, *options, *flags, stdin=text).stdout)
+
+    off = run("why", "--no-prompt-cache", "--no-speculate")
+    assert not folder.exists()
+    cold, warm = run("how"), run("why", "--isa", "scalar", "-b", 7)
+    assert (cold["cached_tokens"], warm["token_ids"]) == (0, off["token_ids"])
+    assert warm["cached_tokens"] > warm["prompt_tokens"] - 40
+    [entry] = folder.iterdir()
+    assert (folder.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == (0o700, 0o600)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_a_long_question_falls_back_to_an_earlier_snapshot(tiny, name):
+    cached_tokens(tiny(name), DOCUMENT + [5] * 200)
+    assert cached_tokens(tiny(name), [*DOCUMENT, 6]) >= len(DOCUMENT) - 56
+
+
+def test_an_entry_serves_one_file_policy_and_numerics(tiny, tmp_path, monkeypatch):
+    path = shutil.copy(tiny(), tmp_path / "m")
+    assert (cached_tokens(path), cached_tokens(path)) == (0, len(DOCUMENT) - 1)
+    assert cached_tokens(path, policy="precise") == 0
+    monkeypatch.setattr(prompt_store, "NUMERICS_VERSION", 0)
+    assert cached_tokens(path) == 0
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(-500, os.SEEK_END)
+        file.write(b"\x01")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert cached_tokens(path) == 0
+
+
+def test_longropes_choice_is_part_of_the_key(tiny):
+    cached_tokens(tiny("phi3", "F32"), PROMPT)
+    assert cached_tokens(tiny("phi3", "F32"), PROMPT[:256], ctx_size=300) > 0
+    with (
+        Model.load(tiny("phi3", "F32"), ctx_size=256) as short,
+        Model.load(tiny("phi3", "F32")) as long,
+    ):
+        assert short._parts.identity != long._parts.identity
+
+
+def test_a_damaged_entry_is_dropped_and_computed_again(tiny, folder):
+    cached_tokens(tiny("qwen35"))
+    [entry], generator = folder.iterdir(), random.Random(0)
+    sound = entry.read_bytes()
+    for damaged in (
+        b"",
+        sound[:-30],
+        sound[: len(sound) // 2] + b"?" * 999 + sound[len(sound) // 2 + 999 :],
+    ):
+        entry.write_bytes(damaged)
+        assert (cached_tokens(tiny("qwen35")), cached_tokens(tiny("qwen35")) > 0) == (0, True)
+    for _ in range(25):  # in the headers, where some bytes mean nothing
+        damaged = bytearray(sound)
+        damaged[generator.choice([generator.randrange(200), -generator.randrange(900)])] ^= 0x48
+        entry.write_bytes(damaged)
+        cached_tokens(tiny("qwen35"))
+
+
+def test_what_was_used_longest_ago_goes_first(tiny, folder, monkeypatch):
+    monkeypatch.setenv("JMODELS_PROMPT_CACHE_MIB", "1")
+    first, second, third = ([token, *DOCUMENT, *PROMPT] for token in (5, 6, 7))
+    found = [
+        cached_tokens(tiny(), prompt) for prompt in (first, second, first, third, first, second)
+    ]
+    assert [count > 0 for count in found] == [False, False, True, False, True, False]
+    assert sum(entry.stat().st_size for entry in folder.iterdir()) <= 1 << 20
+    assert jmodels("rm", "prompt-cache").returncode == 0 and not list(folder.iterdir())
+
+
+def test_a_disk_that_cannot_be_written_costs_only_the_saving(tiny, folder, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(zipfile.ZipFile, "writestr", full)
+        assert (cached_tokens(tiny()), list(folder.iterdir())) == (0, [])
+    monkeypatch.setenv("JMODELS_CACHE_DIR", str(tiny() / "within-a-file"))
+    assert (cached_tokens(tiny()), cached_tokens(tiny())) == (0, 0)
+
+
+def test_writers_and_readers_at_once(tiny, monkeypatch):
+    monkeypatch.setenv("JMODELS_PROMPT_CACHE_MIB", "1")
+    path, prompts = tiny(), [[5 + n % 4, *DOCUMENT] for n in range(16)]
+    with ThreadPoolExecutor(4) as threads:
+        assert any(threads.map(lambda prompt: cached_tokens(path, prompt, threads=1), prompts))
+
+
+def test_new_bits_need_a_new_version_of_the_numerics(tiny):
+    """If this fails, raise NUMERICS_VERSION, unless only the tiny models have changed."""
+    digest = hashlib.sha256()
+    for name, kind in *((name, "F16") for name in TINY), ("llama3", "Q4_1"), ("llama3", "Q8_0"):
+        with Model.load(tiny(name, kind)) as model:
+            digest.update(model.logits(PROMPT, rows=[-1]).tobytes())
+    assert (prompt_store.NUMERICS_VERSION, digest.hexdigest()[:16]) == (1, "6552d841396f7af1")

@@ -1,0 +1,83 @@
+import json
+
+import jsonschema
+import pytest
+
+from jmodels_cli import JModelsError, Model
+from random_model import CHAT_TEMPLATE, as_type, write_model
+from support import assert_refused, jmodels
+from tiny import TINY
+
+HI = [{"role": "user", "content": "Hi"}]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 9},
+        "café": {"enum": ["thé", "中"]},
+        "sizes": {
+            "type": "array",
+            "items": {"type": "integer", "minimum": 1, "maximum": 99},
+            "maxItems": 3,
+        },
+    },
+    "required": ["name", "café", "sizes"],
+    "additionalProperties": False,
+}
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_random_weights_write_valid_json(tiny, name):
+    with Model.load(tiny(name)) as model:
+        for seed in range(10):
+            options = {"json_schema": SCHEMA, "temp": seed / 4, "seed": seed}
+            for result in (
+                model.chat(HI, **options).result(),
+                model.generate("a", **options).result(),
+            ):
+                jsonschema.validate(json.loads(result.text), SCHEMA)
+                assert result.finish_reason == "stop"
+        assert model.chat(HI, json_schema=SCHEMA, max_tokens=3).result().finish_reason == "length"
+
+
+def test_drafts_change_nothing_under_a_schema(tiny):
+    schema = {"const": ["one two three four five"] * 6}
+    with Model.load(tiny()) as model:
+        fast, plain = (
+            model.chat(HI, json_schema=schema, speculate=on).result() for on in (True, False)
+        )
+    assert fast.token_ids == plain.token_ids and fast.acceptance_rate > 0.5
+
+
+def test_thinking_comes_before_the_schema_and_is_free_of_it(tmp_path):
+    def wants_to_stop_thinking(keys, tensors):
+        keys["tokenizer.chat_template"] = CHAT_TEMPLATE + "{# </think> #}"
+        keys["tokenizer.ggml.tokens"][330], keys["tokenizer.ggml.token_type"][330] = "</think>", 3
+        tensors["output.bias"] = 0 * tensors["output.weight"][:, 0]
+        tensors["output.bias"][330] = 5
+
+    path = write_model(tmp_path / "m", TINY["llama3"], as_type("F16"), wants_to_stop_thinking)
+    with Model.load(path) as model:
+        for think in True, None:
+            result = model.chat(HI, json_schema=SCHEMA, think=think, temp=1, seed=1).result()
+            jsonschema.validate(json.loads(result.text), SCHEMA)
+            assert bool(result.reasoning) == bool(think)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    ["{", "[]", {"type": "fish"}, {"$ref": "#/nowhere"}, {"type": "array", "uniqueItems": True}],
+)
+def test_a_schema_that_cannot_be_compiled_is_an_error(tiny, schema):
+    with Model.load(tiny()) as model, pytest.raises(JModelsError, match="JSON schema") as error:
+        model.chat(HI, json_schema=schema)
+    assert "\n" not in str(error.value)
+
+
+def test_the_option_takes_a_file_as_people_save_it(tiny, tmp_path):
+    path = tmp_path / "schema.json"
+    path.write_text(json.dumps(SCHEMA, indent=1), "utf-8-sig", newline="\r\n")
+    jsonschema.validate(
+        json.loads(jmodels("run", tiny(), "hi", "--json-schema", path).stdout), SCHEMA
+    )
+    for command in ["run", tiny(), "hi"], ["chat", tiny()]:
+        assert_refused(jmodels(*command, "--json-schema", '{"type": 1}'), "JSON schema")
