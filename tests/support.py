@@ -1,6 +1,7 @@
 """What tests need from outside the project, and how they run the command."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -53,6 +54,11 @@ def jmodels(*arguments, stdin=b"", env=None):
     )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     return done
+
+
+def python_examples():
+    page = (PROJECT / "docs" / "python.md").read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", page, re.DOTALL)
 
 
 def assert_refused(done, *words):

@@ -11,6 +11,7 @@ from jmodels_cli import JModelsError, Model
 from jmodels_cli.engine.native import KERNELS
 from jmodels_cli.engine.sampling import Sampler
 from random_model import CHAT_TEMPLATE, as_type, write_model
+from support import python_examples
 from tiny import TINY
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "temp": 1.0, "seed": 3}
@@ -169,10 +170,11 @@ def test_a_tool_call_comes_back_parsed_and_can_be_answered(tmp_path, monkeypatch
         write_model(tmp_path / "m", TINY["llama3"], as_type("F16"), add_tools)
     ) as model:
         text = 'Ok.<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call><|im_end|>'
-        script = iter(model.tokenize(text, special=True)[1:] * 2)
+        script = iter(model.tokenize(f"{text * 2}Done.<|im_end|>", special=True)[1:])
         monkeypatch.setattr(Sampler, "pick", lambda *_: next(script))
-        result = model.chat(messages, tools=tools).result()
-        [call] = result.tool_calls
-        assert (result.text, call["function"]) == ("Ok.", {"name": "f", "arguments": {"a": 1}})
-        messages += [result.message, {"role": "tool", "tool_call_id": call["id"], "content": "2"}]
-        assert model.chat(messages, tools=tools).result().tool_calls[0]["id"] != call["id"]
+        exec(python_examples()[-1], example := {})
+        assert example["answer_with_tools"](model, messages, tools, {"f": lambda a: a + 1}) == "Done."
+    _, first, answer, second, _, _ = messages
+    [call] = first["tool_calls"]
+    assert (first["content"], call["function"]) == ("Ok.", {"name": "f", "arguments": {"a": 1}})
+    assert answer["content"] == "2" and second["tool_calls"][0]["id"] != call["id"]

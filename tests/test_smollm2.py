@@ -1,7 +1,6 @@
 """End to end on real weights."""
 
 import json
-import re
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from jmodels_cli import Model
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.locate import open_model
 from make_models import SMOLLM2
-from support import PROJECT, assert_same_bits, jmodels, llama_cpp
+from support import assert_same_bits, jmodels, llama_cpp, python_examples
 
 
 def test_the_readmes_first_command(smollm2_folder):
@@ -33,8 +32,7 @@ def test_q5_k_m_runs_packed_and_precise_equals_dequantize(smollm2_folder, tmp_pa
 
 
 def test_the_python_examples_in_the_docs(smollm2_folder, capsys):
-    page = (PROJECT / "docs" / "python.md").read_text(encoding="utf-8")
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    exec("".join(python_examples()), {})
     assert len(capsys.readouterr().out.split()) > 5
 
 
