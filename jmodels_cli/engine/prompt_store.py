@@ -32,7 +32,7 @@ NUMERICS_VERSION = 1
 LEAST_FRESH_TOKENS = 256
 
 # zipfile raises all of these on one wrong byte or another.
-_DAMAGE = BadZipFile, EOFError, KeyError, NotImplementedError, OSError, RuntimeError, ValueError
+_DAMAGE = BadZipFile, EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError
 
 
 @dataclass(frozen=True)
