@@ -2,6 +2,7 @@
 
 import math
 from numbers import Integral, Real
+from typing import cast
 
 
 class JModelsError(Exception):
@@ -19,7 +20,11 @@ def check_integer(name: str, value: object, least: int, most: float = math.inf) 
 
 
 def check_number(name: str, value: object, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not least <= cast(float, value) <= most
+    ):
         raise JModelsError(f"{name} must be a number {_span(least, most)}, not {value!r}")
     return float(value)
 

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from jmodels_cli.architectures import build_network
 from jmodels_cli.choices import DEFAULT_BATCH_SIZE
 from jmodels_cli.engine.isa import choose_isa
+from jmodels_cli.engine.limits import free_memory
 from jmodels_cli.engine.prompt_cache import MemoryCache
 from jmodels_cli.engine.runner import Runner
+from jmodels_cli.engine.scheduler import Client, Scheduler
 from jmodels_cli.engine.settings import Settings
 from jmodels_cli.errors import JModelsError, check_flag, check_integer
 from jmodels_cli.generation.request import Options, Request
@@ -26,6 +28,10 @@ from jmodels_cli.text.tool_calls import Tool
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+class ContextError(JModelsError):
+    """A prompt is too long."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +61,13 @@ class Model:
         isa: str | None = None,
         disable_neon: bool = False,
         disable_avx2: bool = False,
+        kv_memory: int | None = None,
     ) -> "Model":
         """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face."""
         start = time.perf_counter()
         isa = choose_isa(isa, disable_neon, disable_avx2)
         settings = Settings.choose(isa, threads, decode_threads, batch_size)
+        budget = None if kv_memory is None else check_integer("kv_memory", kv_memory, 1) << 20
         file = open_model(model)
         network = build_network(file, policy, ctx_size)
         with network.weights.packing(settings.threads):
@@ -67,7 +75,8 @@ class Model:
             network.check_vocabulary(len(tokenizer.vocabulary))
             chat_format = ChatFormat(file.metadata, tokenizer)
             runner = Runner(network.graph, settings)
-        engine = runner, tokenizer, MemoryCache(network.graph.cache), time.perf_counter() - start
+        scheduler = Scheduler(runner, budget or free_memory() // 2)
+        engine = scheduler, tokenizer, MemoryCache(network.graph.cache), time.perf_counter() - start
         identity = file.identity, network.conditions
         return cls(
             _Parts(*engine, chat_format, SchemaCompiler(tokenizer), network.ctx_size, identity)
@@ -77,7 +86,7 @@ class Model:
         """Stops the threads and frees the weights."""
         parts, self._open_parts = self._open_parts, None
         if parts:
-            parts.runner.close()
+            parts.scheduler.runner.close()
 
     def __enter__(self) -> "Model":
         return self
@@ -101,7 +110,8 @@ class Model:
         self, ids: Iterable[int], *, rows: Iterable[int] | None = None
     ) -> NDArray[np.float32]:
         """For each token, the scores of the next. `rows` picks some, indexed as in a list."""
-        runner = self._parts.runner
+        scheduler, client = self._parts.scheduler, Client()
+        runner = scheduler.runner
         tokens = self._fitting(self._parts.tokenizer.checked(ids), spare=0)
         count = len(tokens)
         if rows is not None and not isinstance(rows, Iterable):
@@ -112,9 +122,10 @@ class Model:
         ]
         wanted = sorted(set(picked))
         result, done = np.empty((len(wanted), runner.graph.logits.width), np.float32), 0
-        for logits in runner.feed(runner.new_sequence(), tokens, wanted):
-            result[done : done + len(logits)] = logits
-            done += len(logits)
+        with scheduler.admitted(client, count):
+            for span in runner.batches(runner.new_sequence(), tokens, wanted):
+                result[done : done + len(span.wanted)] = scheduler.forward(client, span)
+                done += len(span.wanted)
         return result if picked == wanted else result[np.searchsorted(wanted, picked)]
 
     def generate(self, prompt: str | Iterable[int], **options: "Unpack[Options]") -> Stream:
@@ -143,7 +154,7 @@ class Model:
         """For a process that makes one request, and so has no use for a cache in memory."""
         from jmodels_cli.engine.prompt_store import DiskCache
 
-        cache = DiskCache(self._parts.runner.graph.cache, self._parts.identity)
+        cache = DiskCache(self._parts.scheduler.runner.graph.cache, self._parts.identity)
         self._open_parts = replace(self._parts, cache=cache)
 
     @property
@@ -161,7 +172,7 @@ class Model:
         if not tokens:
             raise JModelsError("the prompt is empty")
         if len(tokens) + spare > self._parts.ctx_size:
-            raise JModelsError(
+            raise ContextError(
                 f"the prompt has {len(tokens)} tokens, which does not fit a context of "
                 f"{self._parts.ctx_size}{' with room for a reply' * spare}"
             )

@@ -5,6 +5,7 @@ import json
 import sys
 import time
 
+import llama_cpp
 import numpy as np
 from llama_cpp import Llama
 
@@ -46,6 +47,24 @@ def bench(arguments: argparse.Namespace) -> None:
     print(json.dumps([prefill, rate(1, arguments.generate)]))
 
 
+def batched(arguments: argparse.Namespace) -> None:
+    """Prints the rate at which several sequences decode together."""
+    count, model = arguments.sequences, Llama(arguments.model, verbose=False)
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_seq_max, settings.n_ctx = count, count * (arguments.generate + 1)
+    settings.n_threads = settings.n_threads_batch = arguments.threads
+    context = llama_cpp.llama_init_from_model(model.model, settings)
+    batch = llama_cpp.llama_batch_init(count, 0, 1)
+    batch.n_tokens, ends = count, []
+    for position in range(arguments.generate + 1):  # the first faults the weights in
+        for row in range(count):
+            batch.token[row], batch.pos[row], batch.logits[row] = 300 + row, position, True
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, row
+        assert llama_cpp.llama_decode(context, batch) == 0
+        ends.append(time.perf_counter())
+    print(count * arguments.generate / (ends[-1] - ends[0]))
+
+
 def first_token(arguments: argparse.Namespace) -> None:
     threads = arguments.threads
     model = Llama(arguments.model, n_threads=threads, n_threads_batch=threads, verbose=False)
@@ -53,12 +72,12 @@ def first_token(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (logits, bench, first_token)}
+    tasks = {task.__name__: task for task in (logits, bench, batched, first_token)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model")
     parser.add_argument("--text")
-    for name in "threads", "prompt", "generate", "after-prompt", "flash-attention":
+    for name in "threads", "prompt", "generate", "after-prompt", "flash-attention", "sequences":
         parser.add_argument(f"--{name}", type=int)
     arguments = parser.parse_args()
     tasks[arguments.task](arguments)

@@ -17,7 +17,15 @@ from tiny import TINY, mixed_types
 def clean_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("JMODELS_ISA", "JMODELS_KERNELS", "JMODELS_PROMPT", "JMODELS_API", "PYTEST_ADDOPTS")):
+            if name.startswith(
+                (
+                    "JMODELS_ISA",
+                    "JMODELS_KERNELS",
+                    "JMODELS_PROMPT",
+                    "JMODELS_API",
+                    "PYTEST_ADDOPTS",
+                )
+            ):
                 patch.delenv(name)
         patch.setenv("JMODELS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         # A background job starts with Ctrl-C ignored, and would pass that on.

@@ -173,7 +173,9 @@ def test_a_tool_call_comes_back_parsed_and_can_be_answered(tmp_path, monkeypatch
         script = iter(model.tokenize(f"{text * 2}Done.<|im_end|>", special=True)[1:])
         monkeypatch.setattr(Sampler, "pick", lambda *_: next(script))
         exec(python_examples()[-1], example := {})
-        assert example["answer_with_tools"](model, messages, tools, {"f": lambda a: a + 1}) == "Done."
+        assert (
+            example["answer_with_tools"](model, messages, tools, {"f": lambda a: a + 1}) == "Done."
+        )
     _, first, answer, second, _, _ = messages
     [call] = first["tool_calls"]
     assert (first["content"], call["function"]) == ("Ok.", {"name": "f", "arguments": {"a": 1}})

@@ -10,6 +10,7 @@ import click
 
 from jmodels_cli import __version__
 from jmodels_cli.commands import (
+    batch,
     bench,
     chat,
     convert,
@@ -17,6 +18,7 @@ from jmodels_cli.commands import (
     models,
     perplexity,
     run,
+    serve,
     tokenize,
     verify,
 )
@@ -59,6 +61,8 @@ class _Notices(logging.Handler):
     commands=[
         run.run,
         chat.chat,
+        serve.serve,
+        batch.batch,
         models.pull,
         models.list_models,
         models.rm,

@@ -46,7 +46,7 @@ class MemoryCache:
     def __init__(self, layout: CacheLayout) -> None:
         self._layout = layout
         self._entries: dict[Sequence, Tokens] = {}  # the one used longest ago comes first
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may close a stream at any time
 
     def find(self, prompt: Tokens) -> Found:
         with self._lock:

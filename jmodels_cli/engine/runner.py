@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -22,8 +22,12 @@ from jmodels_cli.errors import JModelsError
 DECODE_ROWS = 8
 
 
+class AbortedError(Exception):
+    """Nobody wants the result any more."""
+
+
 class Runner:
-    """Threads may share one. They take turns, a batch at a time."""
+    """Threads that share one take turns. A Scheduler puts them in one batch instead."""
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.graph, self.settings = graph, settings
@@ -44,20 +48,22 @@ class Runner:
     def new_sequence(self) -> Sequence:
         return Sequence(self.graph.cache)
 
-    def feed(self, sequence: Sequence, tokens: list[int], wanted: list[int]) -> Iterator[Floats]:
-        """Runs any number of tokens, and yields each batch's share of the wanted logits."""
+    def batches(self, sequence: Sequence, tokens: list[int], wanted: list[int]) -> Iterator[Span]:
         size = self.settings.batch_size
         for start in range(0, len(tokens), size):
             share = wanted[bisect_left(wanted, start) : bisect_left(wanted, start + size)]
-            span = Span(sequence, tokens[start : start + size], [at - start for at in share])
-            yield self.forward([span])
+            yield Span(sequence, tokens[start : start + size], [at - start for at in share])
+
+    def feed(self, sequence: Sequence, tokens: list[int], wanted: list[int]) -> Iterator[Floats]:
+        """Runs any number of tokens, and yields each batch's share of the wanted logits."""
+        return (self.forward([span]) for span in self.batches(sequence, tokens, wanted))
 
     def last_logits(self, sequence: Sequence, tokens: list[int]) -> Floats:
         *_, last = self.feed(sequence, tokens, [len(tokens) - 1])
         row: Floats = last[0]
         return row
 
-    def forward(self, spans: list[Span]) -> Floats:
+    def forward(self, spans: list[Span], aborted: Callable[[], bool] = bool) -> Floats:
         """One batch in one native call. If it fails or is interrupted, no sequence advances."""
         tokens = [token for span in spans for token in span.tokens]
         assert min(tokens) >= 0 and max(tokens) < self.graph.token_limit
@@ -73,8 +79,10 @@ class Runner:
             logits = np.empty((call.wanted_count, padded(width)), np.float32)
             self._program.direct_logits_to(logits)
             self._look_up(tokens)
-            run = self._run if decoding else self._run_interruptibly
-            run(self._pool.handle(), call)
+            if decoding:
+                self._run(self._pool.handle(), call)
+            else:
+                self._run_interruptibly(self._pool.handle(), call, aborted)
             if not np.isfinite(logits).all():
                 raise JModelsError("the model's logits are not finite; its file may be damaged")
             for span in spans:
@@ -95,7 +103,7 @@ class Runner:
         ops = self._program.ops
         return bool(lib.jm_forward(pool, self.kernels, ops, len(ops), call))
 
-    def _run_interruptibly(self, pool: Any, call: Any) -> None:
+    def _run_interruptibly(self, pool: Any, call: Any, aborted: Callable[[], bool]) -> None:
         """Python handles Ctrl-C only between native calls, so another thread makes a long one."""
         running = threading.RLock()
 
@@ -108,7 +116,9 @@ class Runner:
         try:
             helper.start()
             while helper.is_alive():
-                helper.join(0.1)  # a signal that lands on another thread does not end the wait
+                if aborted():
+                    raise AbortedError
+                helper.join(0.05)  # a signal that lands on another thread does not end the wait
         finally:
             call.cancel = 1
             # C must be done with our buffers before we leave, however often Ctrl-C comes.

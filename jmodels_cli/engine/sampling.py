@@ -74,7 +74,7 @@ def _cut_nucleus(weights: Floats, share: float) -> float:
     wanted = share * bounds[-1]
     above = int(bounds.searchsorted(max(wanted, 1)))
     edge = lib.JM_BINS - 1 - above
-    members = np.flatnonzero(weights.view(np.uint32) >> lib.JM_BIN_SHIFT == edge)
+    members = np.flatnonzero((weights >= _BIN_FLOORS[edge]) & (weights < _BIN_FLOORS[edge + 1]))
     members = members[np.argsort(-weights[members], kind="stable")]
     reached = bounds[above - 1] + weights[members].cumsum(dtype=np.float64)
     weights[members[reached.searchsorted(wanted) + 1 :]] = 0

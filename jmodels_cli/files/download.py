@@ -55,6 +55,13 @@ def _fetch_blob(repository: str, file: str) -> None:
             return
         if (done := target.seek(0, 2)) > (about.size or 0):
             done = target.seek(target.truncate(0))
-        http_get(url, target, headers=build_hf_headers(), displayed_filename=file, resume_size=done, expected_size=about.size)
+        http_get(
+            url,
+            target,
+            headers=build_hf_headers(),
+            displayed_filename=file,
+            resume_size=done,
+            expected_size=about.size,
+        )
         target.flush()
         part.replace(blob)

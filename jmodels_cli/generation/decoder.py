@@ -1,6 +1,7 @@
 """The logits that follow a growing text, with whatever a cache or a draft can save."""
 
-from collections.abc import Container, Generator
+from collections.abc import Callable, Container, Generator
+from contextlib import nullcontext
 from itertools import takewhile
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jmodels_cli.engine.call import Span
 from jmodels_cli.engine.graph import Floats
 from jmodels_cli.engine.prompt_cache import Found, PromptCache, shared_length
-from jmodels_cli.engine.runner import Runner
+from jmodels_cli.engine.scheduler import Client, Scheduler
 from jmodels_cli.generation.drafts import Drafter
 from jmodels_cli.reporting import progress
 
@@ -17,45 +18,65 @@ class Decoder:
     def __init__(self, prompt: list[int], max_tokens: int, speculates: bool) -> None:
         self.history = list(prompt)
         self.drafter = Drafter(self.history)
+        self.client = Client()
         self.cached_tokens = 0
         self._last_length, self._speculates = len(prompt) + max_tokens - 1, speculates
 
     def rows(
-        self, runner: Runner, cache: PromptCache | None, ends: Container[int]
+        self,
+        scheduler: Scheduler,
+        cache: PromptCache | None,
+        ends: Container[int],
+        score: Callable[[Floats, int], None] | None = None,
     ) -> Generator[Floats, None, None]:
-        """The reader adds a token to `history` for each row, or else closes this."""
-        first = self._prefill(runner, cache)
-        try:
-            yield first
-            while True:
-                yield from self._step(runner, ends)
-        except GeneratorExit:
-            # Any other exception may have come in the middle of a commit.
-            if cache and cache.keeps_replies:
-                cache.keep(np.array(self.history, np.int32), [self._sequence])
-            raise
+        """The reader adds a token to `history` for each row, or else closes this. `score` is given
+        each token of the prompt after the first, with the logits that came before it."""
+        prompt, client = np.array(self.history, np.int32), self.client
+        with scheduler.admitted(client, self._last_length + 1):
+            with scheduler.reading(client, prompt) if cache else nullcontext():
+                found = cache.find(prompt) if cache and not score else None
+                first = self._prefill(
+                    scheduler, cache, found or Found(scheduler.runner.new_sequence(), 0), score
+                )
+            try:
+                yield first
+                while True:
+                    yield from self._step(scheduler, ends)
+            except GeneratorExit:
+                # Any other exception may have come in the middle of a commit.
+                if cache and cache.keeps_replies:
+                    cache.keep(np.array(self.history, np.int32), [self._sequence])
+                raise
 
-    def _prefill(self, runner: Runner, cache: PromptCache | None) -> Floats:
-        prompt, end = np.array(self.history, np.int32), len(self.history)
-        found = cache.find(prompt) if cache else Found(runner.new_sequence(), 0)
+    def _prefill(
+        self,
+        scheduler: Scheduler,
+        cache: PromptCache | None,
+        found: Found,
+        score: Callable[[Floats, int], None] | None,
+    ) -> Floats:
         self._sequence = sequence = found.sequence
-        self.cached_tokens = sequence.length
+        self.cached_tokens, end = sequence.length, len(self.history)
         places = self._snapshot_places(cache, found) if cache else []
 
         snapshots = []
         with progress("reading the prompt", end - sequence.length, "token") as advance:
             while sequence.length < end:
-                limits = sequence.length + runner.settings.batch_size, end, *places[-1:]
-                tokens = self.history[sequence.length : min(limits)]
-                wanted = [len(tokens) - 1] if min(limits) == end else []
-                logits = runner.forward([Span(sequence, tokens, wanted)])
+                start = sequence.length
+                stop = min(start + scheduler.runner.settings.batch_size, end, *places[-1:])
+                tokens = self.history[start:stop]
+                wanted = range(0 if score else len(tokens) - (stop == end), len(tokens))
+                logits = scheduler.forward(self.client, Span(sequence, tokens, list(wanted)))
+                if score:
+                    for row, token in zip(logits, self.history[start + 1 : stop + 1], strict=False):
+                        score(row, token)
                 if sequence.length in places[-1:]:
                     snapshots.append(sequence.fork(places.pop()))
                 advance(len(tokens))
         if cache and snapshots:
-            cache.keep(prompt, snapshots)
-        row: Floats = logits[0]
-        return row
+            cache.keep(np.array(self.history, np.int32), snapshots)
+        last: Floats = logits[-1]
+        return last
 
     def _snapshot_places(self, cache: PromptCache, found: Found) -> list[int]:
         """Descending. Where this prompt parts from an earlier one, a third is likely to as well."""
@@ -68,17 +89,20 @@ class Decoder:
                 places.append(place)
         return places
 
-    def _step(self, runner: Runner, ends: Container[int]) -> Generator[Floats, None, None]:
+    def _step(self, scheduler: Scheduler, ends: Container[int]) -> Generator[Floats, None, None]:
         """One pass over the last token and a draft. Each row is what a pass of its own would give,
         for as long as the reader picks the draft's tokens."""
         sequence, history = self._sequence, self.history
         start, pending, draft = sequence.length, history[sequence.length :], []
-        if self._speculates and len(pending) == 1:
-            most = min(runner.settings.batch_size - 1, self._last_length - len(history))
+        # Beside other requests, the weights are read for several rows anyway.
+        if self._speculates and len(pending) == 1 and not scheduler.is_shared:
+            most = min(scheduler.runner.settings.batch_size - 1, self._last_length - len(history))
             draft = list(takewhile(lambda token: token not in ends, self.drafter.propose(most)))
         tokens = pending + draft
         wanted = list(range(len(pending) - 1, len(tokens)))
-        logits = runner.forward([Span(sequence, tokens, wanted, tentative=bool(draft))])
+        logits = scheduler.forward(
+            self.client, Span(sequence, tokens, wanted, tentative=bool(draft))
+        )
         try:
             for row, guess in zip(logits, [*draft, None], strict=True):
                 yield row

@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     json_schema: Mapping[str, Any] | str | None
     logprobs: int | None
+    prompt_logprobs: bool
     speculate: bool
     prompt_cache: bool
 
@@ -42,6 +43,7 @@ class Request:
     sampler: Sampler
     constraint: Constraint | None
     logprobs: int | None
+    prompt_logprobs: bool
     speculate: bool
     prompt_cache: bool
 
@@ -82,6 +84,7 @@ class Request:
             logprobs=None
             if logprobs is None
             else check_integer("logprobs", logprobs, 0, MOST_LOGPROBS),
+            prompt_logprobs=check_flag("prompt_logprobs", options.get("prompt_logprobs", False)),
             speculate=check_flag("speculate", options.get("speculate", True)),
             prompt_cache=check_flag("prompt_cache", options.get("prompt_cache", True)),
         )

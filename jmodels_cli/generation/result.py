@@ -34,6 +34,7 @@ class Result:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogProbabilities] | None = None
+    prompt_logprobs: list[TokenLogProbabilities] | None = None
     drafted_tokens: int = 0
     acceptance_rate: float | None = None
 

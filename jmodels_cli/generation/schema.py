@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 _NOT_TEXT = b"\xff"  # llguidance's mark for a token that no grammar's text matches
 
 
+class SchemaError(JModelsError):
+    pass
+
+
 class Constraint:
     def __init__(self, matcher: "LLMatcher") -> None:
         self._matcher = matcher
@@ -38,7 +42,7 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = " ".join(self._matcher.get_error().split())[:300]
-            raise JModelsError(f"the JSON schema cannot be applied: {reason}")
+            raise SchemaError(f"the JSON schema cannot be applied: {reason}")
 
 
 class SchemaCompiler:
@@ -59,7 +63,7 @@ class SchemaCompiler:
                 {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
             )
         except (TypeError, ValueError, RecursionError) as error:
-            raise JModelsError(f"the JSON schema is not valid: {error}") from None
+            raise SchemaError(f"the JSON schema is not valid: {error}") from None
         return Constraint(LLMatcher(self._vocabulary, grammar, log_level=0))
 
     @cached_property
@@ -68,7 +72,7 @@ class SchemaCompiler:
 
         ends = sorted(self._tokenizer.vocabulary.ends)
         if not ends:
-            raise JModelsError("a JSON schema needs a model that has a token to end its text with")
+            raise SchemaError("a JSON schema needs a model that has a token to end its text with")
         return LLTokenizer(TokenizerWrapper(_Pieces(self._tokenizer, ends[0])), eos_token=ends)
 
 

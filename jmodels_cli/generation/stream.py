@@ -2,16 +2,19 @@
 
 import hashlib
 import time
+import weakref
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from jmodels_cli.engine.graph import Floats
 from jmodels_cli.engine.prompt_cache import PromptCache
-from jmodels_cli.engine.runner import Runner
+from jmodels_cli.engine.runner import AbortedError
+from jmodels_cli.engine.scheduler import Scheduler
 from jmodels_cli.engine.softmax import Distribution
 from jmodels_cli.generation.decoder import Decoder
 from jmodels_cli.generation.request import Request
@@ -22,7 +25,7 @@ from jmodels_cli.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Engine:
-    runner: Runner
+    scheduler: Scheduler
     tokenizer: Tokenizer
     cache: PromptCache
     load_s: float
@@ -34,6 +37,8 @@ class Stream(Iterator[str]):
     def __init__(self, engine: Engine, request: Request) -> None:
         self._generation = _Generation(engine, request)
         self._parts = self._generation.parts()
+        self._scheduler = weakref.ref(engine.scheduler)
+        self._logprobs_seen = 0
 
     def __next__(self) -> str:
         while (part := next(self._parts))[0] != "text":
@@ -48,11 +53,21 @@ class Stream(Iterator[str]):
         """Stops generating. `result` then covers what there was so far."""
         self._parts.close()
 
+    def abort(self) -> None:
+        """From any thread: the stream soon ends for its reader, even in the middle of a prompt."""
+        if scheduler := self._scheduler():
+            scheduler.abort(self._generation.decoder.client)
+
     def result(self) -> Result:
         """Generates whatever is left, and describes the whole."""
         for _ in self._parts:
             pass
         return self._generation.result()
+
+    def _new_logprobs(self) -> list[TokenLogProbabilities]:
+        entries = self._generation.logprobs[self._logprobs_seen :]
+        self._logprobs_seen += len(entries)
+        return entries
 
     def __enter__(self) -> "Stream":
         return self
@@ -65,11 +80,16 @@ class _Generation:
     def __init__(self, engine: Engine, request: Request) -> None:
         # Let go once the text ends, so that a kept stream does not keep a closed model's weights.
         self._engine: Engine | None = engine
-        self._settings, self._load_s, self._request = engine.runner.settings, engine.load_s, request
-        self._decoder = Decoder(request.prompt, request.max_tokens, request.speculate)
+        self._settings, self._load_s, self._request = (
+            engine.scheduler.runner.settings,
+            engine.load_s,
+            request,
+        )
+        self.decoder = Decoder(request.prompt, request.max_tokens, request.speculate)
         self._reply = Reply(request.syntax, request.stops)
         self._handed_out: list[Part] = []
-        self._logprobs: list[TokenLogProbabilities] = []
+        self.logprobs: list[TokenLogProbabilities] = []
+        self.prompt_logprobs: list[TokenLogProbabilities] = []
         self._seconds: list[float] = []  # for each token; the first has the prefill
         self._finish_reason: Literal["stop", "length"] = "stop"
 
@@ -79,7 +99,11 @@ class _Generation:
         request, reply, tokenizer = self._request, self._reply, engine.tokenizer
         ends = set() if request.ignore_eos else tokenizer.vocabulary.ends
         cache, marks = engine.cache if request.prompt_cache else None, request.syntax.marks()
-        with closing(self._decoder.rows(engine.runner, cache, ends)) as rows:
+        score = partial(self._score_prompt, engine) if request.prompt_logprobs else None
+        rows = self.decoder.rows(engine.scheduler, cache, ends, score)
+        with suppress(AbortedError), closing(rows):
+            if score and not request.max_tokens:
+                next(rows)
             for _ in range(request.max_tokens):
                 # The clock stands still while the reader has the text.
                 start = time.perf_counter()
@@ -87,7 +111,7 @@ class _Generation:
                 self._seconds.append(time.perf_counter() - start)
                 if token in ends:
                     break
-                self._decoder.history.append(token)
+                self.decoder.history.append(token)
                 spelling = tokenizer.vocabulary.pieces[token]
                 yield from self._note(
                     reply.push(spelling if spelling in marks else tokenizer.piece(token))
@@ -105,7 +129,7 @@ class _Generation:
             "".join(piece for kind, piece in self._handed_out if kind == wanted)
             for wanted in ("text", "reasoning")
         )
-        request, decoder, drafter = self._request, self._decoder, self._decoder.drafter
+        request, decoder, drafter = self._request, self.decoder, self.decoder.drafter
         prompt_tokens, prefill, decode = len(request.prompt), self._seconds[:1], self._seconds[1:]
         computed = prompt_tokens - decoder.cached_tokens
         return Result(
@@ -123,7 +147,8 @@ class _Generation:
             text_sha256=hashlib.sha256(text.encode()).hexdigest(),
             reasoning=reasoning.rstrip(),
             tool_calls=self._reply.tool_calls(f"call_{prompt_tokens}"),
-            logprobs=None if request.logprobs is None else self._logprobs,
+            logprobs=None if request.logprobs is None else self.logprobs,
+            prompt_logprobs=self.prompt_logprobs if request.prompt_logprobs else None,
             drafted_tokens=drafter.drafted,
             acceptance_rate=drafter.accepted / drafter.drafted if drafter.drafted else None,
         )
@@ -132,7 +157,7 @@ class _Generation:
         request, vocabulary, kernels = (
             self._request,
             engine.tokenizer.vocabulary,
-            engine.runner.kernels,
+            engine.scheduler.runner.kernels,
         )
         logits = logits[: len(vocabulary)]  # some models have spare rows, past their last token
         unbiased = None if request.logprobs is None else Distribution(kernels, logits.copy())
@@ -142,15 +167,19 @@ class _Generation:
             logits = constraint.apply(logits)
         elif request.constraint:
             logits[list(ends)] = -np.inf  # the answer is still to come
-        token = request.sampler.pick(kernels, logits, self._decoder.history)
+        token = request.sampler.pick(kernels, logits, self.decoder.history)
         if token in ends:
             return token
         if constraint:
             constraint.advance(token)
         if unbiased:
-            top = [_entry(unbiased, best) for best in unbiased.likeliest(request.logprobs or 0)]
-            self._logprobs.append({**_entry(unbiased, token), "top_logprobs": top})
+            self.logprobs.append(_entries(unbiased, token, request.logprobs or 0))
         return token
+
+    def _score_prompt(self, engine: Engine, logits: Floats, token: int) -> None:
+        logits = logits[: len(engine.tokenizer.vocabulary)]
+        distribution = Distribution(engine.scheduler.runner.kernels, logits)
+        self.prompt_logprobs.append(_entries(distribution, token, self._request.logprobs or 0))
 
     def _note(self, parts: list[Part]) -> Iterator[Part]:
         for part in parts:
@@ -158,5 +187,8 @@ class _Generation:
             yield part
 
 
-def _entry(distribution: Distribution, token: int) -> LogProbability:
-    return {"token_id": token, "logprob": distribution.log_probability(token)}
+def _entries(distribution: Distribution, token: int, top: int) -> TokenLogProbabilities:
+    def entry(token: int) -> LogProbability:
+        return {"token_id": token, "logprob": distribution.log_probability(token)}
+
+    return {**entry(token), "top_logprobs": list(map(entry, distribution.likeliest(top)))}

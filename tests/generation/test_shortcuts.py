@@ -73,7 +73,7 @@ def test_old_entries_give_way(model, monkeypatch):
 
 
 def test_an_interrupted_reply_leaves_the_cache_sound(model, monkeypatch):
-    def interrupted(self, spans):
+    def interrupted(self, spans, aborted):
         spans[0].sequence.states.reverse()  # half of a commit
         raise KeyboardInterrupt
 

@@ -1,0 +1,1 @@
+"""OpenAI's requests and responses as plain data, for `serve` and `batch` alike."""
