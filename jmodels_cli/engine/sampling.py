@@ -75,9 +75,11 @@ def _cut_nucleus(weights: Floats, share: float) -> float:
     above = int(bounds.searchsorted(max(wanted, 1)))
     edge = lib.JM_BINS - 1 - above
     members = np.flatnonzero((weights >= _BIN_FLOORS[edge]) & (weights < _BIN_FLOORS[edge + 1]))
-    members = members[np.argsort(-weights[members], kind="stable")]
-    reached = bounds[above - 1] + weights[members].cumsum(dtype=np.float64)
-    weights[members[reached.searchsorted(wanted) + 1 :]] = 0
+    values = weights[members]
+    reached = bounds[above - 1] + np.sort(values)[::-1].cumsum(dtype=np.float64)
+    kept = largest(values, int(reached[:-1].searchsorted(wanted)) + 1)
+    weights[members] = 0
+    weights[members[kept]] = values[kept]
     return float(_BIN_FLOORS[edge])
 
 

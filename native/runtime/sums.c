@@ -5,19 +5,22 @@
 
 enum { MANTISSA_BITS = 23, SUMS = 8 };
 
-void jm_sum_by_size(const float *weights, int32_t count, uint64_t *sums) {
+/* Two loops are four times as fast as one: the first is vectorized. */
+INLINE void add_to_bins(const float *weights, int count, uint64_t *sums) {
     const uint32_t leading_one = 1u << MANTISSA_BITS;
-    for (int first = 0; first < count; first += JM_CHUNK) {
-        /* Two loops are four times as fast as one: the first is vectorized. */
-        uint32_t bins[JM_CHUNK], significands[JM_CHUNK];
-        const int size = min_int(JM_CHUNK, count - first);
-        for (int i = 0; i < size; i++) {
-            const uint32_t bits = float_bits(weights[first + i]);
-            bins[i] = (bits >> JM_BIN_SHIFT) % JM_BINS;
-            significands[i] = (bits & (leading_one - 1)) | leading_one;
-        }
-        UNROLL for (int i = 0; i < size; i++) { sums[bins[i]] += significands[i]; }
+    uint32_t bins[JM_CHUNK], significands[JM_CHUNK];
+    for (int i = 0; i < count; i++) {
+        const uint32_t bits = float_bits(weights[i]);
+        bins[i] = (bits >> JM_BIN_SHIFT) % JM_BINS;
+        significands[i] = (bits & (leading_one - 1)) | leading_one;
     }
+    UNROLL for (int i = 0; i < count; i++) { sums[bins[i]] += significands[i]; }
+}
+
+void jm_sum_by_size(const float *weights, int32_t count, uint64_t *sums) {
+    for (; count >= JM_CHUNK; count -= JM_CHUNK, weights += JM_CHUNK)
+        add_to_bins(weights, JM_CHUNK, sums);
+    add_to_bins(weights, count, sums);
 }
 
 /* Weights are never negative, so they compare as their bits do, and that needs no branch. */
