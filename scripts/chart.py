@@ -44,7 +44,9 @@ def main(samples: Path, out: Path) -> None:
     results = json.loads(samples.read_text())
     prefills, decodes = results[::2], results[1::2]
     plt.rcParams["svg.fonttype"] = "none"
-    figure, (left, right) = plt.subplots(1, 2, sharey=True, figsize=(10, 5), layout="constrained")
+    figure, (left, right) = plt.subplots(
+        1, 2, sharey=True, figsize=(10, 1 + 0.6 * len(decodes)), layout="constrained"
+    )
     draw(left, "Prefill", prefills)
     draw(right, "Decode", decodes)
     names = [
