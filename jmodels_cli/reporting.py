@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,9 @@ log = logging.getLogger("jmodels")
 
 
 def shows_progress() -> bool:
-    return sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)
+    """Not for the threads of a server or a batch job, whose bars would overwrite one another."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)
 
 
 @contextmanager

@@ -151,7 +151,7 @@ typedef struct {
     const jm_routes *routes; /* or NULL */
 } jm_matmul;
 
-/* out = activation(gate * in) * (up * in) */
+/* out = activation(gate * in) * (up * in), for SiLU or GELU */
 typedef struct {
     jm_value in, out;
     jm_projection gate, up; /* their `out` is unused */

@@ -137,7 +137,7 @@ class Graph:
         label: str = "ffn_gate_up",
         routes: Routes | None = None,
     ) -> Value:
-        assert gate.matrix.rows == up.matrix.rows
+        assert gate.matrix.rows == up.matrix.rows and activation in ("silu", "gelu")
         out = Value(up.matrix.rows, copies=x.copies)
         parts = {"gate": self._projection(x, gate), "up": self._projection(x, up)}
         fields = {"in": x, "out": out, "activation": activation, "routes": routes}

@@ -80,11 +80,8 @@ class _Generation:
     def __init__(self, engine: Engine, request: Request) -> None:
         # Let go once the text ends, so that a kept stream does not keep a closed model's weights.
         self._engine: Engine | None = engine
-        self._settings, self._load_s, self._request = (
-            engine.scheduler.runner.settings,
-            engine.load_s,
-            request,
-        )
+        self._settings, self._load_s = engine.scheduler.runner.settings, engine.load_s
+        self._request = request
         self.decoder = Decoder(request.prompt, request.max_tokens, request.speculate)
         self._reply = Reply(request.syntax, request.stops)
         self._handed_out: list[Part] = []
@@ -154,11 +151,8 @@ class _Generation:
         )
 
     def _pick(self, engine: Engine, logits: Floats, ends: set[int]) -> int:
-        request, vocabulary, kernels = (
-            self._request,
-            engine.tokenizer.vocabulary,
-            engine.scheduler.runner.kernels,
-        )
+        request, vocabulary = self._request, engine.tokenizer.vocabulary
+        kernels = engine.scheduler.runner.kernels
         logits = logits[: len(vocabulary)]  # some models have spare rows, past their last token
         unbiased = None if request.logprobs is None else Distribution(kernels, logits.copy())
         logits[vocabulary.suppressed] = -np.inf

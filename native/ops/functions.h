@@ -52,13 +52,16 @@ INLINE vfloat vf_softplus(vfloat x) {
     return vf_fma(series, s, vf_max(vf_splat(0), x));
 }
 
-/* GELU in its tanh form, which is x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)). */
-INLINE vfloat activate(jm_activation activation, vfloat x) {
-    if (activation == JM_IDENTITY)
-        return x;
+/* SiLU, or GELU in its tanh form, which is x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)). */
+INLINE vfloat silu_or_gelu(jm_activation activation, vfloat x) {
     vfloat exponent = -x;
     if (activation == JM_GELU)
         exponent *= vf_fma(x * x, vf_splat(1.5957691216f * 0.044715f), vf_splat(1.5957691216f));
-    /* As in tanh, an infinite x must not come out looking finite. */
-    return (activation == JM_SIGMOID ? x - x + 1.0f : x) / (1.0f + vf_exp(exponent));
+    return x / (1.0f + vf_exp(exponent));
+}
+
+INLINE vfloat activate(jm_activation activation, vfloat x) {
+    if (activation == JM_SIGMOID) /* as in tanh, an infinite x must not come out looking finite */
+        return (x - x + 1.0f) / (1.0f + vf_exp(-x));
+    return activation == JM_IDENTITY ? x : silu_or_gelu(activation, x);
 }

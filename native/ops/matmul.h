@@ -70,7 +70,7 @@ static void run_gated(const jm_op *op, const jm_call *call, int first, int end, 
             load_biased(gates[row], &gated->gate, strip, gate);
             load_biased(ups[row], &gated->up, strip, values);
             for (int v = 0; v < BLOCK_VECTORS; v++)
-                values[v] *= activate(gated->activation, gate[v]);
+                values[v] *= silu_or_gelu(gated->activation, gate[v]);
             write_block(&out, group.count, row, strip, values);
         }
     }
