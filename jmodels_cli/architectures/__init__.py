@@ -1,4 +1,4 @@
-"""One module for each family of architectures, named as GGUF names it. Each has `build(network)`."""
+"""One module for each family of architectures, named as in GGUF. Each has `build(network)`."""
 
 from jmodels_cli.architectures import gemma3, gemma4, gpt2, lfm2, llama, phi3, qwen, qwen35, smollm3
 from jmodels_cli.architectures.layers.network import Network

@@ -1,6 +1,8 @@
 """Spreads lines over Ray actors, and gives a lost actor's lines to the others."""
 
 import logging
+import re
+import socket
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.protocol.job import Json
 from jmodels_cli.reporting import log
 
+CONNECT_SECONDS = 10
 MOST_LOSSES = 3  # for each worker, with no row in between
 
 
@@ -57,8 +60,11 @@ class Cluster:
 
     def answer_all(self, lines: Iterator[Line]) -> Generator[Json, None, None]:
         try:
+            # Ray itself would try a wrong address for many minutes.
+            if named := re.fullmatch(r"(?:\w+://)?\[?(.+?)\]?:(\d{1,5})", self._address):
+                socket.create_connection((named[1], int(named[2])), CONNECT_SECONDS).close()
             ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, RuntimeError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             raise JModelsError(
                 f"cannot reach Ray at {self._address}: {_first_line(error)}"
             ) from None

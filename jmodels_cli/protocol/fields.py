@@ -79,6 +79,10 @@ class Fields:
         return self._checked(name, check_flag) if name in self._unread else default
 
     def integer(self, name: str, default: T, least: int, most: int = 1 << 31) -> int | T:
+        if isinstance(value := self._unread.get(name), float) and value.is_integer():
+            self._unread[name] = int(
+                value
+            )  # JSON has one kind of number, and data frames write 5.0
         return self._checked(name, check_integer, least, most) if name in self._unread else default
 
     def number(self, name: str, default: float, least: float, most: float) -> float:

@@ -1,6 +1,7 @@
 """`batch`, in one process and on a Ray cluster on loopback."""
 
 import json
+import socket
 import subprocess
 import time
 
@@ -52,7 +53,7 @@ def test_bad_lines_become_error_rows_and_the_rest_go_on(tiny, tmp_path):
         "body": {"prompt": "a", "temperature": 0},
     }
     lines = [
-        request(0, seed=1),
+        request(0, seed=1.0),
         "",
         "{",
         "[]",
@@ -113,6 +114,13 @@ def test_an_output_that_is_something_else_is_left_alone(job, tiny, tmp_path):
     assert_refused(
         jmodels("batch", tiny(), tmp_path / "wide", "--output", tmp_path / "new"), "UTF-8"
     )
+
+
+def test_an_address_with_no_ray_is_refused_at_once(job, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        assert_refused(jmodels(*job[0], tmp_path / "out", "--ray", address), "cannot reach Ray")
 
 
 @pytest.fixture
