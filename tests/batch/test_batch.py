@@ -1,6 +1,7 @@
 """`batch`, in one process and on a Ray cluster on loopback."""
 
 import json
+import signal
 import socket
 import subprocess
 import time
@@ -88,12 +89,12 @@ def test_bad_lines_become_error_rows_and_the_rest_go_on(tiny, tmp_path):
     )
 
 
-@pytest.mark.parametrize("signal", [9, 2])
-def test_after_a_kill_no_row_is_lost_or_doubled(job, tmp_path, signal):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_after_a_kill_no_row_is_lost_or_doubled(job, tmp_path, ending):
     (arguments, expected), out = job, tmp_path / "out"
     with subprocess.Popen([*COMMAND, *arguments, out]) as process:
         wait_for_rows(process, out, 10)
-        process.send_signal(signal)
+        process.send_signal(ending)
     assert process.returncode in (-9, 130)
     out.write_bytes(out.read_bytes()[:-25])  # as if in the middle of a row
     assert jmodels(*arguments, out).returncode == 0
@@ -149,7 +150,10 @@ def test_ray_gives_the_same_answers_though_a_worker_is_killed(job, cluster, tmp_
         [*COMMAND, *arguments, out, *on_ray], stderr=subprocess.PIPE, text=True
     ) as process:
         wait_for_rows(process, out, COUNT // 3)
+        process.send_signal(signal.SIGSTOP)  # or the job could end before the node's actor does
         cluster.remove_node(workers[0], allow_graceful=False)
+        time.sleep(3)
+        process.send_signal(signal.SIGCONT)
         notices = process.communicate(timeout=200)[1]
     assert process.returncode == 0 and "a worker was lost" in notices, notices
     assert answers(out) == expected

@@ -89,7 +89,7 @@ def test_one_requests_failure_is_its_own(tmp_path, passes):
         keys["tokenizer.ggml.suppress_tokens"] = [7]
 
     with Model.load(write_model(tmp_path / "m", TINY["llama3"], as_type("F32"), poison)) as model:
-        options = LONG | {"max_tokens": 300, "temp": 0}
+        options = LONG | {"max_tokens": 1500, "temp": 0}
         with ThreadPoolExecutor(1) as thread:
             sound = thread.submit(lambda: model.generate([5], **options, speculate=False).result())
             while not passes:
