@@ -82,6 +82,9 @@ class Completions:
         try:
             async for chunk in self._computed(job.chunks):
                 await event(json.dumps(chunk))
+                await asyncio.sleep(
+                    0
+                )  # with chunks waiting, nothing else lets a disconnect be seen
         except ApiError as error:
             await event(json.dumps(error.body()))
         await event("[DONE]", more=False)
