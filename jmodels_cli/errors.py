@@ -4,9 +4,26 @@ import math
 from numbers import Integral, Real
 from typing import cast
 
+MAX_MESSAGE = 1000
+
 
 class JModelsError(Exception):
     """Something that a user can cause and cure. The message is one line."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(one_line(message))
+
+
+def one_line(message: str) -> str:
+    """Messages quote files from strangers, who must not get to send a terminal commands."""
+    if len(message) > MAX_MESSAGE:
+        message = f"{message[: MAX_MESSAGE // 2]} ... {message[-MAX_MESSAGE // 2 :]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+
+
+def first_line(error: object) -> str:
+    """Of another library's exception."""
+    return next((line for line in str(error).splitlines() if line), type(error).__name__)
 
 
 def check_integer(name: str, value: object, least: int, most: float = math.inf) -> int:

@@ -6,7 +6,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from jmodels_cli.errors import one_line
+
+
+def _as_one_line(record: logging.LogRecord) -> bool:
+    record.msg, record.args = one_line(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("jmodels")
+log.addFilter(_as_one_line)
 
 
 def shows_progress() -> bool:

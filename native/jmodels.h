@@ -39,10 +39,13 @@ typedef struct {
 /* The formats in index order, then NULL. */
 const jm_format *jm_format_at(int32_t index);
 
-/* Repacks rows as GGUF stores them. `panels` is zeroed and has room for whole panels. */
-void jm_pack(int32_t format, const uint8_t *stored, int32_t rows, int32_t columns, uint8_t *panels);
+/* Repacks rows as GGUF stores them. `panels` is zeroed and has room for whole panels. Returns 0
+ * if a weight or a scale is not finite. */
+int32_t jm_pack(int32_t format, const uint8_t *stored, int32_t rows, int32_t columns,
+                uint8_t *panels);
 
-/* The same for Q8_0 rows, which become a byte per weight and one scale per row. */
+/* The same for Q8_0 rows, which become a byte per weight and one scale per row. That scale is not
+ * finite if one of the row's was not. */
 void jm_pack_per_channel(const uint8_t *stored, int32_t rows, int32_t columns, uint8_t *panels,
                          float *row_scales);
 

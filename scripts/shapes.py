@@ -128,21 +128,22 @@ def _layer(shape: Shape, index: int) -> Sizes:
 def _attention(shape: Shape, family: str, index: int) -> Sizes:
     slides = family == "gemma4" and shape.get("attention.sliding_window_pattern", layer=index)
     size = shape.get("attention.key_length_swa") if slides else shape.head_size
-    queries = shape.heads * size
-    keys = shape.get("attention.head_count_kv", shape.kv_heads, index) * size
+    value_size = size if slides else shape.get("attention.value_length", size)
+    kv_heads = shape.get("attention.head_count_kv", shape.kv_heads, index)
+    queries, keys, values = shape.heads * size, kv_heads * size, kv_heads * value_size
     sizes: Sizes = {}
     if family in ("qwen3", "qwen35", "gemma3", "gemma4", "lfm2"):
         sizes |= _weights(attn_q_norm=(size,), attn_k_norm=(size,))
     if family in ("gpt2", "phi3"):
-        sizes |= _weights(attn_qkv=(queries + 2 * keys, shape.width))
+        sizes |= _weights(attn_qkv=(queries + keys + values, shape.width))
     else:
         sizes |= _weights(attn_q=(queries * (2 if family == "qwen35" else 1), shape.width))
-        sizes |= _weights(attn_k=(keys, shape.width), attn_v=(keys, shape.width))
+        sizes |= _weights(attn_k=(keys, shape.width), attn_v=(values, shape.width))
     if index >= shape.layers - shape.get("attention.shared_kv_layers"):
         del sizes["attn_k.weight"], sizes["attn_v.weight"], sizes["attn_k_norm.weight"]
     elif family == "gemma4" and shape.get("expert_count") and not slides:
         del sizes["attn_v.weight"]
-    return sizes | _weights(attn_output=(shape.width, queries))
+    return sizes | _weights(attn_output=(shape.width, shape.heads * value_size))
 
 
 def _delta_net(shape: Shape) -> Sizes:

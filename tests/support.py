@@ -14,6 +14,10 @@ PROJECT = Path(__file__).parents[1]
 SHARED = PROJECT.parent / "shared"
 SHARED_VOCABULARIES = ["gpt-2", "llama-spm", "phi-3"]
 COMMAND = [sys.executable, "-m", "jmodels_cli"]
+LIMITED = """import os, resource, sys
+for name, limit in {}.items():
+    resource.setrlimit(getattr(resource, name), (limit, limit))
+os.execv(sys.argv[1], sys.argv[1:])"""
 
 
 def require(condition, reason):
@@ -43,10 +47,11 @@ def llama_cpp(program, *arguments):
     ).stdout.decode()
 
 
-def jmodels(*arguments, stdin=b"", env=None):
-    """Runs the command in a process of its own."""
+def jmodels(*arguments, stdin=b"", env=None, limits=None):
+    """Runs the command in a process of its own. `limits` are by their names in `resource`."""
+    command = [sys.executable, "-c", LIMITED.format(limits), *COMMAND] if limits else COMMAND
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
+        [*command, *map(str, arguments)],
         input=stdin,
         capture_output=True,
         env=os.environ | (env or {}),

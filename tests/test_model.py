@@ -10,6 +10,7 @@ import pytest
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.engine.native import KERNELS
 from jmodels_cli.engine.sampling import Sampler
+from jmodels_cli.text.tokenizer import Tokenizer
 from random_model import CHAT_TEMPLATE, as_type, write_model
 from support import python_examples
 from tiny import TINY
@@ -180,3 +181,12 @@ def test_a_tool_call_comes_back_parsed_and_can_be_answered(tmp_path, monkeypatch
     [call] = first["tool_calls"]
     assert (first["content"], call["function"]) == ("Ok.", {"name": "f", "arguments": {"a": 1}})
     assert answer["content"] == "2" and second["tool_calls"][0]["id"] != call["id"]
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenized(model, monkeypatch):
+    monkeypatch.delattr(Tokenizer, "_encode_plain")
+    text = "a" * 3_000_000
+    with pytest.raises(JModelsError, match=r"3000000 characters.* context of \d+ tokens"):
+        model.generate(text)
+    with pytest.raises(JModelsError, match=r"30000\d\d characters"):
+        model.chat([{"role": "user", "content": text}])

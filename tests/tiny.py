@@ -277,9 +277,10 @@ def random_rows(random, name, rows, columns, fill=None, rms=None):
     return blocks.reshape(rows, -1)
 
 
-def mixed_types():
+def mixed_types(skipped=0):
     """An encoder that gives each matrix the next format that fits its width."""
-    random, names = np.random.default_rng(0), itertools.cycle(reversed(FORMATS))
+    random = np.random.default_rng(0)
+    names = itertools.islice(itertools.cycle(reversed(FORMATS)), skipped, None)
 
     def encode(_, values):
         *outer, columns = values.shape

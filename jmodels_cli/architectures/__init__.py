@@ -3,8 +3,11 @@
 from jmodels_cli.architectures import gemma3, gemma4, gpt2, lfm2, llama, phi3, qwen, qwen35, smollm3
 from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.architectures.unused_keys import check_unused
+from jmodels_cli.choices import DEFAULT_BATCH_SIZE
+from jmodels_cli.engine.program import buffer_bytes
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.reporting import mebibytes
 
 BUILDERS = {
     "gemma3": gemma3.build,
@@ -20,6 +23,7 @@ BUILDERS = {
 
 # Encoders of images and sound, their projectors, and heads that draft tokens.
 NOT_FOR_TEXT = "v.", "a.", "mm.", "mtp.", "model.vision_tower."
+LEAST_WORKING_MEMORY = 128 << 20
 
 
 def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> Network:
@@ -37,4 +41,17 @@ def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> N
     network.weights.check_all_used()
     check_unused(network.keys)
     network.graph.finish()
+    _check_proportions(network, file.size)
     return network
+
+
+def _check_proportions(network: Network, file_size: int) -> None:
+    """A few kilobytes of weights can call for gigabytes of state, if their shapes are freakish.
+    Trained models stay far below their own size."""
+    graph, allowed = network.graph, max(file_size, LEAST_WORKING_MEMORY)
+    needed = buffer_bytes(graph, DEFAULT_BATCH_SIZE) + graph.cache.size(1) + network.weights.padding
+    if needed > allowed:
+        raise JModelsError(
+            f"the model's shapes call for {mebibytes(needed)} of working memory, and the limit for "
+            f"a file of its size is {mebibytes(allowed)}; it is not a trained model"
+        )

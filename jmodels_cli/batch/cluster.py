@@ -14,7 +14,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from jmodels_cli.batch.files import Line
 from jmodels_cli.batch.worker import Worker
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, first_line
 from jmodels_cli.protocol.job import Json
 from jmodels_cli.reporting import log
 
@@ -51,12 +51,8 @@ class Cluster:
         loading: tuple[str, str, dict[str, Any]],
     ) -> None:
         """`loading` are Worker's arguments."""
-        self._address, self._workers, self._parallel, self._loading = (
-            address,
-            workers,
-            parallel,
-            loading,
-        )
+        self._address, self._workers = address, workers
+        self._parallel, self._loading = parallel, loading
 
     def answer_all(self, lines: Iterator[Line]) -> Generator[Json, None, None]:
         try:
@@ -66,27 +62,29 @@ class Cluster:
             ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, RuntimeError, ValueError) as error:
             raise JModelsError(
-                f"cannot reach Ray at {self._address}: {_first_line(error)}"
+                f"cannot reach Ray at {self._address}: {first_line(error)}"
             ) from None
         try:
             yield from self._spread(lines)
         except RayTaskError as error:
-            raise JModelsError(f"on a worker: {_first_line(error.cause)}") from None
+            raise JModelsError(f"on a worker: {first_line(error.cause)}") from None
         except RayError as error:
-            raise JModelsError(f"Ray failed: {_first_line(error)}") from None
+            raise JModelsError(f"Ray failed: {first_line(error)}") from None
         finally:
             ray.shutdown()
 
     def _spread(self, lines: Iterator[Line]) -> Iterator[Json]:
         count, cpus = self._plan()
-        members, todo, losses = [self._start(cpus) for _ in range(count)], deque[Line](), 0
+        members, backlog, losses = [self._start(cpus) for _ in range(count)], deque[Line](), 0
         while True:
-            todo += islice(lines, max(0, count * self._parallel - len(todo)))
+            backlog += islice(lines, max(0, count * self._parallel - len(backlog)))
             for member in members:
-                while todo and member.is_ready and len(member.calls) < self._parallel:
-                    member.calls[member.actor.answer.remote(todo[0])] = todo[0]
-                    todo.popleft()
-            if not todo and not any(line for member in members for line in member.calls.values()):
+                while backlog and member.is_ready and len(member.calls) < self._parallel:
+                    member.calls[member.actor.answer.remote(backlog[0])] = backlog[0]
+                    backlog.popleft()
+            if not backlog and not any(
+                line for member in members for line in member.calls.values()
+            ):
                 return
             owners = {call: member for member in members for call in member.calls}
             [call], _ = ray.wait(list(owners))
@@ -95,11 +93,11 @@ class Cluster:
                 row = ray.get(call)
             except RayActorError as error:
                 if (losses := losses + 1) > MOST_LOSSES * count:
-                    raise JModelsError(f"workers keep dying: {_first_line(error)}") from None
+                    raise JModelsError(f"workers keep dying: {first_line(error)}") from None
                 log.warning(
                     "a worker was lost; its lines go to the others, or to the next node that joins"
                 )
-                todo += filter(None, member.calls.values())
+                backlog += filter(None, member.calls.values())
                 ray.kill(member.actor)
                 # The new one gets lines only once it has loaded, which may be never.
                 members[members.index(member)] = self._start(cpus)
@@ -128,7 +126,3 @@ class Cluster:
             num_cpus=cpus, max_concurrency=self._parallel, scheduling_strategy="SPREAD"
         ).remote()
         return _Member(actor, {actor.load.remote(model, name, options | {"threads": cpus}): None})
-
-
-def _first_line(error: object) -> str:
-    return next((line for line in str(error).splitlines() if line), type(error).__name__)

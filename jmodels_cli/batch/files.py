@@ -12,7 +12,8 @@ from itertools import count
 from pathlib import Path
 
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.protocol.fields import MAX_BODY_BYTES, ApiError, parse_json
+from jmodels_cli.protocol.errors import ApiError
+from jmodels_cli.protocol.fields import MAX_BODY_BYTES, parse_json
 from jmodels_cli.protocol.job import Json
 
 _ROW_START = b'{"id": "batch_req_'

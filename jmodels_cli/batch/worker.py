@@ -3,19 +3,21 @@
 import hashlib
 from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from itertools import islice
 from typing import Any
 
 from jmodels_cli.batch.files import Line
-from jmodels_cli.model import Model
-from jmodels_cli.protocol.fields import ApiError, Fields, parse_json
+from jmodels_cli.loaded_model import LoadedModel
+from jmodels_cli.protocol.errors import ApiError, as_api_errors
+from jmodels_cli.protocol.fields import Fields, parse_json
 from jmodels_cli.protocol.job import Job, Json
-from jmodels_cli.protocol.routes import ROUTES, as_api_errors, prepare
+from jmodels_cli.protocol.routes import ROUTES, prepare
 
 
 class Worker:
     def __init__(self, model: str, name: str, options: dict[str, Any]) -> None:
-        self._model, self._name = Model.load(model, **options), name
+        self._model, self._name = LoadedModel.load(model, **options), name
         self._running: set[Job] = set()
 
     def answer(self, line: Line) -> Json:
@@ -46,7 +48,7 @@ class Worker:
     def answer_all(self, lines: Iterator[Line], parallel: int) -> Generator[Json, None, None]:
         """In the order that they finish. It reads only as far ahead as it works."""
         pending: set[Future[Json]] = set()
-        with self._model, ThreadPoolExecutor(parallel) as threads:
+        with closing(self._model), ThreadPoolExecutor(parallel) as threads:
             try:
                 while True:
                     pending |= {

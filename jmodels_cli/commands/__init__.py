@@ -22,7 +22,7 @@ from jmodels_cli.commands import (
     tokenize,
     verify,
 )
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, one_line
 from jmodels_cli.reporting import log
 
 INTERRUPTED = 130
@@ -37,7 +37,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` wants
         except OSError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(one_line(str(error))) from error
         except MemoryError:
             raise click.ClickException("out of memory") from None
         except KeyboardInterrupt:

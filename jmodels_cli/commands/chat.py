@@ -24,13 +24,14 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
 
     from jmodels_cli.commands.conversation import Conversation
     from jmodels_cli.commands.terminal import entries
+    from jmodels_cli.model import Model
 
-    with loaded:
-        if not loaded.has_chat_template:
+    with Model(loaded) as opened:
+        if not opened.has_chat_template:
             raise JModelsError("the model has no chat template; `jmodels run` continues a prompt")
         if generation["json_schema"] is not None:
-            loaded.generate([0], **generation)  # so that a bad schema is refused before any typing
-        conversation = Conversation(loaded, system, generation | {"think": think}, quiet)
+            opened.generate([0], **generation)  # so that a bad schema is refused before any typing
+        conversation = Conversation(opened, system, {**generation, "think": think}, quiet)
         for entry in entries():
             if entry.strip() == "/bye":
                 break

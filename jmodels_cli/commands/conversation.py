@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands import generating
+from jmodels_cli.commands.replies import show_ending, show_reply
 from jmodels_cli.commands.text_input import read_text
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.storage import replacing
@@ -60,13 +60,13 @@ class Conversation:
     def _answer(self, messages: list[Message], options: dict[str, Any]) -> None:
         with self._model.chat(messages, **options) as stream:
             try:
-                generating.show(stream, self._quiet)
+                show_reply(stream.with_reasoning(), self._quiet)
             except KeyboardInterrupt:
                 stream.close()
             result = stream.result()
         self._messages = [*messages, result.message]
         click.echo()
-        generating.close(result, options["max_tokens"], self._quiet)
+        show_ending(result, options["max_tokens"], self._quiet)
 
     def _set_system(self, text: str) -> None:
         others = [message for message in self._messages if message["role"] != "system"]

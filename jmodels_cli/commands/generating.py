@@ -1,20 +1,20 @@
-"""What `run` and `chat` share: their options, and how they show a reply."""
+"""The options of `run` and `chat`, and the model that they load."""
 
 import logging
-import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from jmodels_cli.choices import DEFAULT_MAX_TOKENS
-from jmodels_cli.commands.options import Command
-from jmodels_cli.commands.text_input import read_text
+from jmodels_cli.commands.options import Command, together
+from jmodels_cli.commands.text_input import TEXT, read_text
 from jmodels_cli.reporting import log
 
 if TYPE_CHECKING:
-    from jmodels_cli import Model, Result, Stream
+    from jmodels_cli.generation.request import Options
+    from jmodels_cli.loaded_model import LoadedModel
 
 _OPTIONS = [
     click.option(
@@ -26,8 +26,10 @@ _OPTIONS = [
         show_default=True,
         help="The most tokens to generate.",
     ),
-    click.option("--system", help="A system message."),
-    click.option("--stop", multiple=True, help="Stop before this text. May be repeated."),
+    click.option("--system", type=TEXT, help="A system message."),
+    click.option(
+        "--stop", type=TEXT, multiple=True, help="Stop before this text. May be repeated."
+    ),
     click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn."),
     click.option(
         "--temp",
@@ -86,67 +88,24 @@ _OPTIONS = [
 
 
 def generation_options(command: Command) -> Command:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return together(_OPTIONS)(command)
 
 
-def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["Model", dict[str, Any]]:
+def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel", "Options"]:
     """The model, and those of the options that are for generating."""
     from jmodels_cli.engine.memory import expect_weights
 
     if quiet:
         log.setLevel(logging.ERROR)
     schema = options["json_schema"]
-    if schema is not None and not schema.lstrip().startswith("{"):
-        options["json_schema"] = read_text(schema)
+    if schema is not None:
+        is_inline = schema.lstrip().startswith("{")
+        options["json_schema"] = TEXT(schema) if is_inline else read_text(schema)
     with suppress(OSError):  # a hub name has no size yet
         expect_weights(Path(name).stat().st_size)
 
     from jmodels_cli.generation.request import Options
-    from jmodels_cli.model import Model
+    from jmodels_cli.loaded_model import LoadedModel
 
     generation = {key: options.pop(key) for key in Options.__optional_keys__ & options.keys()}
-    return Model.load(name, **options), generation
-
-
-def show(stream: "Stream", quiet: bool) -> None:
-    """The answer goes to stdout, and any thinking to stderr, dimmed."""
-    line_is_open = False
-    for kind, piece in stream.with_reasoning():
-        if kind == "text":
-            if line_is_open:
-                click.echo(err=True)
-            click.echo(piece.encode(), nl=False)
-            line_is_open = False
-        elif not quiet:
-            click.secho(piece, dim=True, nl=False, err=True)
-            line_is_open = True
-    if line_is_open and not sys.stdout.isatty():
-        click.echo(err=True)
-
-
-def close(result: "Result", max_tokens: int, quiet: bool) -> None:
-    """Says why a reply was cut short, and how fast it came."""
-    if result.finish_reason == "length":
-        cause = (
-            "the context is full" if len(result.token_ids) < max_tokens else "that is --max-tokens"
-        )
-        log.warning("stopped after %d tokens: %s", len(result.token_ids), cause)
-    if not quiet:
-        click.echo(_closing_line(result), err=True)
-
-
-def _closing_line(result: "Result") -> str:
-    def rate(tokens_per_s: float | None) -> str:
-        return "" if tokens_per_s is None else f" at {tokens_per_s:.1f} tokens/s"
-
-    computed = result.prompt_tokens - result.cached_tokens
-    prefill = f"prefill {computed} tokens{rate(result.prefill_tokens_per_s)}"
-    decode = f"decode {len(result.token_ids)} tokens{rate(result.decode_tokens_per_s)}"
-    if result.cached_tokens:
-        prefill += f" after {result.cached_tokens} cached"
-    if result.drafted_tokens:
-        decode += f", {result.acceptance_rate:.0%} of {result.drafted_tokens} drafted accepted"
-    parts = [prefill, decode, f"{result.isa}, {result.threads} thread{'s' * (result.threads > 1)}"]
-    return " | ".join(parts if result.seed is None else [*parts, f"seed {result.seed}"])
+    return LoadedModel.load(name, **options), cast(Options, generation)

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from jmodels_cli.commands.options import chosen_settings, compute_options, json_option
+from jmodels_cli.errors import one_line
 from jmodels_cli.reporting import mebibytes
 
 
@@ -30,7 +31,9 @@ def info(model: str | None, as_json: bool, **compute: Any) -> None:
     if model is not None:
         facts |= describe_model(open_model(model), compute["policy"], compute["ctx_size"])
         lines += _model_lines(facts)
-    click.echo(json.dumps(facts) if as_json else "\n".join(f"{k:14}{v}" for k, v in lines))
+    click.echo(
+        json.dumps(facts) if as_json else "\n".join(f"{k:14}{one_line(v)}" for k, v in lines)
+    )
 
 
 def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:

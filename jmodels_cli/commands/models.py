@@ -1,10 +1,12 @@
 """`pull`, `list` and `rm`."""
 
 import json
+import sys
 
 import click
 
 from jmodels_cli.commands.options import json_option
+from jmodels_cli.errors import one_line
 from jmodels_cli.reporting import mebibytes
 
 
@@ -22,7 +24,8 @@ def pull(model: str) -> None:
     """
     from jmodels_cli.locate import open_model
 
-    click.echo(open_model(model).path)
+    path = open_model(model).path  # the repository chose its name
+    click.echo(one_line(str(path)) if sys.stdout.isatty() else bytes(path))
 
 
 @click.command("list")
@@ -51,7 +54,7 @@ def list_models(as_json: bool) -> None:
         return
     width = max((len(item.name) for item in found), default=0)
     for item in found:
-        click.echo(f"{item.name:{width}}  {item.kind:11}  {mebibytes(item.size):>12}")
+        click.echo(f"{one_line(item.name):{width}}  {item.kind:11}  {mebibytes(item.size):>12}")
 
 
 @click.command()

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -80,20 +81,15 @@ def compute_options(
         click.option("--disable-neon", is_flag=True, help="Use scalar kernels on AArch64."),
         click.option("--disable-avx2", is_flag=True, help="Use scalar kernels on x86."),
     ]
+    return together(options)
 
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
 
-    return decorate
+def together(options: list[Callable[[Command], Command]]) -> Callable[[Command], Command]:
+    """One decorator, which lists the options in their order."""
+    return lambda command: reduce(lambda done, option: option(done), reversed(options), command)
 
 
 def chosen_settings(compute: dict[str, Any]) -> "Settings":
-    from jmodels_cli.engine.isa import choose_isa
     from jmodels_cli.engine.settings import Settings
 
-    isa = choose_isa(compute["isa"], compute["disable_neon"], compute["disable_avx2"])
-    return Settings.choose(
-        isa, compute["threads"], compute["decode_threads"], compute["batch_size"]
-    )
+    return Settings.choose(**{k: v for k, v in compute.items() if k not in ("policy", "ctx_size")})

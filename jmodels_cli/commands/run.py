@@ -1,23 +1,22 @@
 import json
+from contextlib import closing
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from jmodels_cli.commands import generating
 from jmodels_cli.commands.options import compute_options, json_option
-from jmodels_cli.commands.text_input import file_option, read_text, stdin_is_piped
+from jmodels_cli.commands.replies import show_ending, show_reply
+from jmodels_cli.commands.text_input import TEXT, file_option, read_text, stdin_is_piped
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
-
-if TYPE_CHECKING:
-    from jmodels_cli import Model, Stream
 
 
 @click.command()
 @click.argument("model")
-@click.argument("text", metavar="[PROMPT]", required=False)
-@click.option("-p", "--prompt", help="The prompt, instead of PROMPT.")
+@click.argument("text", type=TEXT, metavar="[PROMPT]", required=False)
+@click.option("-p", "--prompt", type=TEXT, help="The prompt, instead of PROMPT.")
 @file_option
 @click.option("--raw", is_flag=True, help="Use no chat template, and parse control tokens.")
 @generating.generation_options
@@ -48,16 +47,26 @@ def run(
     if raw and (system is not None or think is not None):
         raise click.UsageError("--system and --think need the chat template, which --raw turns off")
     whole_prompt = _gather_prompt(text, prompt, file, raw)
-    loaded, generation = generating.load(model, quiet, options)
-    with loaded:
-        if generation["prompt_cache"]:
-            loaded._cache_prompts_on_disk()
-        stream = _start(loaded, whole_prompt, system, raw, think, generation)
+    options["caches_on_disk"] = options["prompt_cache"]
+    loaded, wishes = generating.load(model, quiet, options)
+    with closing(loaded):
+        is_chat = loaded.chat_format.available and not raw
+        if is_chat:
+            messages = [] if system is None else [{"role": "system", "content": system}]
+            messages.append({"role": "user", "content": whole_prompt})
+            start = loaded.chat_prompt(messages, None, think, wishes["json_schema"] is not None)
+        elif system is not None:
+            raise JModelsError("--system needs a chat template, and the model has none")
+        else:
+            start = loaded.plain_prompt(whole_prompt, special=raw)
+        generation = loaded.start(start, wishes)
+        if not (is_chat or raw):
+            log.warning("the model has no chat template, so it continues the prompt")
         if not as_json:
-            generating.show(stream, quiet)
-        result = stream.result()
+            show_reply(generation.parts, quiet)
+        result = generation.result()
     click.echo(json.dumps(asdict(result)) if as_json else "")
-    generating.close(result, generation["max_tokens"], quiet)
+    show_ending(result, wishes["max_tokens"], quiet)
 
 
 def _gather_prompt(text: str | None, prompt: str | None, file: str | None, raw: bool) -> str:
@@ -71,23 +80,3 @@ def _gather_prompt(text: str | None, prompt: str | None, file: str | None, raw: 
     if raw or not (document and question):
         return document + question
     return document.rstrip("\n") + "\n\n" + question
-
-
-def _start(
-    model: "Model",
-    prompt: str,
-    system: str | None,
-    raw: bool,
-    think: bool | None,
-    options: dict[str, Any],
-) -> "Stream":
-    if raw:
-        return model.generate(model.tokenize(prompt, special=True), **options)
-    if model.has_chat_template:
-        messages = [] if system is None else [{"role": "system", "content": system}]
-        return model.chat([*messages, {"role": "user", "content": prompt}], think=think, **options)
-    if system is not None:
-        raise JModelsError("--system needs a chat template, and the model has none")
-    stream = model.generate(prompt, **options)
-    log.warning("the model has no chat template, so it continues the prompt")
-    return stream

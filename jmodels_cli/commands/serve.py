@@ -1,3 +1,4 @@
+from contextlib import closing
 from typing import Any
 
 import click
@@ -63,11 +64,11 @@ def serve(
         raise click.UsageError("--api-key must be ASCII, not empty, and with no space around it")
     require_extra("server", "starlette", "uvicorn")
 
-    from jmodels_cli.model import Model
+    from jmodels_cli.loaded_model import LoadedModel
     from jmodels_cli.server import app
     from jmodels_cli.server.guards import is_loopback
 
-    with app.listen(host, port) as listener, Model.load(model, **options) as loaded:
+    with app.listen(host, port) as listener, closing(LoadedModel.load(model, **options)) as loaded:
         address, port = listener.getsockname()[:2]
         if not (api_key or is_loopback(address)):
             log.warning("anyone who can reach %s can use this server; set --api-key", address)

@@ -1,4 +1,4 @@
-"""Text from a file or a pipe."""
+"""Text from a file, a pipe or an argument."""
 
 import sys
 
@@ -11,6 +11,17 @@ MAX_CHARACTERS = 1 << 26
 file_option = click.option(
     "-f", "--file", metavar="PATH", help="Read text from a UTF-8 file, or from stdin if it is -."
 )
+
+
+class _Text(click.ParamType):  # type: ignore[type-arg]  # generic only in recent versions
+    name = "text"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        """Bytes that the locale could not decode are UTF-8, as files are."""
+        return value.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+TEXT = _Text()
 
 
 def stdin_is_piped() -> bool:

@@ -2,12 +2,12 @@ import json
 
 import click
 
-from jmodels_cli.commands.text_input import file_option, read_text, stdin_is_piped
+from jmodels_cli.commands.text_input import TEXT, file_option, read_text, stdin_is_piped
 
 
 @click.command()
 @click.argument("model")
-@click.argument("text", required=False)
+@click.argument("text", type=TEXT, required=False)
 @file_option
 @click.option("--special", is_flag=True, help="Parse control tokens that are spelled out.")
 @click.option("--no-bos", is_flag=True, help="Add no BOS token, even if the model wants one.")

@@ -8,7 +8,9 @@ from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
 from jmodels_cli.architectures.gemma3 import LAYERS_OF_27B
+from jmodels_cli.architectures.layers.network import MAX_LAYERS
 from jmodels_cli.architectures.layers.rope import frequencies
+from jmodels_cli.engine.native import MAX_HEAD
 from jmodels_cli.errors import JModelsError, check_integer
 from jmodels_cli.files.metadata import MAX_SIZE
 from jmodels_cli.files.safetensors import read_json
@@ -81,11 +83,11 @@ class Config:
             GPT2_NAMES.get(k, k): v for k, v in given.items() if v is not None
         }
 
-        self.layers = self._size("num_hidden_layers")
+        self.layers = self._size("num_hidden_layers", most=MAX_LAYERS)
         self.width = self._size("hidden_size")
         self.heads = self._size("num_attention_heads")
         self.kv_heads = self._size("num_key_value_heads", self.heads)
-        self.head_size = self._size("head_dim", self.width // self.heads)
+        self.head_size = self._size("head_dim", self.width // self.heads, MAX_HEAD)
         # Version 5 of transformers gathers RoPE's settings, by kind of layer where they differ.
         rope = self.values.get("rope_parameters") or self.values.get("rope_scaling", {})
         self._rope = {
@@ -179,5 +181,5 @@ class Config:
         if "final_logit_softcapping" in values:
             writer.add_final_logit_softcapping(float(values["final_logit_softcapping"]))
 
-    def _size(self, key: str, default: int | None = None) -> int:
-        return check_integer(f"{key} in config.json", self.values.get(key, default), 1, MAX_SIZE)
+    def _size(self, key: str, default: int | None = None, most: int = MAX_SIZE) -> int:
+        return check_integer(f"{key} in config.json", self.values.get(key, default), 1, most)

@@ -24,6 +24,8 @@ _LEFT_OUT = re.compile(
     r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq|\.attn\.(masked_)?bias$"
 )
 
+Sources = dict[str, SourceTensor]
+
 
 @dataclass(frozen=True)
 class PlannedTensor:
@@ -39,71 +41,87 @@ class PlannedTensor:
 
     def stored(self) -> NDArray[np.uint8]:
         pieces, encode = [], k_quants.quantize if self.type.name.endswith("_K") else quantize
-        for rows in np.array_split(
-            self.rows, min(len(self.rows), math.prod(self.shape) // PIECE_VALUES + 1)
-        ):
+        count = min(len(self.rows), math.prod(self.shape) // PIECE_VALUES + 1)
+        # Past this, float16 weights and scales would overflow.
+        largest = np.inf if self.type.name in ("F32", "BF16") else np.finfo(np.float16).max
+        for rows in np.array_split(self.rows, count):
             values = self.source.floats(rows)
+            if not np.abs(values).max() < largest:
+                raise JModelsError(
+                    f"tensor {self.source.name!r} holds weights that are not finite as "
+                    f"{self.type.name}"
+                )
             pieces.append(encode(values + 1 if self.plus_one else values, self.type))
         return np.concatenate(pieces).view(np.uint8)
 
 
-def plan_tensors(
-    folder: Path, config: Config, vocabulary_size: int, type_name: str
-) -> list[PlannedTensor]:
+def named_sources(folder: Path, config: Config) -> Sources:
+    """The checked tensors that text needs, under GGUF's names."""
     names = TensorNameMap(MODEL_ARCH[config.architecture.upper()], config.layers)
-    plans = []
-    if (divisors := config.rope_divisors()) is not None:
-        source = SourceTensor("rope_freqs.weight", "F32", divisors.shape, divisors.view(np.uint8))
-        plans.append(
-            PlannedTensor(source.name, GGMLQuantizationType.F32, source, np.arange(len(divisors)))
-        )
-    sources = read_tensors(folder)
-    has_head = any(source.name.endswith("lm_head.weight") for source in sources)
-    head = "output.weight" if has_head else "token_embd.weight"
-    for source in sources:
+    sources: Sources = {}
+    for source in read_tensors(folder):
         if _LEFT_OUT.search(source.name):
             continue
         name = names.get_name(source.name.replace("language_model.", ""), (".weight", ".bias"))
-        if name is None:
+        if name is None or name in sources:
             raise JModelsError(
                 f"GGUF's {config.architecture} has no place for tensor {source.name!r}"
             )
-        if not 0 < math.prod(source.shape) <= len(source.data):
-            raise JModelsError(f"the size of tensor {source.name!r} does not match its shape")
+        source.check()
         if config.architecture == "gpt2" and name.startswith("blk.") and len(source.shape) == 2:
             source = replace(source, shape=source.shape[::-1], by_column=True)
+        sources[name] = source
+    return sources
+
+
+def embedding_rows(sources: Sources, config: Config) -> int:
+    table = sources.get("token_embd.weight")
+    if table is None or table.shape[1:] != (config.width,):
+        raise JModelsError(f"the model has no embeddings of config.json's width, {config.width}")
+    return table.shape[0]
+
+
+def plan_tensors(
+    sources: Sources, config: Config, vocabulary_size: int, type_name: str
+) -> list[PlannedTensor]:
+    if (divisors := config.rope_divisors()) is not None:
+        table = SourceTensor("rope_freqs.weight", "F32", divisors.shape, divisors.view(np.uint8))
+        sources = {table.name: table} | sources
+    head = "output.weight" if "output.weight" in sources else "token_embd.weight"
+    plans = []
+    for name, source in sources.items():
         rows = np.arange(source.shape[0])
         if name in ("token_embd.weight", "output.weight"):
             rows = rows[:vocabulary_size]
         if config.architecture == "llama" and re.search(r"attn_[qk]\.", name):
+            if len(rows) % config.head_size or config.head_size % 2:
+                raise JModelsError(
+                    f"tensor {source.name!r} has the shape {source.shape}, which does not fit "
+                    f"config.json's heads of {config.head_size}"
+                )
             # transformers pairs a head's two halves for RoPE, and GGUF's llama pairs neighbours.
             rows = rows.reshape(-1, 2, config.head_size // 2).swapaxes(1, 2).ravel()
         # Gemma's norms multiply by one plus their weight.
         plus_one = config.architecture == "gemma3" and name.endswith("norm.weight")
-        plans.append(
-            PlannedTensor(
-                name,
-                tensor_type(name, source.shape, type_name, config, head),
-                source,
-                rows,
-                plus_one,
-            )
-        )
+        kind = tensor_type(name, source.shape, type_name, config, head)
+        plans.append(PlannedTensor(name, kind, source, rows, plus_one))
     return plans
 
 
-def write_tensors(writer: GGUFWriter, plans: list[PlannedTensor]) -> None:
+def write_tensors(writer: GGUFWriter, out: Path, plans: list[PlannedTensor]) -> None:
     """Writes the whole file, with the keys that the writer has been given."""
     total = 0
     for plan in plans:
         shape = quant_shape_to_byte_shape(plan.shape, plan.type)
         writer.add_tensor_info(plan.name, shape, np.dtype(np.uint8), math.prod(shape), plan.type)
         total += math.prod(shape)
-    with closing(writer), progress("converting", total, "B") as advance:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    # The writer would use NumPy's `tofile`, which can miss a full disk.
+    with out.open("ab") as file, progress("converting", total, "B") as advance:
         for plan in plans:
-            stored = plan.stored()
-            writer.write_tensor_data(stored)
-            advance(stored.nbytes)
+            writer.write_padding(file, file.tell())
+            advance(file.write(plan.stored().tobytes()))
+        writer.write_padding(file, file.tell())

@@ -9,7 +9,7 @@ from gguf import GGUFWriter, SpecialVocab, TokenType
 
 from jmodels_cli.convert.config import Config
 from jmodels_cli.errors import JModelsError, check_integer
-from jmodels_cli.files.metadata import MAX_SIZE
+from jmodels_cli.files.reader import MAX_STRINGS
 from jmodels_cli.files.safetensors import read_json
 from jmodels_cli.text.sentencepiece import BYTE_PIECE, SPACE
 from jmodels_cli.text.splitters import DIGIT, GPT2_WORDS, SPLITTERS
@@ -18,17 +18,16 @@ from jmodels_cli.text.splitters import DIGIT, GPT2_WORDS, SPLITTERS
 _LOOKS_LIKE_CONTROL = re.compile(r"<\|.*\|>|<unused\d+>|<pad>|<mask>")
 
 
-def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config) -> int:
-    """Returns its size."""
+def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, rows: int) -> int:
+    """Returns its size, which is at most the `rows` of the embeddings."""
     tokenizer = read_json(folder / "tokenizer.json")
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise JModelsError(f"unknown tokenizer {model['type']!r}; jmodels converts BPE tokenizers")
     # Embeddings may have spare rows, and a tokenizer may have tokens with no row (for images).
     size = config.values.get("vocab_size", len(model["vocab"]))
-    pieces, types = _pieces(
-        tokenizer, check_integer("vocab_size in config.json", size, 1, MAX_SIZE)
-    )
+    check_integer("vocab_size in config.json", size, 1, min(rows, MAX_STRINGS))
+    pieces, types = _pieces(tokenizer, size)
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
 
     if model.get("byte_fallback"):
@@ -46,6 +45,8 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config) -> int:
     # It warns about templates for pairs of texts, which no language model uses.
     logging.getLogger("gguf.vocab").setLevel(logging.ERROR)
     special = SpecialVocab(folder, n_vocab=size)
+    if isinstance(special.chat_template, str):  # as Windows saves chat_template.jinja
+        special.chat_template = special.chat_template.removeprefix("\N{BYTE ORDER MARK}")
     special.add_special_token.setdefault("bos", False)
     # A turn's end is often named only here, beside the end of the text.
     ends = read_json(folder / "generation_config.json", optional=True).get("eos_token_id")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from jmodels_cli.engine.kv_cache import CacheLayout
 from jmodels_cli.engine.matrix import Matrix
 from jmodels_cli.engine.native import lib, padded
-from jmodels_cli.files.gguf_file import Tensor
+from jmodels_cli.files.tensor import Tensor
 
 Floats = NDArray[np.float32]
 Activation = Literal["identity", "silu", "gelu", "sigmoid"]

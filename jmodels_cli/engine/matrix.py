@@ -30,8 +30,8 @@ class Matrix:
     def size(self) -> int:
         return self.stack * padded(self.rows) // PANEL * self.panel_bytes
 
-    def pack(self, stored: NDArray[np.uint8], first_row: int = 0, expert: int = 0) -> None:
-        """Packs some rows, given as GGUF stores them."""
+    def pack(self, stored: NDArray[np.uint8], first_row: int = 0, expert: int = 0) -> bool:
+        """Packs some rows, given as GGUF stores them. False if any weight is not finite."""
         row_bytes = self.columns // self.format.columns * self.format.stored_bytes
         assert self.panels is not None and len(self.panels) == self.size
         assert stored.shape[1] == row_bytes and first_row + len(stored) <= self.rows
@@ -40,6 +40,7 @@ class Matrix:
         panels = pointer(self.panels[first_row // PANEL * self.panel_bytes :], "uint8_t")
         rows = pointer(stored, "uint8_t"), len(stored), self.columns
         if self.row_scales is None:
-            lib.jm_pack(self.format.index, *rows, panels)
-        else:
-            lib.jm_pack_per_channel(*rows, panels, pointer(self.row_scales[first_row:], "float"))
+            return bool(lib.jm_pack(self.format.index, *rows, panels))
+        scales = self.row_scales[first_row : first_row + len(stored)]
+        lib.jm_pack_per_channel(*rows, panels, pointer(scales, "float"))
+        return bool(np.isfinite(scales).all())

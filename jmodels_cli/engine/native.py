@@ -13,6 +13,8 @@ from jmodels_cli.engine._native import lib as lib
 from jmodels_cli.engine.memory import map_zeros
 
 CHUNK: int = lib.JM_CHUNK
+MAX_EXPERTS: int = lib.JM_MAX_EXPERTS
+MAX_HEAD: int = lib.JM_MAX_HEAD
 PAGE: int = lib.JM_PAGE
 PANEL: int = lib.JM_PANEL
 STRIP: int = lib.JM_STRIP

@@ -1,7 +1,8 @@
 """Lowers a graph to C structs, with buffers for batches of up to a given size."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from jmodels_cli.engine.matrix import Matrix
 from jmodels_cli.engine.native import CHUNK, allocate, ffi, lib, padded, pointer, round_up
 
 Buffers = dict[tuple[Value, str], NDArray[np.uint8]]
+Buffer = TypeVar("Buffer")
 
 _STRUCT_NAMES = {"merge": "attend"}
 _ELEMENT_TYPES = {"float32": "float", "uint64": "uint64_t"}
@@ -20,7 +22,7 @@ _ELEMENT_TYPES = {"float32": "float", "uint64": "uint64_t"}
 class Program:
     def __init__(self, graph: Graph, rows: int) -> None:
         self.graph = graph  # owns what the structs point to
-        self.buffers = _share_buffers(graph, rows)
+        self.buffers = _share_buffers(graph, rows, allocate)
         self.ops = lower(graph.ops, self.buffers)
 
     def floats(self, value: Value) -> NDArray[np.float32]:
@@ -77,13 +79,22 @@ def lower(ops: list[Op], buffers: Buffers) -> Any:
     return ffi.new("jm_op[]", structs)
 
 
-def _share_buffers(graph: Graph, rows: int) -> Buffers:
+def buffer_bytes(graph: Graph, rows: int) -> int:
+    """What a Program would allocate."""
+    sizes: list[int] = []
+    _share_buffers(graph, rows, sizes.append)
+    return sum(sizes)
+
+
+def _share_buffers(
+    graph: Graph, rows: int, make: Callable[[int], Buffer]
+) -> dict[tuple[Value, str], Buffer]:
     """A buffer is free again after its value's last use, so all layers work in the same few."""
     steps = [[out for lookup in graph.inputs for out in lookup.outs]]
     steps += [list(op.values()) for op in graph.ops]
     last_use = {value: index for index, step in enumerate(steps) for value in step}
-    buffers: Buffers = {}
-    free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+    buffers: dict[tuple[Value, str], Buffer] = {}
+    free: defaultdict[int, list[Buffer]] = defaultdict(list)
     for index, step in enumerate(steps):
         forms = {
             (value, form): size
@@ -92,7 +103,7 @@ def _share_buffers(graph: Graph, rows: int) -> Buffers:
         }
         for key, size in forms.items():
             if key not in buffers:
-                buffers[key] = free[size].pop() if free[size] else allocate(size)
+                buffers[key] = free[size].pop() if free[size] else make(size)
         for key, size in forms.items():
             if last_use[key[0]] == index:
                 free[size].append(buffers[key])

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from jmodels_cli import forks
 from jmodels_cli.engine.kv_cache import CacheLayout, Sequence
 
 MOST_ENTRIES = 64
@@ -46,6 +47,10 @@ class MemoryCache:
     def __init__(self, layout: CacheLayout) -> None:
         self._layout = layout
         self._entries: dict[Sequence, Tokens] = {}  # the one used longest ago comes first
+        self.after_fork()
+        forks.register(self)
+
+    def after_fork(self) -> None:
         self._lock = threading.RLock()  # the garbage collector may close a stream at any time
 
     def find(self, prompt: Tokens) -> Found:

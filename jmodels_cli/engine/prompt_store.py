@@ -12,11 +12,12 @@ Nothing here is an error. Whatever cannot be read or written is computed instead
 """
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from zipfile import BadZipFile, ZipFile, ZipInfo
+from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,7 @@ from jmodels_cli.files.storage import prompt_cache_folder, prompt_cache_limit, r
 # Raise it with any change to a logit's bits, or to the layout of an entry, a page or a state.
 NUMERICS_VERSION = 1
 LEAST_FRESH_TOKENS = 256
+MOST_SNAPSHOTS = 16
 
 # zipfile raises all of these on one wrong byte or another.
 _DAMAGE = BadZipFile, EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError
@@ -48,11 +50,8 @@ class DiskCache:
 
     def __init__(self, layout: CacheLayout, identity: object) -> None:
         """`identity` stands for everything else that the logits depend on."""
-        self._layout, self._folder, self._limit = (
-            layout,
-            prompt_cache_folder(),
-            prompt_cache_limit(),
-        )
+        self._layout = layout
+        self._folder, self._limit = prompt_cache_folder(), prompt_cache_limit()
         key = ascii((NUMERICS_VERSION, __version__, identity))
         self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
 
@@ -63,7 +62,7 @@ class DiskCache:
             # Reading a whole entry for the few tokens of a template would not pay.
             if match.reach >= LEAST_FRESH_TOKENS // 2 and (sequence := self._read(match)):
                 with suppress(OSError):
-                    match.path.touch(0o600)
+                    os.utime(match.path)
                 return Found(sequence, shared)
         return Found(Sequence(self._layout), shared)
 
@@ -85,21 +84,23 @@ class DiskCache:
         with suppress(JModelsError, OSError):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             self._shrink_to(self._limit - size)
-            with replacing(self._folder / name) as temporary:
-                temporary.touch(0o600)
-                with ZipFile(temporary, "w") as archive:
-                    for member, content in members.items():
-                        archive.writestr(member, content.view(np.uint8).data)
+            with (
+                replacing(self._folder / name, 0o600, durable=False) as temporary,
+                ZipFile(temporary, "w") as archive,
+            ):
+                for member, content in members.items():
+                    archive.writestr(member, content.view(np.uint8).data)
             self._shrink_to(self._limit)  # another process may have written too
 
     def _matches(self, prefix: Tokens) -> Iterator[_Match]:
         with suppress(OSError):
             for path in list(self._folder.glob(f"{self._key}-*.zip")):
-                with _dropping_if_damaged(path), ZipFile(path) as archive:
-                    if _stored(archive, "key") != self._key.encode():
+                with _dropping_if_damaged(path), _open(path) as archive:
+                    if archive.read("key") != self._key.encode():
                         raise ValueError("it is another model's")
-                    tokens = np.frombuffer(_stored(archive, "tokens"), "<i4")
-                    for length in np.frombuffer(_stored(archive, "lengths"), "<i4").tolist():
+                    tokens = np.frombuffer(archive.read("tokens"), "<i4")
+                    lengths = np.frombuffer(archive.read("lengths"), "<i4")
+                    for length in lengths[:MOST_SNAPSHOTS].tolist():
                         if not 0 < length <= len(tokens):
                             raise ValueError("a snapshot is longer than its tokens")
                         shared = shared_length(tokens[:length], prefix)
@@ -107,21 +108,22 @@ class DiskCache:
 
     def _read(self, match: _Match) -> Sequence | None:
         sequence = Sequence(self._layout, match.reach)
-        with _dropping_if_damaged(match.path), ZipFile(match.path) as archive:
+        with _dropping_if_damaged(match.path), _open(match.path) as archive:
             wanted = _members(sequence, match.length)
             for name in wanted.keys() | archive.namelist():
-                content = np.frombuffer(_stored(archive, name), np.uint8)
+                content = np.frombuffer(archive.read(name), np.uint8)
                 if name in wanted:
                     wanted[name][:] = content.reshape(wanted[name].shape)
             return sequence
         return None
 
     def _shrink_to(self, limit: int) -> None:
-        """What was used longest ago goes first. A killed writer's leavings go the same way."""
+        """What was used longest ago goes first."""
         files = []
         for path in self._folder.iterdir():
             with suppress(OSError):
-                files.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+                about = path.stat()
+                files.append((about.st_mtime_ns, about.st_size, path))
         total = 0
         for _, size, path in sorted(files, reverse=True):
             total += size
@@ -134,12 +136,17 @@ def _members(sequence: Sequence, length: int) -> dict[str, NDArray[np.uint8]]:
     return pages | {f"state-{length}": sequence.states[0]}
 
 
-def _stored(archive: ZipFile, name: str) -> bytes:
-    """A member that is not compressed can take no more memory than the file does."""
-    member: ZipInfo = archive.getinfo(name)
-    if member.compress_type:
-        raise ValueError("it is compressed")
-    return archive.read(member)
+def _open(path: Path) -> ZipFile:
+    """Members that are neither compressed nor overlap take no more to read than the file does."""
+    archive = ZipFile(path)
+    members = archive.infolist()
+    is_plain = all(
+        m.compress_type == ZIP_STORED and m.compress_size == m.file_size for m in members
+    )
+    if not is_plain or sum(member.file_size for member in members) > path.stat().st_size:
+        archive.close()
+        raise ValueError("it holds more than its size")
+    return archive
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jmodels_cli import forks
 from jmodels_cli.engine.call import Span, Workspace
 from jmodels_cli.engine.graph import Floats, Graph
 from jmodels_cli.engine.kv_cache import Sequence
@@ -37,6 +38,10 @@ class Runner:
         self._program = Program(graph, settings.batch_size)
         self._workspace = Workspace(graph.cache, settings.batch_size, threads)
         self._pool: Pool | None = Pool(threads)
+        self.after_fork()
+        forks.register(self)
+
+    def after_fork(self) -> None:
         self._lock = threading.Lock()
 
     def close(self) -> None:

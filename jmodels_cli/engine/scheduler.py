@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jmodels_cli import forks
 from jmodels_cli.engine.call import Span
 from jmodels_cli.engine.graph import Floats
 from jmodels_cli.engine.prompt_cache import Tokens, shared_length
@@ -71,6 +72,10 @@ class _Ticket:
 class Scheduler:
     def __init__(self, runner: Runner, kv_budget: int) -> None:
         self.runner, self._kv_budget = runner, kv_budget
+        self.after_fork()
+        forks.register(self)
+
+    def after_fork(self) -> None:
         self._changed = threading.Condition()
         self._waiting: list[Client] = []  # for memory, in order of arrival
         self._admitted: dict[Client, int] = {}  # with the bytes that each may come to hold

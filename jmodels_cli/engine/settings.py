@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jmodels_cli.choices import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, MAX_THREADS
 from jmodels_cli.engine.cpu import default_threads
+from jmodels_cli.engine.isa import choose_isa
 from jmodels_cli.errors import check_integer
 
 # Decode is bound by memory, which half of a large machine's cores are enough to saturate.
@@ -19,25 +20,22 @@ class Settings:
 
     @staticmethod
     def choose(
-        isa: str,
+        isa: str | None = None,
         threads: int | None = None,
         decode_threads: int | None = None,
         batch_size: int = DEFAULT_BATCH_SIZE,
+        disable_neon: bool = False,
+        disable_avx2: bool = False,
     ) -> "Settings":
         """Checks what is given, and takes the rest from the machine."""
+        fitting = threads
         if threads is None:
             threads = default_threads()
             fitting = min(threads, max(ALL_CORES_DECODE_UP_TO, threads // 2))
-        else:
-            fitting = threads
+        decode_threads = fitting if decode_threads is None else decode_threads
         return Settings(
-            isa,
+            choose_isa(isa, disable_neon, disable_avx2),
             check_integer("threads", threads, 1, MAX_THREADS),
-            check_integer(
-                "decode_threads",
-                fitting if decode_threads is None else decode_threads,
-                1,
-                MAX_THREADS,
-            ),
+            check_integer("decode_threads", decode_threads, 1, MAX_THREADS),
             check_integer("batch_size", batch_size, 1, MAX_BATCH_SIZE),
         )

@@ -14,15 +14,11 @@ from numpy.typing import NDArray
 from jmodels_cli.choices import POLICIES
 from jmodels_cli.engine.matrix import MAX_PER_CHANNEL_COLUMNS, Matrix
 from jmodels_cli.engine.memory import map_for_weights
-from jmodels_cli.engine.native import (
-    FORMATS,
-    PANEL,
-    STRIP,
-    padded,
-    round_up,
-)
+from jmodels_cli.engine.native import FORMATS, PANEL, STRIP, padded, round_up
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.gguf_file import GGUFFile, Tensor
+from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.metadata import MAX_SIZE
+from jmodels_cli.files.tensor import Tensor
 from jmodels_cli.reporting import log, mebibytes, progress
 
 # A piece is both mapped and packed for a moment, so this bounds what loading adds to the peak.
@@ -56,6 +52,11 @@ class Weights:
     def size(self) -> int:
         return sum(matrix.size for matrix in self._sources)
 
+    @property
+    def padding(self) -> int:
+        """The part of `size` that only fills strips up."""
+        return sum(m.size - m.size // padded(m.rows) * m.rows for m in self._sources)
+
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:
             hint = "" if self._tensors else "; it holds only a vocabulary"
@@ -68,6 +69,8 @@ class Weights:
             raise JModelsError(
                 f"tensor {name} has the shape {self.shape(name)}, but the metadata implies {shape}"
             )
+        if max(shape) > MAX_SIZE:
+            raise JModelsError(f"tensor {name} has the shape {shape}; a side's limit is {MAX_SIZE}")
         self._unused.discard(name)
         return self._tensors[name]
 
@@ -76,6 +79,8 @@ class Weights:
         tensor = self.mapped(name, *shape)
         values = tensor.dequantize().reshape(shape).copy()
         tensor.release(0, len(tensor.rows))
+        if not np.isfinite(values).all():
+            raise _not_finite(tensor)
         return values
 
     def matrix(self, name: str, *shape: int, part: Rows | None = None) -> Matrix:
@@ -143,6 +148,13 @@ class Weights:
             )
 
 
+def _not_finite(tensor: Tensor) -> JModelsError:
+    """Clamps and soft caps could hide such a weight from the check on the logits."""
+    return JModelsError(
+        f"tensor {tensor.name} holds weights that are not finite; the model file is damaged"
+    )
+
+
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     """GGUF does not tell a matrix of one row from a vector."""
     return [size for size in shape[:-1] if size != 1] + [shape[-1]]
@@ -160,9 +172,9 @@ def _pack_piece(matrix: Matrix, source: _Source, expert: int, first: int, most: 
     offset = expert * len(tensor.rows) // matrix.stack
     span = slice(offset + rows[0], offset + rows[-1] + 1)
     picked = span if isinstance(rows, range) else offset + rows
-    if matrix.format == FORMATS.get(tensor.type.name):
-        matrix.pack(tensor.rows[picked], first, expert)
-    else:
-        matrix.pack(tensor.dequantize(picked).view(np.uint8), first, expert)
+    as_stored = matrix.format == FORMATS.get(tensor.type.name)
+    stored = tensor.rows[picked] if as_stored else tensor.dequantize(picked).view(np.uint8)
+    if not matrix.pack(stored, first, expert):
+        raise _not_finite(tensor)
     tensor.release(span.start, span.stop)
     return len(rows) * matrix.panel_bytes // PANEL

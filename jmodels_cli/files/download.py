@@ -5,6 +5,7 @@ the blob that it would write, and it then finds them there and links them into a
 """
 
 import fcntl
+import os
 import re
 from pathlib import Path
 
@@ -64,4 +65,5 @@ def _fetch_blob(repository: str, file: str) -> None:
             expected_size=about.size,
         )
         target.flush()
+        os.fsync(target.fileno())
         part.replace(blob)

@@ -2,19 +2,17 @@
 
 import mmap
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
-from gguf.quants import dequantize
-from numpy.typing import NDArray
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.ollama import standardize
 from jmodels_cli.files.reader import BulkReader, CutOffError
+from jmodels_cli.files.storage import check_regular
+from jmodels_cli.files.tensor import Tensor
 
 SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -27,35 +25,6 @@ _FOREIGN_STARTS = {
     b"tjgg": _OLD_GGML,
     b"pk\x03\x04": "is a zip archive or a PyTorch checkpoint; jmodels reads GGUF and safetensors",
 }
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    type: GGMLQuantizationType
-    shape: tuple[int, ...]  # outermost first, so a matrix is (rows, columns)
-    rows: NDArray[np.uint8]  # the stored bytes of each row
-    mapping: mmap.mmap
-    offset: int
-
-    def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
-        try:
-            # A damaged scale gives NaN, which is reported when it reaches the logits.
-            with np.errstate(all="ignore"):
-                return dequantize(self.rows[rows], self.type)
-        except NotImplementedError:
-            raise JModelsError(
-                f"tensor {self.name!r} has type {self.type.name}, which jmodels cannot run; "
-                "use another quantization of this model"
-            ) from None
-
-    def release(self, first: int, end: int) -> None:
-        """Drops rows from this process's memory. Reading them again still works."""
-        start = self.offset + first * self.rows.shape[1]
-        aligned = start - start % mmap.PAGESIZE
-        self.mapping.madvise(
-            mmap.MADV_DONTNEED, aligned, start - aligned + self.rows[first:end].nbytes
-        )
 
 
 class GGUFFile:
@@ -73,6 +42,8 @@ class GGUFFile:
         ]
         self.size = sum(len(reader.data) for reader in readers)
         self.tensors = {tensor.name: tensor for reader in readers for tensor in _tensors(reader)}
+        if len(self.tensors) < sum(len(reader.tensors) for reader in readers):
+            raise JModelsError(f"two shards of {path} hold the same tensor; download them again")
         keys = readers[0].values()
         standardize(keys, self.tensors)
         self.metadata = Metadata(keys)
@@ -97,6 +68,7 @@ def _find_shards(path: Path) -> list[Path]:
 
 def _read(path: Path) -> BulkReader:
     try:
+        check_regular(path)
         with path.open("rb") as file:
             _check_start(path, file.read(64))
         return BulkReader(path)

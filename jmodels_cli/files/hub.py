@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jmodels_cli.choices import CONVERT_TYPES
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, first_line
 from jmodels_cli.files.download import download, repository_folder
 from jmodels_cli.files.gguf_file import shard_names
 from jmodels_cli.files.safetensors import COMPANION_FILES, INDEX_FILE, weight_files
-from jmodels_cli.files.storage import cache_folder
+from jmodels_cli.files.storage import cache_folder, replacing
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 
@@ -37,7 +37,7 @@ def fetch(name: HubName, safetensors_only: bool = False) -> Path:
     """A GGUF file, or a folder with a safetensors model, in the Hugging Face cache."""
     is_default, note = not (name.quant or safetensors_only), choice_file(name.repository)
     snapshot = _cached_snapshot(name.repository)
-    with suppress(OSError):
+    with suppress(OSError, UnicodeError):
         quant = note.read_text("utf-8")
         if is_default and quant and snapshot and (path := _find_in(snapshot, [quant], False)):
             return path
@@ -54,20 +54,20 @@ def choice_file(repository: str) -> Path:
 
 
 def _note_choice(repository: str, quant: str = "") -> None:
-    with suppress(OSError):
-        choice_file(repository).parent.mkdir(parents=True, exist_ok=True)
-        choice_file(repository).touch()
-        if quant:
-            choice_file(repository).write_text(quant, "utf-8")
+    with suppress(JModelsError, OSError):
+        if quant or not choice_file(repository).exists():
+            with replacing(choice_file(repository)) as temporary:
+                temporary.write_text(quant, "utf-8")
 
 
 def _find_or_download(name: HubName, cached: Path | None, safetensors_only: bool) -> Path:
-    from huggingface_hub import HfApi
-
     convertible = name.quant in (None, *CONVERT_TYPES)
     path = cached and _find_in(cached, [name.quant or DEFAULT_QUANTS[0]], safetensors_only)
     if path and (convertible or path.is_file()):
         return path
+
+    from huggingface_hub import HfApi
+
     try:
         with _explained(name.repository):
             files = HfApi().list_repo_files(name.repository)
@@ -162,7 +162,7 @@ def _explained(repository: str) -> Iterator[None]:
             f"{repository} is neither a path nor a Hugging Face repository that you can read"
         ) from None
     except Exception as error:  # the HTTP library, and so its exceptions, change with the version
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise JModelsError(
-            f"{repository} is not a path, and fetching it from Hugging Face failed: {reason}"
+            f"{repository} is not a path, and fetching it from Hugging Face failed: "
+            + first_line(error)
         ) from error

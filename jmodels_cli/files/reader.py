@@ -2,6 +2,7 @@
 
 import math
 import struct
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,10 @@ class BulkReader(GGUFReader):
     def __init__(self, path: Path) -> None:
         self._arrays: dict[int, Any] = {}
         super().__init__(path)
+        # Tensors that shared their bytes would let a small file fill memory as it is packed.
+        for first, second in pairwise(sorted(self.tensors, key=lambda t: t.data_offset)):
+            if first.data_offset + first.n_bytes > second.data_offset:
+                raise ValueError(f"the tensors {first.name!r} and {second.name!r} overlap")
 
     def values(self) -> dict[str, Any]:
         """The metadata. An array of strings is a list of bytes, and any other is a NumPy array."""

@@ -2,17 +2,31 @@
 
 import json
 import math
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGMLQuantizationType
 from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.storage import check_regular
 
+FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+MAX_JSON_BYTES = 128 << 20
+# What reading JSON of the wrong form raises, in our code and in the gguf package's.
+MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
 INDEX_FILE = "model.safetensors.index.json"
 COMPANION_FILES = (
     "config.json",
@@ -33,31 +47,42 @@ class SourceTensor:
     data: NDArray[np.uint8]
     by_column: bool = False  # a matrix whose data is transposed, as GPT-2's are
 
-    def floats(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
-        """Some rows of a matrix, or some elements of a vector."""
-        if self.dtype not in ("F32", "F16", "BF16"):
+    def check(self) -> None:
+        if self.dtype not in FLOAT_BYTES:
             raise JModelsError(
                 f"tensor {self.name!r} has type {self.dtype!r}; convert an unquantized model"
             )
-        kind = GGMLQuantizationType[self.dtype]
-        if len(self.data) != math.prod(self.shape) * GGML_QUANT_SIZES[kind][1]:
+        is_shape = len(self.shape) in (1, 2) and all(type(n) is int and n > 0 for n in self.shape)
+        if not is_shape or len(self.data) != math.prod(self.shape) * FLOAT_BYTES[self.dtype]:
             raise JModelsError(f"the size of tensor {self.name!r} does not match its shape")
+
+    def floats(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        """Some rows of a matrix, or some elements of a vector, once `check` has passed."""
         if self.by_column:
             columns = self.data.reshape(self.shape[1], self.shape[0], -1)
             stored = columns[:, rows].swapaxes(0, 1).reshape(len(rows), -1)
         else:
             stored = self.data.reshape(self.shape[0], -1)[rows]
-        return dequantize(stored, kind).reshape(len(rows), *self.shape[1:])
+        return dequantize(stored, GGMLQuantizationType[self.dtype]).reshape(
+            len(rows), *self.shape[1:]
+        )
+
+
+def check_companion(path: Path) -> None:
+    check_regular(path)
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise JModelsError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes")
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:
+        check_companion(path)
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise JModelsError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise JModelsError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise JModelsError(f"{path} must hold a JSON object")
@@ -66,6 +91,12 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[str]:
     weight_map = read_json(folder / INDEX_FILE, optional=True).get("weight_map", {})
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(name, str) and name.isprintable() for name in weight_map.values()
+    ):
+        raise JModelsError(
+            f"the weight_map in {folder / INDEX_FILE} must name a file for each tensor"
+        )
     return sorted({Path(name).name for name in weight_map.values()}) or ["model.safetensors"]
 
 
@@ -76,22 +107,24 @@ def read_tensors(folder: Path) -> list[SourceTensor]:
 def _read_file(path: Path) -> list[SourceTensor]:
     """The file is a header's length, the header as JSON, and the data."""
     try:
+        check_regular(path)
         data = np.asarray(np.memmap(path, mode="r"))
         start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-        if start > len(data):
+        if start > min(len(data), MAX_JSON_BYTES):
             raise ValueError("it has no header; if it is a Git LFS pointer, run `git lfs pull`")
         header = json.loads(data[8:start].tobytes())
         header.pop("__metadata__", None)
-        tensors = []
-        for name, entry in header.items():
+        tensors, taken = {}, start
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             first, end = (start + offset for offset in entry["data_offsets"])
-            if end > len(data):
+            if not taken <= first <= end:
+                raise ValueError(f"tensor {name!r} overlaps another")
+            if (taken := end) > len(data):
                 raise JModelsError(f"{path} is cut off; download it again")
-            tensors.append(
-                SourceTensor(name, entry["dtype"], tuple(entry["shape"]), data[first:end])
-            )
-        return tensors
+            shape = tuple(entry["shape"])
+            tensors[name] = SourceTensor(name, str(entry["dtype"]), shape, data[first:end])
+        return [tensors[name] for name in header]
     except OSError as error:
         raise JModelsError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except MALFORMED as error:
         raise JModelsError(f"{path} is not a safetensors file: {error}") from None

@@ -1,14 +1,17 @@
-"""The cache folder, and writing files so that none is ever seen half done."""
+"""The cache folder, and care in opening files: none is ever seen half written."""
 
+import fcntl
 import os
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jmodels_cli.errors import JModelsError
 
 DEFAULT_PROMPT_CACHE_MIB = 2048
+_PARTIAL = ".jmodels-{}.partial"
 
 
 def cache_folder() -> Path:
@@ -33,16 +36,40 @@ def prompt_cache_limit() -> int:
     return int(mebibytes) << 20
 
 
+def check_regular(path: Path) -> None:
+    """A stranger's folder may link to a pipe or a device, which would never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise JModelsError(f"{path} is not a regular file")
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary name to write to, which becomes `path` if all goes well."""
-    temporary = path.parent / f".{uuid.uuid4().hex}.partial"
+def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary name to write to, which becomes `path` if all goes well. Unless it is
+    `durable`, a power cut may leave it damaged."""
+    temporary = path.parent / _PARTIAL.format(uuid.uuid4().hex)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_leavings(path.parent)
         try:
-            yield temporary
-            temporary.replace(path)
+            temporary.touch(mode)
+            with temporary.open("r+b") as held:
+                with suppress(OSError):  # some file systems have no locks
+                    fcntl.flock(held, fcntl.LOCK_EX)
+                yield temporary
+                if durable:
+                    os.fsync(held.fileno())
+                temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise JModelsError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _remove_leavings(folder: Path) -> None:
+    """Of writers that were killed. A live one holds a lock before it writes a byte."""
+    for path in folder.glob(_PARTIAL.format("?" * 32)):
+        with suppress(OSError):
+            if path.stat().st_size:
+                with path.open("r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()

@@ -9,6 +9,7 @@ from jmodels_cli.choices import DEFAULT_MAX_TOKENS
 from jmodels_cli.engine.sampling import Sampler
 from jmodels_cli.errors import JModelsError, check_flag, check_integer, check_text
 from jmodels_cli.generation.schema import Constraint, SchemaCompiler
+from jmodels_cli.text.chat import Prompt
 from jmodels_cli.text.reply import Syntax
 
 MOST_LOGPROBS = 100
@@ -48,9 +49,7 @@ class Request:
     prompt_cache: bool
 
     @staticmethod
-    def checked(
-        prompt: list[int], syntax: Syntax, room: int, options: Options, schemas: SchemaCompiler
-    ) -> "Request":
+    def checked(prompt: Prompt, room: int, options: Options, schemas: SchemaCompiler) -> "Request":
         if unknown := options.keys() - Options.__optional_keys__:
             raise JModelsError(f"unknown option {min(unknown)!r}")
         stop = options.get("stop") or ()
@@ -59,11 +58,9 @@ class Request:
         )
         if "" in stops:
             raise JModelsError("a stop string must not be empty")
-        seed, schema, logprobs = (
-            options.get("seed"),
-            options.get("json_schema"),
-            options.get("logprobs"),
-        )
+        seed, schema = options.get("seed"), options.get("json_schema")
+        if (logprobs := options.get("logprobs")) is not None:
+            logprobs = check_integer("logprobs", logprobs, 0, MOST_LOGPROBS)
         sampler = Sampler(
             options.get("temp", 0),
             options.get("top_k", 0),
@@ -74,16 +71,14 @@ class Request:
         )
         limit = check_integer("max_tokens", options.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
         return Request(
-            prompt,
-            syntax,
+            prompt.tokens,
+            prompt.syntax,
             min(limit, room),
             stops,
             ignore_eos=bool(options.get("ignore_eos")) and schema is None,
             sampler=sampler,
             constraint=None if schema is None else schemas.compile(schema),
-            logprobs=None
-            if logprobs is None
-            else check_integer("logprobs", logprobs, 0, MOST_LOGPROBS),
+            logprobs=logprobs,
             prompt_logprobs=check_flag("prompt_logprobs", options.get("prompt_logprobs", False)),
             speculate=check_flag("speculate", options.get("speculate", True)),
             prompt_cache=check_flag("prompt_cache", options.get("prompt_cache", True)),

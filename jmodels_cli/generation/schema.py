@@ -8,6 +8,7 @@ import numpy as np
 
 from jmodels_cli.engine.graph import Floats
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.sandbox.process import Sandbox, SandboxError
 from jmodels_cli.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -48,6 +49,10 @@ class Constraint:
 class SchemaCompiler:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._sandbox, self._last_tried = Sandbox("schemas"), ""
+
+    def close(self) -> None:
+        self._sandbox.close()
 
     def compile(self, schema: object) -> Constraint:
         """`schema` is a dict, or the same as JSON text."""
@@ -62,6 +67,11 @@ class SchemaCompiler:
                 json.dumps(parsed, allow_nan=False),
                 {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
             )
+            if grammar != self._last_tried:
+                self._sandbox.run(grammar)
+                self._last_tried = grammar
+        except SandboxError as error:
+            raise SchemaError(f"the JSON schema cannot be compiled: {error}") from None
         except (TypeError, ValueError, RecursionError) as error:
             raise SchemaError(f"the JSON schema is not valid: {error}") from None
         return Constraint(LLMatcher(self._vocabulary, grammar, log_level=0))

@@ -1,188 +1,41 @@
-"""Picks tokens, and hands them out as text."""
+"""The public face of a generation."""
 
-import hashlib
-import time
-import weakref
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from collections.abc import Iterator
 
-import numpy as np
-
-from jmodels_cli.engine.graph import Floats
-from jmodels_cli.engine.prompt_cache import PromptCache
-from jmodels_cli.engine.runner import AbortedError
-from jmodels_cli.engine.scheduler import Scheduler
-from jmodels_cli.engine.softmax import Distribution
-from jmodels_cli.generation.decoder import Decoder
-from jmodels_cli.generation.request import Request
-from jmodels_cli.generation.result import LogProbability, Result, TokenLogProbabilities
-from jmodels_cli.text.reply import Part, Reply
-from jmodels_cli.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Engine:
-    scheduler: Scheduler
-    tokenizer: Tokenizer
-    cache: PromptCache
-    load_s: float
+from jmodels_cli.generation.generation import Generation
+from jmodels_cli.generation.result import Result
+from jmodels_cli.text.reply import Part
 
 
 class Stream(Iterator[str]):
     """The answer as it is generated. Nothing is computed until it is asked for."""
 
-    def __init__(self, engine: Engine, request: Request) -> None:
-        self._generation = _Generation(engine, request)
-        self._parts = self._generation.parts()
-        self._scheduler = weakref.ref(engine.scheduler)
-        self._logprobs_seen = 0
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
 
     def __next__(self) -> str:
-        while (part := next(self._parts))[0] != "text":
+        while (part := next(self._generation.parts))[0] != "text":
             pass
         return part[1]
 
     def with_reasoning(self) -> Iterator[Part]:
         """The rest of the stream as pairs of "reasoning" or "text", and a piece of it."""
-        return self._parts
+        return self._generation.parts
 
     def close(self) -> None:
         """Stops generating. `result` then covers what there was so far."""
-        self._parts.close()
+        self._generation.parts.close()
 
     def abort(self) -> None:
         """From any thread: the stream soon ends for its reader, even in the middle of a prompt."""
-        if scheduler := self._scheduler():
-            scheduler.abort(self._generation.decoder.client)
+        self._generation.abort()
 
     def result(self) -> Result:
         """Generates whatever is left, and describes the whole."""
-        for _ in self._parts:
-            pass
         return self._generation.result()
-
-    def _new_logprobs(self) -> list[TokenLogProbabilities]:
-        entries = self._generation.logprobs[self._logprobs_seen :]
-        self._logprobs_seen += len(entries)
-        return entries
 
     def __enter__(self) -> "Stream":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-class _Generation:
-    def __init__(self, engine: Engine, request: Request) -> None:
-        # Let go once the text ends, so that a kept stream does not keep a closed model's weights.
-        self._engine: Engine | None = engine
-        self._settings, self._load_s = engine.scheduler.runner.settings, engine.load_s
-        self._request = request
-        self.decoder = Decoder(request.prompt, request.max_tokens, request.speculate)
-        self._reply = Reply(request.syntax, request.stops)
-        self._handed_out: list[Part] = []
-        self.logprobs: list[TokenLogProbabilities] = []
-        self.prompt_logprobs: list[TokenLogProbabilities] = []
-        self._seconds: list[float] = []  # for each token; the first has the prefill
-        self._finish_reason: Literal["stop", "length"] = "stop"
-
-    def parts(self) -> Generator[Part, None, None]:
-        assert self._engine
-        engine, self._engine = self._engine, None
-        request, reply, tokenizer = self._request, self._reply, engine.tokenizer
-        ends = set() if request.ignore_eos else tokenizer.vocabulary.ends
-        cache, marks = engine.cache if request.prompt_cache else None, request.syntax.marks()
-        score = partial(self._score_prompt, engine) if request.prompt_logprobs else None
-        rows = self.decoder.rows(engine.scheduler, cache, ends, score)
-        with suppress(AbortedError), closing(rows):
-            if score and not request.max_tokens:
-                next(rows)
-            for _ in range(request.max_tokens):
-                # The clock stands still while the reader has the text.
-                start = time.perf_counter()
-                token = self._pick(engine, next(rows), ends)
-                self._seconds.append(time.perf_counter() - start)
-                if token in ends:
-                    break
-                self.decoder.history.append(token)
-                spelling = tokenizer.vocabulary.pieces[token]
-                yield from self._note(
-                    reply.push(spelling if spelling in marks else tokenizer.piece(token))
-                )
-                if reply.stopped or (request.constraint and request.constraint.complete):
-                    break
-            else:
-                self._finish_reason = "length"
-        yield from self._note(reply.push(b"", last=True))
-        if reply.stopped:
-            self._finish_reason = "stop"
-
-    def result(self) -> Result:
-        text, reasoning = (
-            "".join(piece for kind, piece in self._handed_out if kind == wanted)
-            for wanted in ("text", "reasoning")
-        )
-        request, decoder, drafter = self._request, self.decoder, self.decoder.drafter
-        prompt_tokens, prefill, decode = len(request.prompt), self._seconds[:1], self._seconds[1:]
-        computed = prompt_tokens - decoder.cached_tokens
-        return Result(
-            text=text,
-            token_ids=decoder.history[prompt_tokens:],
-            finish_reason=self._finish_reason,
-            prompt_tokens=prompt_tokens,
-            cached_tokens=decoder.cached_tokens,
-            load_s=self._load_s,
-            prefill_tokens_per_s=computed / sum(prefill) if prefill else None,
-            decode_tokens_per_s=len(decode) / sum(decode) if decode else None,
-            isa=self._settings.isa,
-            threads=self._settings.threads,
-            seed=request.sampler.seed if request.sampler.temp else None,
-            text_sha256=hashlib.sha256(text.encode()).hexdigest(),
-            reasoning=reasoning.rstrip(),
-            tool_calls=self._reply.tool_calls(f"call_{prompt_tokens}"),
-            logprobs=None if request.logprobs is None else self.logprobs,
-            prompt_logprobs=self.prompt_logprobs if request.prompt_logprobs else None,
-            drafted_tokens=drafter.drafted,
-            acceptance_rate=drafter.accepted / drafter.drafted if drafter.drafted else None,
-        )
-
-    def _pick(self, engine: Engine, logits: Floats, ends: set[int]) -> int:
-        request, vocabulary = self._request, engine.tokenizer.vocabulary
-        kernels = engine.scheduler.runner.kernels
-        logits = logits[: len(vocabulary)]  # some models have spare rows, past their last token
-        unbiased = None if request.logprobs is None else Distribution(kernels, logits.copy())
-        logits[vocabulary.suppressed] = -np.inf
-        constraint = None if self._reply.thinking else request.constraint
-        if constraint:
-            logits = constraint.apply(logits)
-        elif request.constraint:
-            logits[list(ends)] = -np.inf  # the answer is still to come
-        token = request.sampler.pick(kernels, logits, self.decoder.history)
-        if token in ends:
-            return token
-        if constraint:
-            constraint.advance(token)
-        if unbiased:
-            self.logprobs.append(_entries(unbiased, token, request.logprobs or 0))
-        return token
-
-    def _score_prompt(self, engine: Engine, logits: Floats, token: int) -> None:
-        logits = logits[: len(engine.tokenizer.vocabulary)]
-        distribution = Distribution(engine.scheduler.runner.kernels, logits)
-        self.prompt_logprobs.append(_entries(distribution, token, self._request.logprobs or 0))
-
-    def _note(self, parts: list[Part]) -> Iterator[Part]:
-        for part in parts:
-            self._handed_out.append(part)
-            yield part
-
-
-def _entries(distribution: Distribution, token: int, top: int) -> TokenLogProbabilities:
-    def entry(token: int) -> LogProbability:
-        return {"token_id": token, "logprob": distribution.log_probability(token)}
-
-    return {**entry(token), "top_logprobs": list(map(entry, distribution.likeliest(top)))}

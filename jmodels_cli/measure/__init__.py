@@ -1,1 +1,1 @@
-"""What `bench`, `verify` and `info` find out about a model."""
+"""What `bench`, `verify`, `perplexity` and `info` find out about a model."""

@@ -6,9 +6,11 @@ from typing import Any
 
 from jmodels_cli.choices import DEFAULT_MAX_TOKENS
 from jmodels_cli.generation.result import LogProbability, Result, TokenLogProbabilities
-from jmodels_cli.model import Model
-from jmodels_cli.protocol.fields import MAX_TOP_LOGPROBS, ApiError, Fields, choice_options
+from jmodels_cli.loaded_model import LoadedModel
+from jmodels_cli.protocol.errors import ApiError
+from jmodels_cli.protocol.fields import Fields
 from jmodels_cli.protocol.job import Job, Json
+from jmodels_cli.protocol.options import MAX_TOP_LOGPROBS, choice_options
 from jmodels_cli.text.chat import Message
 
 ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
@@ -18,15 +20,13 @@ DELTA_KEYS = {"reasoning": "reasoning_content", "text": "content"}
 class ChatJob(Job):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: Model, name: str, fields: Fields, default_seed: int | None) -> None:
+    def __init__(
+        self, model: LoadedModel, name: str, fields: Fields, default_seed: int | None
+    ) -> None:
         super().__init__(fields, name)
-        self._piece = model._parts.tokenizer.piece
-        messages, tools, think, schema = (
-            _messages(fields),
-            _tools(fields),
-            _think(fields),
-            _schema(fields),
-        )
+        self._piece = model.tokenizer.piece
+        messages, tools = _messages(fields), _tools(fields)
+        think, schema = _think(fields), _schema(fields)
         self._most_calls = None if fields.flag("parallel_tool_calls", True) else 1
         self._has_logprobs = fields.flag("logprobs", False)
         top = fields.integer("top_logprobs", 0, 0, MAX_TOP_LOGPROBS)
@@ -39,13 +39,14 @@ class ChatJob(Job):
         fields.finish()
 
         self._choices_per_prompt = len(choices)
+        prompt = model.chat_prompt(messages, tools, think, constrained=schema is not None)
         for options in choices:
             options.update({"json_schema": schema, "logprobs": top if self._has_logprobs else None})
             options["max_tokens"] = options["max_tokens"] if limit is None else limit
-            self.streams.append(model.chat(messages, tools=tools, think=think, **options))
+            self.generations.append(model.start(prompt, options))
 
     def _whole_choice(self, index: int) -> Json:
-        result = self.streams[index].result()
+        result = self.generations[index].result()
         message: Json = {"role": "assistant", "content": result.text, "refusal": None}
         if result.reasoning:
             message["reasoning_content"] = result.reasoning
@@ -55,17 +56,17 @@ class ChatJob(Job):
         return {"message": message, "logprobs": logprobs, "finish_reason": _finish_reason(result)}
 
     def _choice_chunks(self, index: int) -> Iterator[Json]:
-        stream = self.streams[index]
+        generation = self.generations[index]
         yield {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-        for kind, piece in stream.with_reasoning():
+        for kind, piece in generation.parts:
             yield {
                 "delta": {DELTA_KEYS[kind]: piece},
-                "logprobs": self._logprobs(stream._new_logprobs()),
+                "logprobs": self._logprobs(generation.new_logprobs()),
             }
-        result = stream.result()
+        result = generation.result()
         for number, call in enumerate(self._calls(result)):
             yield {"delta": {"tool_calls": [{"index": number, **call}]}, "logprobs": None}
-        logprobs = self._logprobs(stream._new_logprobs())
+        logprobs = self._logprobs(generation.new_logprobs())
         yield {"delta": {}, "logprobs": logprobs, "finish_reason": _finish_reason(result)}
 
     def _calls(self, result: Result) -> list[Json]:

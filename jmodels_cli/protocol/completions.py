@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from jmodels_cli.generation.result import TokenLogProbabilities
-from jmodels_cli.model import Model
-from jmodels_cli.protocol.fields import MAX_CHOICES, MAX_TOP_LOGPROBS, Fields, choice_options
+from jmodels_cli.loaded_model import LoadedModel
+from jmodels_cli.protocol.fields import Fields
 from jmodels_cli.protocol.job import Job, Json
+from jmodels_cli.protocol.options import MAX_CHOICES, MAX_TOP_LOGPROBS, choice_options
 
 DEFAULT_MAX_TOKENS = 16  # as OpenAI has it
 
@@ -14,9 +15,11 @@ DEFAULT_MAX_TOKENS = 16  # as OpenAI has it
 class CompletionJob(Job):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: Model, name: str, fields: Fields, default_seed: int | None) -> None:
+    def __init__(
+        self, model: LoadedModel, name: str, fields: Fields, default_seed: int | None
+    ) -> None:
         super().__init__(fields, name)
-        self._tokenizer = model._parts.tokenizer
+        self._tokenizer = model.tokenizer
         prompts, self._echoes = _prompts(fields), fields.flag("echo", False)
         self._top = fields.integer("logprobs", None, 0, MAX_TOP_LOGPROBS)
         choices = choice_options(fields, DEFAULT_MAX_TOKENS, default_seed)
@@ -26,14 +29,14 @@ class CompletionJob(Job):
 
         self._choices_per_prompt = len(choices)
         self._prompts: list[tuple[str, list[int]]] = []
-        for prompt in prompts:
-            tokens = model.tokenize(prompt) if isinstance(prompt, str) else prompt
-            text = prompt if isinstance(prompt, str) else model.detokenize(tokens)
+        for given in prompts:
+            prompt = model.plain_prompt(given)
+            text = given if isinstance(given, str) else model.tokenizer.decode(prompt.tokens)
             for options in choices:
                 options["logprobs"] = self._top
                 options["prompt_logprobs"] = self._echoes and self._top is not None
-                self.streams.append(model.generate(tokens, **options))
-                self._prompts.append((text, tokens))
+                self.generations.append(model.start(prompt, options))
+                self._prompts.append((text, prompt.tokens))
 
     def _whole_choice(self, index: int) -> Json:
         chunks = list(self._choice_chunks(index))
@@ -44,22 +47,22 @@ class CompletionJob(Job):
         return chunks[-1] | {"text": "".join(chunk["text"] for chunk in chunks), "logprobs": merged}
 
     def _choice_chunks(self, index: int) -> Iterator[Json]:
-        stream, (prompt, tokens) = self.streams[index], self._prompts[index]
+        generation, (prompt, tokens) = self.generations[index], self._prompts[index]
         offset, is_echo_due = len(prompt), self._echoes
         while True:
-            piece = next(stream, None)
+            _, piece = next(generation.parts, (None, None))  # a plain prompt has no thinking
             if is_echo_due:  # the prompt's scores are known once it has been read
-                scores = [None, *stream._generation.prompt_logprobs]
+                scores = [None, *generation.prompt_logprobs]
                 yield {"text": prompt, "logprobs": self._logprobs(tokens, scores, 0)}
                 is_echo_due = False
-            entries = stream._new_logprobs()
+            entries = generation.new_logprobs()
             logprobs = self._logprobs([entry["token_id"] for entry in entries], entries, offset)
             offset += sum(map(len, logprobs["tokens"])) if logprobs else 0
             if piece is None:
                 yield {
                     "text": "",
                     "logprobs": logprobs,
-                    "finish_reason": stream.result().finish_reason,
+                    "finish_reason": generation.result().finish_reason,
                 }
                 return
             yield {"text": piece, "logprobs": logprobs}

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from jmodels_cli.generation.stream import Stream
+from jmodels_cli.generation.generation import Generation
 from jmodels_cli.protocol.fields import Fields
 
 Json = dict[str, Any]
@@ -20,7 +20,7 @@ class Job(ABC):
     CHUNK_OBJECT: str
 
     def __init__(self, fields: Fields, model_name: str) -> None:
-        self.streams: list[Stream] = []
+        self.generations: list[Generation] = []
         self.is_streamed = fields.flag("stream", False)
         stream_options = fields.within("stream_options")
         self._streams_usage = stream_options.flag("include_usage", False)
@@ -34,11 +34,11 @@ class Job(ABC):
         }
 
     def abort(self) -> None:
-        for stream in self.streams:
-            stream.abort()
+        for generation in self.generations:
+            generation.abort()
 
     def whole(self) -> Json:
-        choices = [{"index": n, **self._whole_choice(n)} for n in range(len(self.streams))]
+        choices = [{"index": n, **self._whole_choice(n)} for n in range(len(self.generations))]
         return self._head | {
             "object": self.WHOLE_OBJECT,
             "choices": choices,
@@ -51,7 +51,7 @@ class Job(ABC):
             | {"object": self.CHUNK_OBJECT}
             | ({"usage": None} if self._streams_usage else {})
         )
-        for index in range(len(self.streams)):
+        for index in range(len(self.generations)):
             for choice in self._choice_chunks(index):
                 yield head | {"choices": [{"index": index, "finish_reason": None, **choice}]}
         if self._streams_usage:
@@ -64,7 +64,7 @@ class Job(ABC):
     def _choice_chunks(self, index: int) -> Iterator[Json]: ...
 
     def _usage(self) -> Json:
-        results = [stream.result() for stream in self.streams]
+        results = [generation.result() for generation in self.generations]
         firsts = results[:: self._choices_per_prompt]
         prompt = sum(result.prompt_tokens for result in firsts)
         completion = sum(len(result.token_ids) for result in results)

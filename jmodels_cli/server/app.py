@@ -15,8 +15,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.model import Model
-from jmodels_cli.protocol.fields import ApiError
+from jmodels_cli.loaded_model import LoadedModel
+from jmodels_cli.protocol.errors import ApiError
 from jmodels_cli.protocol.routes import ROUTES
 from jmodels_cli.server.exchange import Completions
 from jmodels_cli.server.guards import Guards, is_loopback, json_response
@@ -40,7 +40,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise JModelsError(f"cannot listen on {host} port {port}: {error}") from None
 
 
-def serve(model: Model, service: Service, listener: socket.socket) -> None:
+def serve(model: LoadedModel, service: Service, listener: socket.socket) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests that were accepted finish."""
     app = _app(model, service, checks_host=is_loopback(listener.getsockname()[0]))
     config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none", server_header=False)
@@ -49,7 +49,7 @@ def serve(model: Model, service: Service, listener: socket.socket) -> None:
     (server := uvicorn.Server(config)).run([listener])
 
 
-def _app(model: Model, service: Service, checks_host: bool) -> ASGIApp:
+def _app(model: LoadedModel, service: Service, checks_host: bool) -> ASGIApp:
     card = {
         "id": service.name,
         "object": "model",

@@ -9,10 +9,11 @@ from contextlib import suppress
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from jmodels_cli.model import Model
-from jmodels_cli.protocol.fields import MAX_BODY_BYTES, ApiError, parse_json
+from jmodels_cli.loaded_model import LoadedModel
+from jmodels_cli.protocol.errors import ApiError, as_api_errors
+from jmodels_cli.protocol.fields import MAX_BODY_BYTES, parse_json
 from jmodels_cli.protocol.job import Job, Json
-from jmodels_cli.protocol.routes import as_api_errors, prepare
+from jmodels_cli.protocol.routes import prepare
 from jmodels_cli.server.guards import json_response
 
 BODY_SECONDS = 60
@@ -23,7 +24,7 @@ class Completions:
     """An ASGI app for the routes that generate. Each running request has a thread, and the model's
     scheduler batches them."""
 
-    def __init__(self, model: Model, name: str, parallel: int, queue: int) -> None:
+    def __init__(self, model: LoadedModel, name: str, parallel: int, queue: int) -> None:
         self._model, self._name, self._threads = model, name, ThreadPoolExecutor(parallel)
         self._most, self._open = parallel + queue, 0
 
@@ -82,9 +83,8 @@ class Completions:
         try:
             async for chunk in self._computed(job.chunks):
                 await event(json.dumps(chunk))
-                await asyncio.sleep(
-                    0
-                )  # with chunks waiting, nothing else lets a disconnect be seen
+                # With chunks waiting, nothing else lets a disconnect be seen.
+                await asyncio.sleep(0)
         except ApiError as error:
             await event(json.dumps(error.body()))
         await event("[DONE]", more=False)

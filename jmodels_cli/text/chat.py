@@ -3,19 +3,19 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
+from jmodels_cli.text.context import Context
 from jmodels_cli.text.reply import THINKING_STYLES, Syntax
+from jmodels_cli.text.template import ChatTemplate
 from jmodels_cli.text.tokenizer import Tokenizer
 from jmodels_cli.text.tool_calls import Tool, Tools
 
-if TYPE_CHECKING:
-    from jmodels_cli.text.template import ChatTemplate
-
 Message = Mapping[str, Any]
+
+MAX_DEPTH = 100
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,13 @@ class Prompt:
 
 
 class ChatFormat:
-    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer, context: Context) -> None:
         self._source = metadata.text("tokenizer.chat_template", "")
-        self._tokenizer = tokenizer
+        self._template = ChatTemplate(self._source)
+        self._tokenizer, self._context = tokenizer, context
+
+    def close(self) -> None:
+        self._template.close()
 
     @property
     def available(self) -> bool:
@@ -46,6 +50,7 @@ class ChatFormat:
         """
         think = bool(think) if constrained else think
         text = self.render(messages, tools, think)
+        self._context.check_characters(len(text))
         known = [style for style in THINKING_STYLES if style.closer in self._source]
         style = (known or THINKING_STYLES)[0]
         is_open = text.rstrip().endswith(style.opener)
@@ -66,9 +71,13 @@ class ChatFormat:
             raise JModelsError("messages must be a list with at least one message")
         if not isinstance(tools, list | tuple | None):
             raise JModelsError("tools must be a list")
-        spelling = self._tokenizer.vocabulary.spelling
+        checked, spelling = (
+            list(map(checked_message, messages)),
+            self._tokenizer.vocabulary.spelling,
+        )
+        self._context.check_characters(_characters([checked, tools]))
         return self._template.render(
-            messages=[self._protected(checked_message(message)) for message in messages],
+            messages=self._protected(checked),
             add_generation_prompt=True,
             bos_token=spelling(self._tokenizer.bos),
             eos_token=spelling(self._tokenizer.eos),
@@ -77,21 +86,29 @@ class ChatFormat:
             **({} if think is None else {"enable_thinking": think}),
         )
 
-    @cached_property
-    def _template(self) -> "ChatTemplate":
-        """Compiled on first use, so a broken one does not stand in the way of a raw prompt."""
-        from jmodels_cli.text.template import ChatTemplate
-
-        return ChatTemplate(self._source)
-
     def _protected(self, value: object) -> object:
-        if isinstance(value, str):
-            return self._tokenizer.protect(check_text("a message", value))
+        """As JSON can hold it, with no text that could become a control token."""
         if isinstance(value, Mapping):
-            return {self._protected(key): self._protected(item) for key, item in value.items()}
+            return {
+                self._protected(key if isinstance(key, str) else str(key)): self._protected(item)
+                for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [self._protected(item) for item in value]
-        return value
+        if isinstance(value, int | float | None):
+            return value
+        text = value if isinstance(value, str) else str(value)
+        return self._tokenizer.protect(check_text("a message", text))
+
+
+def _characters(value: object, depth: int = 0) -> int:
+    if depth > MAX_DEPTH:
+        raise JModelsError(f"a message or a tool is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return 1 + sum(_characters(item, depth + 1) for item in value)
+    return len(value) if isinstance(value, str) else 1
 
 
 def checked_message(message: object) -> Message:
@@ -122,7 +139,7 @@ def _with_parsed_arguments(calls: Any) -> list[Message]:
 
     try:
         return [{**call, "function": parsed(call["function"])} for call in calls]
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, RecursionError, TypeError, ValueError):
         raise JModelsError(
             "each of a message's 'tool_calls' must have a 'function' with JSON 'arguments'"
         ) from None

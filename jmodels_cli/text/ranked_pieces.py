@@ -1,6 +1,7 @@
 """Gemma 4's tokenizer: SentencePiece's pieces, merged by a list of ranks within each line."""
 
 import re
+from collections.abc import Iterable
 
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.text.sentencepiece import SentencePiece
@@ -24,6 +25,9 @@ class RankedPieces(SentencePiece):
             whole = ids.get(part.encode()) if part[0] == "\n" else None
             tokens += super().encode(part) if whole is None else [whole]
         return tokens
+
+    def _merged_pieces(self) -> Iterable[bytes]:
+        return (merge.replace(b" ", b"") for merge in self._merges)
 
     def _rank(self, left: bytes, right: bytes) -> float | None:
         return self._merges.get(left + b" " + right)

@@ -1,6 +1,8 @@
 """SentencePiece BPE, which GGUF calls `llama`: pieces merge by score, and fall back to bytes."""
 
 import re
+from collections.abc import Iterable
+from functools import cached_property
 
 from gguf import TokenType
 
@@ -10,6 +12,8 @@ from jmodels_cli.text.vocabulary import Vocabulary
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 BYTE_PIECE = re.compile(rb"<0x([0-9A-F]{2})>")
+# From here on, finding where words start pays for its look at the whole vocabulary.
+LONG_TEXT = 16384
 
 
 class SentencePiece:
@@ -23,15 +27,10 @@ class SentencePiece:
         self.adds_space = keys.flag("add_space_prefix", True)
 
     def encode(self, text: str) -> list[int]:
-        ids = self._vocabulary.ids
         spaced = text.replace(" ", SPACE)
-        tokens = []
-        for piece in merge([character.encode() for character in spaced], self._rank):
-            if piece in ids:
-                tokens.append(ids[piece])
-            else:
-                tokens += [self._vocabulary.fallback(b"<0x%02X>" % byte, text) for byte in piece]
-        return tokens
+        words = self._word_starts.split(spaced) if len(text) > LONG_TEXT else [spaced]
+        known = {word: self._encode_word(word) for word in set(words)}
+        return [token for word in words for token in known[word]]
 
     def decode(self, token: int) -> bytes:
         piece = self._vocabulary.pieces[token]
@@ -40,6 +39,26 @@ class SentencePiece:
         ):
             return bytes([int(byte[1], 16)])
         return piece.replace(SPACE.encode(), b" ")
+
+    @cached_property
+    def _word_starts(self) -> re.Pattern[str]:
+        """Spaces that no merge can join to the character before them. Cutting there changes no
+        token, and a long text then repeats its words."""
+        joined = b"\n".join(self._merged_pieces()).decode(errors="replace")
+        joinable = "".join(set(re.findall(f"(?=(.){SPACE})", joined, re.DOTALL)))
+        return re.compile(f"(?<![{re.escape(joinable)}{SPACE}])(?={SPACE})")
+
+    def _merged_pieces(self) -> Iterable[bytes]:
+        return self._vocabulary.pieces
+
+    def _encode_word(self, word: str) -> list[int]:
+        ids, tokens = self._vocabulary.ids, []
+        for piece in merge([character.encode() for character in word], self._rank):
+            if piece in ids:
+                tokens.append(ids[piece])
+            else:
+                tokens += [self._vocabulary.fallback(b"<0x%02X>" % byte, word) for byte in piece]
+        return tokens
 
     def _rank(self, left: bytes, right: bytes) -> float | None:
         token = self._vocabulary.ids.get(left + right)

@@ -1,7 +1,13 @@
 """Finds the spellings of special tokens in text."""
 
 import re
+import sys
 from collections.abc import Iterator
+
+from jmodels_cli.errors import JModelsError
+
+# Each length costs a look-up at each place where a spelling may start.
+MAX_CHARACTERS = 256
 
 # Text is checked to be valid Unicode, so a lone surrogate in it can only be ours.
 _ESCAPE = "\ud800"
@@ -17,6 +23,10 @@ class SpecialTokens:
         self._ids = {spelling: token for spelling, token in ids.items() if spelling}
         lengths: dict[str, set[int]] = {}
         for spelling in self._ids:
+            if len(spelling) > MAX_CHARACTERS:
+                raise JModelsError(
+                    f"the model file has a special token of over {MAX_CHARACTERS} characters"
+                )
             lengths.setdefault(spelling[:2], set()).add(len(spelling))
         self._lengths = {start: sorted(sizes, reverse=True) for start, sizes in lengths.items()}
         initials = "".join({start[0] for start in lengths})
@@ -55,4 +65,6 @@ class SpecialTokens:
 
 
 def unescape(text: str) -> str:
-    return _ESCAPED.sub(lambda match: chr(int(match[1])), text).replace(_ESCAPE, "")
+    """A template may have cut an escape short, or made up a code that is no character."""
+    text = _ESCAPED.sub(lambda match: chr(min(int(match[1]), sys.maxunicode)), text)
+    return text.encode(errors="ignore").decode()

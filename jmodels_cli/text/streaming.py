@@ -8,6 +8,7 @@ class Cutter:
 
     def __init__(self, marks: Sequence[str]) -> None:
         self._marks = marks
+        self._longest = max(map(len, marks), default=0)
         self._held = ""
         self.rest: str | None = None  # once a mark has come: that mark, and what came with it
 
@@ -26,7 +27,7 @@ class Cutter:
         return text[:certain]
 
     def _start_of_partial_mark(self, text: str) -> int:
-        for start in range(len(text)):
+        for start in range(max(0, len(text) - self._longest), len(text)):
             if any(mark.startswith(text[start:]) for mark in self._marks):
                 return start
         return len(text)

@@ -6,6 +6,8 @@ from gguf import TokenType
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 
+MAX_TOKEN_BYTES = 4096
+
 # Files often declare only one of the tokens that end a turn, so these count by their spelling.
 END_SPELLINGS = (
     b"</s>",
@@ -37,6 +39,10 @@ class Vocabulary:
     def __init__(self, keys: Metadata) -> None:
         self._keys = keys
         self.pieces = keys.strings("tokens")
+        if not self.pieces:
+            raise JModelsError("the model file has no tokens")
+        if max(map(len, self.pieces)) > MAX_TOKEN_BYTES:
+            raise JModelsError(f"the model file has a token of over {MAX_TOKEN_BYTES} bytes")
         self.ids = dict(zip(self.pieces, range(len(self.pieces)), strict=True))
         self._types = keys.numbers("token_type", len(self), TokenType.NORMAL)
 

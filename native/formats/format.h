@@ -5,7 +5,8 @@
  *     header | block 0: header, planes | block 1: header, planes | ...
  *
  * Most formats have one block to a superblock; K-quants have eight. Headers hold one field after
- * another, each for all 16 rows. planes.h describes the codes. */
+ * another, each for all 16 rows. Those of HALF_FIELD bytes in a superblock's header are float16,
+ * which packing checks. planes.h describes the codes. */
 #pragma once
 
 #include "planes.h"

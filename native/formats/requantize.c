@@ -9,7 +9,7 @@
 #include "per_channel.h"
 #include "q8_0.h"
 
-/* As bits, so that a NaN is the largest and reaches the logits. */
+/* As bits, so that a NaN is the largest. */
 static int32_t largest_weight(const uint8_t *block) {
     int largest = 0;
     NO_UNROLL for (int i = 0; i < JM_BLOCK; i++) {

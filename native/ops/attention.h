@@ -7,6 +7,7 @@
 #include "float_strip.h"
 #include "quantize.h"
 #include "softmax.h"
+#include "state.h"
 
 /* The slots of a page that a query sees. */
 typedef struct {
@@ -169,11 +170,9 @@ static void run_attend(const jm_op *op, const jm_call *call, int first, int end,
         /* The last rows see the most, so they go first and leave small units for the end. */
         const int span = rows_per_unit(cache, call), spans = ceil_div(call->row_count, span);
         const int stop = call->row_count - unit % spans * span;
-        for (int row = max_int(0, stop - span), count; row < stop; row += count) {
-            for (count = 1; row + count < stop; count++)
-                if (call->rows[row + count].sequence != call->rows[row].sequence)
-                    break;
-            attend_rows(attend, call, row, count, unit / spans, scratch);
+        for (int row = max_int(0, stop - span), next; row < stop; row = next) {
+            next = end_of_sequence(call, row, stop);
+            attend_rows(attend, call, row, next - row, unit / spans, scratch);
         }
     }
 }

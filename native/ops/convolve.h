@@ -42,7 +42,7 @@ static void convolve_rows(const jm_convolve *convolve, const jm_call *call, int 
 static void run_convolve(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
     const int end_channel = min_int(end * JM_CHUNK, op->convolve.in.stride);
     for (int row = 0, next; row < call->row_count; row = next) {
-        next = end_of_sequence(call, row);
+        next = end_of_sequence(call, row, call->row_count);
         convolve_rows(&op->convolve, call, row, next, first * JM_CHUNK, end_channel);
     }
 }

@@ -92,7 +92,8 @@ static void run_delta(const jm_op *op, const jm_call *call, int first, int end, 
         const int64_t offset = delta->state + (int64_t)head * delta->size * delta->size;
         for (int row = 0; row < call->row_count;) {
             jm_state state = find_state(call, row, offset);
-            for (int stop = end_of_sequence(call, row); row < stop; state.before = state.after) {
+            for (int stop = end_of_sequence(call, row, call->row_count); row < stop;
+                 state.before = state.after) {
                 const int count = min_int(DELTA_TOKENS, stop - row);
                 for (int t = 0; t < count; t++)
                     prepare_token(delta, row + t, head, &tokens[t]);

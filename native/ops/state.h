@@ -1,10 +1,10 @@
-/* A recurrent layer's state, and the rows that carry it forward. */
+/* A sequence's rows in a batch, and its recurrent state. */
 #pragma once
 
-/* The end of the run of rows that belong to the same sequence as `first`. */
-INLINE int end_of_sequence(const jm_call *call, int first) {
+/* The end of the run of rows that belong to the same sequence as `first`, up to `stop`. */
+INLINE int end_of_sequence(const jm_call *call, int first, int stop) {
     int end = first + 1;
-    while (end < call->row_count && call->rows[end].sequence == call->rows[first].sequence)
+    while (end < stop && call->rows[end].sequence == call->rows[first].sequence)
         end++;
     return end;
 }

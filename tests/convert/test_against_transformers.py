@@ -129,7 +129,7 @@ def test_smollm2_prompts_match(transformers, smollm2_folder):
     with Model.load(smollm2_folder) as model:
         assert model.tokenize(text) == theirs.encode(text)
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        np.testing.assert_array_equal(model._parts.chat_format.encode(messages).tokens, expected)
+        np.testing.assert_array_equal(model._loaded.chat_format.encode(messages).tokens, expected)
 
 
 def test_gpt2_logits_match(transformers, gpt2_folder, tmp_path):

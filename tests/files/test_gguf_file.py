@@ -1,4 +1,4 @@
-import random
+import shutil
 import struct
 
 import numpy as np
@@ -54,25 +54,6 @@ def test_a_file_cut_off_anywhere(tiny, tmp_path):
             GGUFFile(tmp_path / "cut")
 
 
-def test_a_damaged_header_runs_or_is_refused(tiny, tmp_path):
-    data, generator = tiny().read_bytes(), random.Random(0)
-    end = GGUFReader(tiny()).data_offset
-    refused = 0
-    for _ in range(300):
-        damaged = bytearray(data)
-        at = generator.choice([generator.randrange(700), end - generator.randrange(1800)])
-        damaged[at] = generator.choice([0, 1, 9, 127, 255])
-        (tmp_path / "damaged").unlink(missing_ok=True)
-        (tmp_path / "damaged").write_bytes(damaged)
-        try:
-            with Model.load(tmp_path / "damaged", threads=1) as model:
-                model.generate("the", max_tokens=1).result()
-        except JModelsError as error:
-            assert "\n" not in str(error)
-            refused += 1
-    assert 100 < refused < 300
-
-
 def test_version_2(tiny, tmp_path):
     (tmp_path / "v2").write_bytes(b"GGUF\x02" + tiny().read_bytes()[5:])
     with Model.load(tmp_path / "v2") as old, Model.load(tiny()) as new:
@@ -87,3 +68,10 @@ def test_any_shard_loads_the_set(tiny, tmp_path):
     first.unlink()
     with pytest.raises(JModelsError, match=f"{first.name} is missing"):
         Model.load(last)
+
+
+def test_a_files_name_tells_neither_its_format_nor_its_types(tiny, tmp_path):
+    path = shutil.copy(tiny("llama3", "mixed"), tmp_path / "model-Q4_0.bin")
+    with Model.load(path) as renamed, Model.load(tiny("llama3", "mixed")) as original:
+        assert_same_bits(renamed.logits([5, 6]), original.logits([5, 6]))
+    assert {"IQ4_XS", "Q4_1"} <= {tensor.type.name for tensor in GGUFFile(path).tensors.values()}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import signal
 import subprocess
 import threading
 import time
@@ -114,17 +115,24 @@ def test_a_pulled_name_makes_no_request(hub, name):
     assert (chosen(name), hub.requests) == (pulled.name, [])
 
 
-def test_a_killed_download_goes_on_from_where_it_was(hub, tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_download_goes_on_from_where_it_was(hub, tmp_path, ending):
     hub.model, hub.stall = hub.model + bytes(25 << 20), True  # the client writes 10 MiB at a time
     with subprocess.Popen([*COMMAND, "pull", "acme/one"]) as process:
         while not any(part.stat().st_size for part in tmp_path.rglob("*.incomplete")):
             assert process.poll() is None
             time.sleep(0.01)
-        process.kill()
+        process.send_signal(ending)
     assert listed() == [("acme/one", "incomplete")]
     hub.stall = False
     assert Path(jmodels("pull", "acme/one").stdout.strip()).read_bytes() == hub.model
     assert hub.starts[0] == 0 < hub.starts[1]
+
+
+def test_a_download_that_fills_the_disk(hub):
+    assert_refused(jmodels("pull", "acme/one", limits={"RLIMIT_FSIZE": 20_000}), "too large")
+    assert listed() == [("acme/one", "incomplete")]
+    assert Path(jmodels("pull", "acme/one").stdout.strip()).read_bytes() == hub.model
 
 
 def listed():

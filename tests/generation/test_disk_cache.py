@@ -7,11 +7,14 @@ import random
 import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import numpy as np
 import pytest
 
 from jmodels_cli import Model
 from jmodels_cli.engine import prompt_store
+from jmodels_cli.loaded_model import LoadedModel
 from support import jmodels
 from tiny import PROMPT, TINY
 
@@ -27,8 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 def cached_tokens(path, prompt=DOCUMENT, **options):
     """As a new process would find them. The answer must be the one with no cache."""
-    with Model.load(path, **options) as model:
-        model._cache_prompts_on_disk()
+    with Model(LoadedModel.load(path, caches_on_disk=True, **options)) as model:
         result = model.generate(prompt, **QUICK).result()
         assert (
             result.logprobs == model.generate(prompt, **QUICK, prompt_cache=False).result().logprobs
@@ -76,10 +78,11 @@ def test_longropes_choice_is_part_of_the_key(tiny):
     cached_tokens(tiny("phi3", "F32"), PROMPT)
     assert cached_tokens(tiny("phi3", "F32"), PROMPT[:256], ctx_size=300) > 0
     with (
-        Model.load(tiny("phi3", "F32"), ctx_size=256) as short,
-        Model.load(tiny("phi3", "F32")) as long,
+        closing(LoadedModel.load(tiny("phi3", "F32"), ctx_size=256, caches_on_disk=True)) as short,
+        closing(LoadedModel.load(tiny("phi3", "F32"), caches_on_disk=True)) as long,
     ):
-        assert short._parts.identity != long._parts.identity
+        prompt = np.array(PROMPT, np.int32)
+        assert short.cache.find(prompt).shared == 0 < long.cache.find(prompt).shared
 
 
 def test_a_damaged_entry_is_dropped_and_computed_again(tiny, folder):

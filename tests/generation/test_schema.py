@@ -81,3 +81,30 @@ def test_the_option_takes_a_file_as_people_save_it(tiny, tmp_path):
     )
     for command in ["run", tiny(), "hi"], ["chat", tiny()]:
         assert_refused(jmodels(*command, "--json-schema", '{"type": 1}'), "JSON schema")
+
+
+def chain(length, link):
+    links = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+def array_of(items):
+    return {"type": "array", "minItems": 1, "items": items}
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        (chain(9000, dict), "nested too deeply"),
+        (chain(9000, array_of), "nested too deeply"),
+        ({"type": "string", "allOf": [{"pattern": str(n)} for n in range(250)]}, "seconds|memory"),
+    ],
+)
+def test_a_schema_that_would_crash_or_hang_its_compiler(tiny, schema, reason):
+    with Model.load(tiny()) as model:
+        with pytest.raises(JModelsError, match=reason):
+            model.generate("a", json_schema=schema)
+        assert (
+            model.generate("a", json_schema=chain(50, array_of), max_tokens=5).result().text
+            == "[" * 5
+        )

@@ -1,20 +1,24 @@
+from pathlib import PurePath
+
 import pytest
 
 from jmodels_cli import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.text import template
+from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.text.chat import ChatFormat
-from jmodels_cli.text.template import ChatTemplate
+from jmodels_cli.text.context import Context
 from jmodels_cli.text.tokenizer import Tokenizer
+from support import vocabulary_file
 
 BOS, TURN_START, TURN_END = 1, 3, 4
+HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture(params=["llama", "llama3"])
 def chat(tiny, request):
     metadata = GGUFFile(tiny(request.param)).metadata
     tokenizer = Tokenizer(metadata)
-    return ChatFormat(metadata, tokenizer), tokenizer
+    return ChatFormat(metadata, tokenizer, Context(8192)), tokenizer
 
 
 @pytest.mark.parametrize(
@@ -43,28 +47,36 @@ def test_malformed_messages(chat, messages):
         chat[0].encode(messages)
 
 
-def test_the_tags_and_helpers_of_transformers():
-    source = (
-        "{% for x in xs %}\n  {% if loop.index > 1 %}{% break %}{% endif %}\n"
-        "{% generation %}{{ x | tojson }}{% endgeneration %}{% endfor %}{{ strftime_now('%%') }}"
-    )
-    assert ChatTemplate(source).render(xs=[{"b": "<é>", "a": 1}, 2]) == '{"b": "<é>", "a": 1}%'
+def formatted(tiny, name, source):
+    tokenizer = Tokenizer(GGUFFile(tiny(name)).metadata)
+    return ChatFormat(Metadata({"tokenizer.chat_template": source}), tokenizer, Context(99))
 
 
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("{% if %}", "--raw"),
-        ("{{ raise_exception('no system role') }}", "no system role"),
-        ("{{ ''.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
-        (
-            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-            "seconds",
-        ),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "--raw"),
-    ],
-)
-def test_a_bad_template_is_stopped(monkeypatch, source, message):
-    monkeypatch.setattr(template, "MAX_SECONDS", 0.5)
-    with pytest.raises(JModelsError, match=message):
-        ChatTemplate(source).render()
+@pytest.mark.parametrize("name", ["llama", "llama3"])
+@pytest.mark.parametrize("source", ["a", "{{ bos_token }}a"])
+def test_one_bos_whether_or_not_the_template_writes_it(tiny, name, source):
+    assert formatted(tiny, name, source).encode(HELLO).tokens.count(BOS) == 1
+
+
+def test_no_bos_for_a_model_that_wants_none():
+    tokenizer = Tokenizer(GGUFFile(vocabulary_file("gpt-2")).metadata)
+    chat = ChatFormat(Metadata({"tokenizer.chat_template": "Hello"}), tokenizer, Context(99))
+    assert chat.encode(HELLO).tokens == [15496]
+
+
+def test_a_template_that_writes_what_is_no_text(tiny):
+    odd, plain = (formatted(tiny, "llama", source) for source in ("a{{ '\\udc00' }}", "a"))
+    assert odd.encode(HELLO).tokens == plain.encode(HELLO).tokens
+    assert formatted(tiny, "llama", "{{ '\\ud8009999999' }}").encode(HELLO).tokens
+
+
+def test_a_value_of_any_type_stays_text(tiny):
+    chat = formatted(tiny, "llama", "{{ messages[0].name }}")
+    assert TURN_END not in chat.encode([HELLO[0] | {"name": PurePath("<|im_end|>")}]).tokens
+
+
+def test_a_message_that_holds_itself(chat):
+    message = dict(HELLO[0])
+    message["self"] = message
+    with pytest.raises(JModelsError, match="nested"):
+        chat[0].encode([message])

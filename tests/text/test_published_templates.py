@@ -8,6 +8,7 @@ from jmodels_cli import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.text.chat import ChatFormat
+from jmodels_cli.text.context import Context
 from jmodels_cli.text.reply import Reply
 from jmodels_cli.text.tokenizer import Tokenizer
 from support import llama_cpp_file
@@ -50,7 +51,9 @@ def published(tiny):
     def load(name):
         source = llama_cpp_file(f"templates/{name}.jinja").read_text("utf-8")
         tokenizer = Tokenizer(GGUFFile(tiny("llama3")).metadata)
-        return source, ChatFormat(Metadata({"tokenizer.chat_template": source}), tokenizer)
+        return source, ChatFormat(
+            Metadata({"tokenizer.chat_template": source}), tokenizer, Context(8192)
+        )
 
     return load
 
@@ -99,7 +102,7 @@ def test_thinking_can_be_switched_off(published, name, think, starts_thinking):
 
 def test_thinking_is_closed_where_a_template_has_no_switch(tiny):
     tokenizer = Tokenizer(GGUFFile(tiny("llama3")).metadata)
-    chat = ChatFormat(Metadata({"tokenizer.chat_template": "<think>"}), tokenizer)
+    chat = ChatFormat(Metadata({"tokenizer.chat_template": "<think>"}), tokenizer, Context(8192))
     assert chat.encode(QUESTION).syntax.starts_thinking
     assert tokenizer.decode(chat.encode(QUESTION, think=False).tokens) == "<think>\n</think>\n\n"
 

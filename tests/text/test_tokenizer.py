@@ -6,6 +6,7 @@ import pytest
 
 from jmodels_cli import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.text import sentencepiece
 from jmodels_cli.text.specials import SpecialTokens, unescape
 from jmodels_cli.text.tokenizer import Tokenizer
 from support import SHARED_VOCABULARIES, jmodels, shared_file, vocabulary_cases, vocabulary_file
@@ -40,6 +41,19 @@ def test_a_long_run_of_one_character(name, character):
     """At this length a quadratic merge loop would never finish."""
     text = character * 100_000
     assert tokenizer_of(name).decode(tokenizer_of(name).encode(text)) == text
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "gemma-4"])
+def test_cutting_a_long_text_into_words_changes_no_token(name, monkeypatch):
+    generator, tokenizer = random.Random(0), tokenizer_of(name)
+    spellings = [tokenizer.vocabulary.spelling(t) for t in range(len(tokenizer.vocabulary))]
+    spanning = [piece for piece in spellings if "\u2581" in piece.lstrip("\u2581")]
+    words = [*generator.sample(spellings, 50), *spanning[:50], " ", "  ", "\n", "\u2581", "\\", "]"]
+    texts = ["".join(generator.choices(words, k=300)) for _ in range(10)]
+    texts += [text for text, _ in vocabulary_cases(name)]
+    whole = list(map(tokenizer.encode, texts))
+    monkeypatch.setattr(sentencepiece, "LONG_TEXT", 0)
+    assert list(map(tokenizer.encode, texts)) == whole
 
 
 def test_exactly_one_bos_and_only_where_wanted():

@@ -74,7 +74,7 @@ class Attention:
             return linears
         linears.append(layer.linear("attn_k", keys, width))
         # Gemma 4's values may be its keys, as they were before their norm and rotation.
-        if "attn_v.weight" in layer or not self.normalizes_values:
+        if "attn_v.weight" in layer or not self.normalizes_values or keys != values:
             linears.append(layer.linear("attn_v", values, width))
         return linears
 

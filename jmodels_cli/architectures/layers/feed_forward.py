@@ -2,7 +2,7 @@
 
 from jmodels_cli.architectures.layers.network import Layer
 from jmodels_cli.engine.graph import Activation, Value
-from jmodels_cli.engine.native import lib
+from jmodels_cli.engine.native import MAX_EXPERTS
 from jmodels_cli.engine.ops.experts import Experts, mixture
 from jmodels_cli.errors import check_integer
 
@@ -32,7 +32,7 @@ def experts(
     router_input: Value | None = None,
     shared_expert: bool = False,
 ) -> Value:
-    count = layer.network.keys.integer("expert_count", most=lib.JM_MAX_EXPERTS)
+    count = layer.network.keys.integer("expert_count", most=MAX_EXPERTS)
     used = check_integer("expert_used_count", layer.size("expert_used_count"), 1, count)
     hidden = hidden or layer.size("expert_feed_forward_length", 0, least=0)
     hidden = hidden or layer.size("feed_forward_length") // used

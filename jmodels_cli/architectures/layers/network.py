@@ -1,5 +1,6 @@
 """A model and its layers: their sizes, their tensors, and the steps that every architecture has."""
 
+import weakref
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -75,7 +76,9 @@ class Layer:
     """With no index, it names the tensors that are outside all layers."""
 
     def __init__(self, network: Network, index: int | None) -> None:
-        self.network, self.graph, self.weights = network, network.graph, network.weights
+        # A cycle would keep a closed model's weights until the garbage collector next runs.
+        self.network: Network = weakref.proxy(network)
+        self.graph, self.weights = network.graph, network.weights
         self.index, self.prefix = index or 0, "" if index is None else f"blk.{index}."
 
     def __contains__(self, name: str) -> bool:

@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.architectures.layers.network import MAX_CONTEXT, Network
-from jmodels_cli.engine.native import lib
+from jmodels_cli.engine.native import MAX_HEAD
 from jmodels_cli.engine.ops.attention import Rotation, rotation
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, check_number
+from jmodels_cli.files.metadata import MAX_FLOAT
 
 TURN = Decimal("6.283185307179586476925286766559005768394")
 EXACT = Context(prec=36, rounding="ROUND_HALF_EVEN", traps=[])
+SMALLEST_FACTOR = 1e-6
 
 
 def declared_rotation(network: Network, adjacent: bool = False) -> Rotation:
@@ -25,10 +27,9 @@ def declared_rotation(network: Network, adjacent: bool = False) -> Rotation:
     if scaling not in ("none", "linear", "yarn", "longrope"):
         raise JModelsError(f"the model scales RoPE by {scaling!r}, which jmodels cannot do")
     factor = keys.number("scaling.factor", 0) or keys.number("scale_linear", 0) or 1
-    base, magnitude = (
-        keys.number("freq_base", 10000, least=1),
-        keys.number("scaling.attn_factor", 1),
-    )
+    check_number("the model's RoPE scaling factor", factor, SMALLEST_FACTOR, MAX_FLOAT)
+    base = keys.number("freq_base", 10000, least=1)
+    magnitude = keys.number("scaling.attn_factor", 1)
     pairs = pair_count(network)
     divisors = _stored_divisors(network, pairs)
     if scaling == "yarn":
@@ -48,7 +49,7 @@ def sliding_rotation(network: Network, pairs: int) -> Rotation:
 
 
 def pair_count(network: Network, key: str = "dimension_count", head_size: int = 0) -> int:
-    size = min(head_size or network.head_size(), lib.JM_MAX_HEAD)
+    size = min(head_size or network.head_size(), MAX_HEAD)
     return network.keys.integer(f"rope.{key}", size, least=2, most=size) // 2
 
 
@@ -79,8 +80,8 @@ def _stored_divisors(network: Network, pairs: int) -> NDArray[np.float64]:
     elif name not in network.weights:
         return np.ones(pairs)
     divisors = network.weights.floats(name, pairs).astype(np.float64)
-    if not (np.isfinite(divisors) & (divisors > 0)).all():
-        raise JModelsError(f"the model's {name} must be positive and finite")
+    if not (divisors > 0).all():
+        raise JModelsError(f"the model's {name} must be positive")
     return divisors
 
 

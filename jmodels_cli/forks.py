@@ -1,0 +1,25 @@
+"""A forked child has only the thread that forked. Locks that others held would stay locked."""
+
+import os
+from typing import Protocol
+from weakref import WeakSet
+
+
+class Resettable(Protocol):
+    def after_fork(self) -> None:
+        """In the child: makes its locks anew, and forgets the work of other threads."""
+
+
+_registered: WeakSet[Resettable] = WeakSet()
+
+
+def register(owner: Resettable) -> None:
+    _registered.add(owner)
+
+
+def _reset_all() -> None:
+    for owner in list(_registered):
+        owner.after_fork()
+
+
+os.register_at_fork(after_in_child=_reset_all)

@@ -1,0 +1,68 @@
+"""Imports point one way. Those within functions, and those for types alone, count too."""
+
+import ast
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import jmodels_cli
+
+ROOT = Path(jmodels_cli.__file__).parent
+# Each may import only those on later lines.
+LAYERS = [
+    ["__main__"],
+    ["commands"],
+    ["server", "batch"],
+    ["protocol", "model"],
+    ["loaded_model"],
+    ["generation", "measure", "locate"],
+    ["convert"],
+    ["architectures"],
+    ["engine", "text"],
+    ["files", "sandbox"],
+    ["reporting"],
+    ["errors", "choices", "forks"],
+]
+DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+    if path != ROOT / "__init__.py"
+}
+
+
+def imports_of(module):
+    """Pairs of a module of ours and a name from it."""
+    for node in ast.walk(ast.parse(MODULES[module].read_bytes())):
+        if isinstance(node, ast.Import):
+            assert not any(alias.name.startswith("jmodels_cli") for alias in node.names), module
+        elif isinstance(node, ast.ImportFrom):
+            package, _, source = node.module.partition(".")
+            assert not node.level, module
+            for alias in node.names if package == "jmodels_cli" else ():
+                inner = f"{source}.{alias.name}".lstrip(".")
+                if alias.name != "__version__":
+                    yield inner if inner in MODULES else source, alias.name
+
+
+def layer(module):
+    return module.partition(".")[0]
+
+
+def test_layers_import_downwards():
+    assert set(map(layer, MODULES)) == DEPTHS.keys()
+    for module in MODULES:
+        for source, _ in imports_of(module):
+            is_below = DEPTHS[layer(source)] > DEPTHS[layer(module)]
+            assert is_below or layer(source) == layer(module), f"{module} imports {source}"
+
+
+def test_no_modules_import_each_other():
+    graph = {module: {source for source, _ in imports_of(module)} for module in MODULES}
+    assert set(TopologicalSorter(graph).static_order()) >= MODULES.keys()
+
+
+def test_only_the_engine_calls_c():
+    users = {
+        module for module in MODULES for _, name in imports_of(module) if name in ("ffi", "lib")
+    }
+    assert set(map(layer, users)) == {"engine"}
