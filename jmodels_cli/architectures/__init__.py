@@ -24,6 +24,7 @@ BUILDERS = {
 # Encoders of images and sound, their projectors, and heads that draft tokens.
 NOT_FOR_TEXT = "v.", "a.", "mm.", "mtp.", "model.vision_tower."
 LEAST_WORKING_MEMORY = 128 << 20
+LOGIT_ROWS = 32  # of the longest draft
 
 
 def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> Network:
@@ -49,7 +50,8 @@ def _check_proportions(network: Network, file_size: int) -> None:
     """A few kilobytes of weights can call for gigabytes of state, if their shapes are freakish.
     Trained models stay far below their own size."""
     graph, allowed = network.graph, max(file_size, LEAST_WORKING_MEMORY)
-    needed = buffer_bytes(graph, DEFAULT_BATCH_SIZE) + graph.cache.size(1) + network.weights.padding
+    needed = buffer_bytes(graph, DEFAULT_BATCH_SIZE) + graph.cache.size(1)
+    needed += network.weights.padding + LOGIT_ROWS * 4 * graph.logits.width
     if needed > allowed:
         raise JModelsError(
             f"the model's shapes call for {mebibytes(needed)} of working memory, and the limit for "

@@ -46,37 +46,37 @@ def buffer_sizes(value: Value, rows: int) -> dict[str, int]:
 
 def lower(ops: list[Op], buffers: Buffers) -> Any:
     """A jm_op array."""
-
-    def convert(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: convert(value) for key, value in item.items() if value is not None}
-        if isinstance(item, list):
-            return [convert(value) for value in item]
-        if isinstance(item, str):
-            return getattr(lib, f"JM_{item.upper()}")
-        if isinstance(item, Routes):
-            return pointer(buffers[item, "routes"], "jm_routes")
-        if isinstance(item, Value):
-            floats = pointer(buffers.get((item, "floats")), "float")
-            blocks = pointer(buffers.get((item, "blocks")), "jm_block")
-            row_blocks = pointer(buffers.get((item, "row_blocks")), "jm_block")
-            return floats, blocks, row_blocks, item.width, padded(item.width)
-        if isinstance(item, Matrix):
-            assert item.panels is not None
-            panels, scales = pointer(item.panels, "uint8_t"), pointer(item.row_scales, "float")
-            return panels, item.format.index, item.rows, item.columns, scales
-        if isinstance(item, np.ndarray):
-            return pointer(item, _ELEMENT_TYPES[item.dtype.name])
-        return vars(item) if isinstance(item, LayerCache) else item
-
     structs = [
         {
-            "kind": convert(op.kind),
-            _STRUCT_NAMES.get(op.kind, op.kind): convert(op.fields),
+            "kind": _lowered(op.kind, buffers),
+            _STRUCT_NAMES.get(op.kind, op.kind): _lowered(op.fields, buffers),
         }
         for op in ops
     ]
     return ffi.new("jm_op[]", structs)
+
+
+def _lowered(item: Any, buffers: Buffers) -> Any:
+    if isinstance(item, dict):
+        return {key: _lowered(value, buffers) for key, value in item.items() if value is not None}
+    if isinstance(item, list):
+        return [_lowered(value, buffers) for value in item]
+    if isinstance(item, str):
+        return getattr(lib, f"JM_{item.upper()}")
+    if isinstance(item, Routes):
+        return pointer(buffers[item, "routes"], "jm_routes")
+    if isinstance(item, Value):
+        floats = pointer(buffers.get((item, "floats")), "float")
+        blocks = pointer(buffers.get((item, "blocks")), "jm_block")
+        row_blocks = pointer(buffers.get((item, "row_blocks")), "jm_block")
+        return floats, blocks, row_blocks, item.width, padded(item.width)
+    if isinstance(item, Matrix):
+        assert item.panels is not None
+        panels, scales = pointer(item.panels, "uint8_t"), pointer(item.row_scales, "float")
+        return panels, item.format.index, item.rows, item.columns, scales
+    if isinstance(item, np.ndarray):
+        return pointer(item, _ELEMENT_TYPES[item.dtype.name])
+    return vars(item) if isinstance(item, LayerCache) else item
 
 
 def buffer_bytes(graph: Graph, rows: int) -> int:

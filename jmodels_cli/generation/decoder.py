@@ -43,10 +43,10 @@ class Decoder:
                 while True:
                     yield from self._step(scheduler, ends)
             except GeneratorExit:
-                # Any other exception may have come in the middle of a commit.
+                # Any other exception may have come in the middle of a commit. This one goes no
+                # further, since Python 3.10's contextlib would tie it and the model in a cycle.
                 if cache and cache.keeps_replies:
                     cache.keep(np.array(self.history, np.int32), [self._sequence])
-                raise
 
     def _prefill(
         self,
