@@ -25,7 +25,7 @@ def build(network: Network) -> None:
     sliding = replace(
         whole, rotation=rotation, window=keys.integer("sliding_window"), head_size=size
     )
-    slides = keys.numbers("sliding_window_pattern", network.block_count)
+    slides = keys.integers("sliding_window_pattern", network.block_count)
     owners = len(layers) - keys.integer("shared_kv_layers", 0, least=0)
 
     x = network.embed(scale=math.sqrt(network.width))

@@ -53,14 +53,13 @@ def _delta_net(layer: Layer, x: Value, add_to: Value) -> Value:
 def _check_axes(network: Network) -> None:
     """Pairs are dealt in turn to an image's three axes, on each of which text has its position. Any
     pair that none of them takes would stand still."""
-    sections = network.keys.numbers("rope.dimension_sections", None).tolist()
+    sections = network.keys.integers("rope.dimension_sections", None).tolist()
     cycle = sum(sections)
     if (
         len(sections) < 3
         or cycle < 1
         or any(
-            pair % cycle // 3 >= sections[int(pair % cycle % 3)]
-            for pair in range(pair_count(network))
+            pair % cycle // 3 >= sections[pair % cycle % 3] for pair in range(pair_count(network))
         )
     ):
         raise JModelsError(f"jmodels cannot apply the rope.dimension_sections {sections[:8]}")

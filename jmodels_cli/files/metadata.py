@@ -44,7 +44,7 @@ class Metadata:
     ) -> int:
         """One of an array of `count`, or the one number that stands for them all."""
         value = (
-            self.numbers(key, count)[index].item()
+            self.integers(key, count)[index].item()
             if self.is_array(key)
             else self._scalar(key, default)
         )
@@ -82,6 +82,13 @@ class Metadata:
         value = self._get(key, None)
         if not isinstance(value, np.ndarray) or count not in (None, len(value)):
             raise JModelsError(f"{self._label(key)} must be an array of {count or 'some'} numbers")
+        return value
+
+    def integers(self, key: str, count: int | None, default: int | None = None) -> NDArray[Any]:
+        """As `numbers`, for whole numbers and flags."""
+        value = self.numbers(key, count, default)
+        if value.dtype.kind == "f" and len(value):
+            raise JModelsError(f"{self._label(key)} must be an array of whole numbers")
         return value
 
     def _scalar(self, key: str, default: object) -> object:

@@ -44,7 +44,7 @@ class Vocabulary:
         if max(map(len, self.pieces)) > MAX_TOKEN_BYTES:
             raise JModelsError(f"the model file has a token of over {MAX_TOKEN_BYTES} bytes")
         self.ids = dict(zip(self.pieces, range(len(self.pieces)), strict=True))
-        self._types = keys.numbers("token_type", len(self), TokenType.NORMAL)
+        self._types = keys.integers("token_type", len(self), TokenType.NORMAL)
 
         spelled = {self.ids[p] for p in END_SPELLINGS + FILL_IN_SPELLINGS if p in self.ids}
         if b"<|tool_response>" in self.ids:  # to Gemma 4, </s> is only a piece of HTML
@@ -83,8 +83,8 @@ class Vocabulary:
         return token
 
     def _listed(self, key: str) -> list[int]:
-        tokens = self._keys.numbers(key, None, default=0).tolist()
-        return [token for token in tokens if isinstance(token, int) and 0 <= token < len(self)]
+        tokens = self._keys.integers(key, None, default=0).tolist()
+        return [token for token in tokens if 0 <= token < len(self)]
 
     def _of_type(self, kind: TokenType) -> set[int]:
         return set(np.flatnonzero(self._types == kind).tolist())

@@ -4,8 +4,8 @@
  *
  *     start_run   the sums before the first group, which take the zero point out
  *     add_group   adds four columns of LANES rows, times the same columns of one token;
- * `few_tokens` says that those serve more products than the rows do end_run     the run's share of
- * the block's sum, as int32 and times its half_scale
+ *                 `few_tokens` says that those serve more products than the rows do
+ *     end_run     the run's share of the block's sum, as int32 and times its half_scale
  */
 #pragma once
 

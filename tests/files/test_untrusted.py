@@ -67,6 +67,21 @@ def test_a_gguf_file_that_lies(tiny, tmp_path, edit, words):
     assert_refused(run(model.write(tmp_path / "m")), words)
 
 
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("qwen35", "qwen35.rope.dimension_sections"),
+        ("gemma4", "gemma4.attention.sliding_window_pattern"),
+        ("llama", "tokenizer.ggml.token_type"),
+    ],
+)
+def test_floats_where_whole_numbers_belong(tiny, tmp_path, name, key):
+    model = RawGGUF.read(tiny(name))
+    model.keys[key] = np.full(len(model.keys[key]), np.nan, np.float32)
+    with pytest.raises(JModelsError, match=f"{key} must be an array of whole numbers"):
+        Model.load(model.write(tmp_path / "m"))
+
+
 def test_a_context_that_is_only_claimed_costs_nothing(tiny, tmp_path):
     keyed("llama.context_length", np.uint32(1 << 30))(model := RawGGUF.read(tiny()))
     assert run(model.write(tmp_path / "m")).stdout == run(tiny()).stdout != ""
