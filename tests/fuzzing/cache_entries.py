@@ -57,8 +57,9 @@ def _forged(random, sound):
         at = random.choice([1, 2, 2, random.randrange(len(members))]) % len(members)
         (name, content), other = members[at], random.choice(members)
         changed = [(name, mutated_bytes(random, content))]
+        grown = [(name, content[: 1 << 16] * 99)]  # repeats compound, up to gigabytes
         members[at : at + 1] = random.choice(
-            [changed, changed, [], [(name, other[1])], [other, members[at]], [(name, content * 99)]]
+            [changed, changed, [], [(name, other[1])], [other, members[at]], grown]
         )
         members = members or [other]
     forged, method = io.BytesIO(), ZIP_DEFLATED if random.random() < 0.05 else ZIP_STORED
