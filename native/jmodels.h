@@ -362,6 +362,17 @@ void jm_sum_by_size(const float *weights, int32_t count, uint64_t *sums);
 /* The sum of each JM_CHUNK weights, without those below `floor`. */
 void jm_sum_by_chunk(const float *weights, int32_t count, float floor, double *sums);
 
+/* ---- The floating-point mode ---- */
+
+typedef struct {
+    uint64_t opaque[8];
+} jm_float_mode;
+
+/* Puts the calling thread in IEEE 754's default mode: round to nearest, with subnormals. Every
+ * function here does so itself; these two are for arithmetic outside the library. */
+void jm_enter_default_float_mode(jm_float_mode *saved);
+void jm_restore_float_mode(const jm_float_mode *saved);
+
 /* ---- Memory ---- */
 
 /* Writes a zero to each page in turn, until another thread sets *stop. */

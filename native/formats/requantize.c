@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "../isa/scalar/vector.h"
-#include "../runtime/float_mode.h"
 
 #include "per_channel.h"
 #include "q8_0.h"
@@ -38,11 +37,12 @@ static float requantize_row(const uint8_t *stored, int blocks, int row, uint8_t 
 
 void jm_pack_per_channel(const uint8_t *stored, int32_t rows, int32_t columns, uint8_t *panels,
                          float *row_scales) {
-    fenv_t mode = enter_default_float_mode();
+    jm_float_mode mode;
+    jm_enter_default_float_mode(&mode);
     const int blocks = columns / JM_BLOCK;
     for (size_t row = 0; row < (size_t)rows; row++)
         row_scales[row] =
             requantize_row(stored + row * blocks * Q8_0.stored_bytes, blocks, row % JM_PANEL,
                            panels + row / JM_PANEL * quant_panel_bytes(&PER_CHANNEL, columns));
-    restore_float_mode(&mode);
+    jm_restore_float_mode(&mode);
 }

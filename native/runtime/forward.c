@@ -1,8 +1,6 @@
 /* The entry points that compute: a list of operations on the pool, or a piece of one in place. */
 #include "pool.h"
 
-#include "float_mode.h"
-
 typedef struct {
     const jm_kernels *kernels;
     const jm_op *ops;
@@ -42,23 +40,26 @@ static void run(void *context, int first, int end, int thread) {
 
 int32_t jm_forward(jm_pool *pool, const jm_kernels *kernels, const jm_op *ops, int32_t op_count,
                    const jm_call *call) {
-    fenv_t mode = enter_default_float_mode();
+    jm_float_mode mode;
+    jm_enter_default_float_mode(&mode);
     forward_pass pass = {kernels, ops, op_count, -1, *call, &call->cancel, 0};
     jm_pool_run(pool, &(pool_job){advance, run, &pass}, call->threads);
-    restore_float_mode(&mode);
+    jm_restore_float_mode(&mode);
     return pass.current == op_count;
 }
 
 void jm_run_units(const jm_kernels *kernels, const jm_op *op, const jm_call *call, int32_t first,
                   int32_t end) {
-    fenv_t mode = enter_default_float_mode();
+    jm_float_mode mode;
+    jm_enter_default_float_mode(&mode);
     kernels->ops[op->kind](op, call, first, end, call->scratch);
-    restore_float_mode(&mode);
+    jm_restore_float_mode(&mode);
 }
 
 void jm_softmax_weights(const jm_kernels *kernels, const float *logits, int32_t count, float top,
                         float temperature, float *weights) {
-    fenv_t mode = enter_default_float_mode();
+    jm_float_mode mode;
+    jm_enter_default_float_mode(&mode);
     kernels->softmax_weights(logits, count, top, temperature, weights);
-    restore_float_mode(&mode);
+    jm_restore_float_mode(&mode);
 }

@@ -10,8 +10,6 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "float_mode.h"
-
 /* A waiting thread spins, then offers its core to others, and then sleeps. It stays up for about
  * as long as Python takes between two tokens. */
 enum { SPIN_NANOSECONDS = 20 * 1000, AWAKE_NANOSECONDS = 1000 * 1000, SPINS_PER_CLOCK = 32 };
@@ -133,7 +131,7 @@ static void wait_until_enlisted(jm_pool *pool, int thread) {
 static void *work(void *argument) {
     const worker *self = argument;
     jm_pool *pool = self->pool;
-    enter_default_float_mode();
+    jm_enter_default_float_mode(&(jm_float_mode){0});
     while (!pool->stopping) {
         if (self->index >= pool->threads)
             wait_until_enlisted(pool, self->index);

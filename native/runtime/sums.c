@@ -1,8 +1,6 @@
 /* Sums over a whole vocabulary, for sampling. One plain version serves every instruction set. */
 #include "../internal.h"
 
-#include "float_mode.h"
-
 enum { MANTISSA_BITS = 23, SUMS = 8 };
 
 /* Two loops are four times as fast as one: the first is vectorized. */
@@ -30,7 +28,8 @@ INLINE double unless_below(float weight, float floor) {
 }
 
 void jm_sum_by_chunk(const float *weights, int32_t count, float floor, double *sums) {
-    fenv_t mode = enter_default_float_mode();
+    jm_float_mode mode;
+    jm_enter_default_float_mode(&mode);
     for (int first = 0; first < count; first += JM_CHUNK) {
         const float *next = weights + first, *end = weights + min_int(count, first + JM_CHUNK);
         double lanes[SUMS] = {0}, total = 0;
@@ -43,5 +42,5 @@ void jm_sum_by_chunk(const float *weights, int32_t count, float floor, double *s
             total += lanes[lane];
         sums[first / JM_CHUNK] = total;
     }
-    restore_float_mode(&mode);
+    jm_restore_float_mode(&mode);
 }
