@@ -26,7 +26,12 @@ from jmodels_cli import __version__
 from jmodels_cli.engine.kv_cache import CacheLayout, Sequence
 from jmodels_cli.engine.prompt_cache import Found, Tokens, shared_length
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.storage import prompt_cache_folder, prompt_cache_limit, replacing
+from jmodels_cli.files.storage import (
+    prompt_cache_entries,
+    prompt_cache_folder,
+    prompt_cache_limit,
+    replacing,
+)
 
 # Raise it with any change to a logit's bits, or to the layout of an entry, a page or a state.
 NUMERICS_VERSION = 1
@@ -94,7 +99,7 @@ class DiskCache:
 
     def _matches(self, prefix: Tokens) -> Iterator[_Match]:
         with suppress(OSError):
-            for path in list(self._folder.glob(f"{self._key}-*.zip")):
+            for path in (p for p in prompt_cache_entries() if p.name.startswith(self._key)):
                 with _dropping_if_damaged(path), _open(path) as archive:
                     if archive.read("key") != self._key.encode():
                         raise ValueError("it is another model's")
@@ -120,7 +125,7 @@ class DiskCache:
     def _shrink_to(self, limit: int) -> None:
         """What was used longest ago goes first."""
         files = []
-        for path in self._folder.iterdir():
+        for path in prompt_cache_entries():
             with suppress(OSError):
                 about = path.stat()
                 files.append((about.st_mtime_ns, about.st_size, path))

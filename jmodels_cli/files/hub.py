@@ -8,10 +8,10 @@ from pathlib import Path
 
 from jmodels_cli.choices import CONVERT_TYPES
 from jmodels_cli.errors import JModelsError, first_line
-from jmodels_cli.files.download import download, repository_folder
+from jmodels_cli.files.download import add_to_receipt, choice_file, download, repository_folder
 from jmodels_cli.files.gguf_file import shard_names
 from jmodels_cli.files.safetensors import COMPANION_FILES, INDEX_FILE, weight_files
-from jmodels_cli.files.storage import cache_folder, replacing
+from jmodels_cli.files.storage import replacing
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 
@@ -47,17 +47,11 @@ def fetch(name: HubName, safetensors_only: bool = False) -> Path:
     return path
 
 
-def choice_file(repository: str) -> Path:
-    """It exists once jmodels has downloaded from the repository, and holds the quantization that
-    the bare name stands for, if that is known. So the name needs no request."""
-    return cache_folder() / "names" / repository.replace("/", "--")
-
-
-def _note_choice(repository: str, quant: str = "") -> None:
+def _note_choice(repository: str, quant: str) -> None:
     with suppress(JModelsError, OSError):
-        if quant or not choice_file(repository).exists():
-            with replacing(choice_file(repository)) as temporary:
-                temporary.write_text(quant, "utf-8")
+        add_to_receipt(repository)  # A note with no receipt would claim every download.
+        with replacing(choice_file(repository)) as temporary:
+            temporary.write_text(quant, "utf-8")
 
 
 def _find_or_download(name: HubName, cached: Path | None, safetensors_only: bool) -> Path:
@@ -141,7 +135,6 @@ def _find_in(snapshot: Path, quants: Sequence[str], safetensors_only: bool) -> P
 
 def _download(repository: str, files: Sequence[str]) -> Path:
     """Returns the first file's path."""
-    _note_choice(repository)
     with _explained(repository):
         paths = [download(repository, file) for file in files]
     return paths[0]

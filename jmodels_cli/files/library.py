@@ -8,15 +8,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from jmodels_cli.choices import CONVERT_TYPES
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.download import hub_folder, repository_folder
+from jmodels_cli.files.download import (
+    RECEIPT,
+    blob_name,
+    choice_file,
+    hub_folder,
+    own_blobs,
+    repository_folder,
+)
 from jmodels_cli.files.gguf_file import shard_names
-from jmodels_cli.files.hub import HubName, choice_file, gguf_models, pick, quant_of
-from jmodels_cli.files.storage import converted_folder, prompt_cache_folder
+from jmodels_cli.files.hub import HubName, gguf_models, pick, quant_of
+from jmodels_cli.files.storage import converted_folder, own_files, prompt_cache_entries
 
 PROMPT_CACHE = "prompt-cache"
 
-_CONVERTED = re.compile(r"(.+)-[0-9a-f]{16}-(\w+)\.gguf")
+_CONVERTED = re.compile(rf"(.+)-[0-9a-f]{{16}}-({'|'.join(CONVERT_TYPES)})\.gguf")
+# The hub's client keeps its own records of a repository in these.
+_RECORDS = "refs", ".no_exist", "trees", RECEIPT
 
 
 @dataclass(frozen=True)
@@ -31,15 +41,12 @@ class Item:
 
 
 def items() -> list[Item]:
-    """The Hugging Face cache is shared with other programs, so of its safetensors, only those that
-    jmodels has fetched count."""
+    """Lists the files that jmodels wrote, and no others."""
     found = list(_converted())
     for folder in hub_folder().glob("models--*--*"):
         repository = folder.name.removeprefix("models--").replace("--", "/", 1)
-        found += _downloaded(
-            repository, ours=choice_file(repository).exists() or _is_source(repository, found)
-        )
-    if prompts := _files(prompt_cache_folder(), "*"):
+        found += _downloaded(repository)
+    if prompts := prompt_cache_entries():
         found.append(Item(PROMPT_CACHE, "prompts", prompts))
     return sorted(found, key=lambda item: (item.name, item.kind))
 
@@ -51,7 +58,7 @@ def remove(name: str) -> int:
         reason = (
             "is your own file, which jmodels never deletes"
             if Path(name).exists()
-            else "is not in `jmodels list`"
+            else "is not in `jmodels list`, which shows only what jmodels wrote"
         )
         raise JModelsError(f"{name} {reason}")
     freed = sum(item.size for item in chosen)
@@ -78,31 +85,28 @@ def _is_named(item: Item, name: str) -> bool:
     return not quant or item.name == f"{owner}:{quant}" or bool(by_label)
 
 
-def _is_source(repository: str, converted: list[Item]) -> bool:
-    return any(
-        item.name.startswith(f"{repository}:") and item.kind == "converted" for item in converted
-    )
-
-
 def _converted() -> Iterator[Item]:
     by_name = defaultdict(list)
-    for path in _files(converted_folder(), "*.gguf"):
+    for path in own_files(converted_folder(), _CONVERTED.pattern):
         if match := _CONVERTED.fullmatch(path.name):
             by_name[f"{match[1].replace('--', '/', 1)}:{match[2]}"].append(path)
     return (Item(name, "converted", paths) for name, paths in by_name.items())
 
 
-def _downloaded(repository: str, ours: bool) -> Iterator[Item]:
-    folder = repository_folder(repository)
-    files = _files(folder, "snapshots/**/*")
+def _downloaded(repository: str) -> Iterator[Item]:
+    folder, ours = repository_folder(repository), own_blobs(repository)
+    files, parts = (
+        [path for path in _files(folder, pattern) if blob_name(path) in ours]
+        for pattern in ("snapshots/**/*", "blobs/*.incomplete")
+    )
     by_quant = defaultdict(list)
     for name in gguf_models([str(path) for path in files]):
         by_quant[quant_of(shard_names(Path(name).name)[0])].append(Path(name))
     yield from (Item(f"{repository}:{quant}", "gguf", paths) for quant, paths in by_quant.items())
-    if ours and any(path.suffix == ".safetensors" for path in files):
+    if any(path.suffix == ".safetensors" for path in files):
         sources = [path for path in files if path.suffix in (".safetensors", ".json", ".jinja")]
         yield Item(repository, "safetensors", sources)
-    if (ours or by_quant) and (parts := _files(folder, "blobs/*.incomplete")):
+    if parts:
         yield Item(repository, "incomplete", parts)
 
 
@@ -113,7 +117,7 @@ def _tidy(repository: str, blobs: set[Path]) -> None:
     for path in _files(folder, "blobs/*"):
         if path.resolve() in blobs - linked:
             path.unlink()
-    if not linked and not _files(folder, "blobs/*"):
+    if all(path.relative_to(folder).parts[0] in _RECORDS for path in _files(folder, "**/*")):
         shutil.rmtree(folder, ignore_errors=True)
         choice_file(repository).unlink(missing_ok=True)
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import stat
 import uuid
 from collections.abc import Iterator
@@ -26,6 +27,17 @@ def converted_folder() -> Path:
 
 def prompt_cache_folder() -> Path:
     return cache_folder() / "prompts"
+
+
+def prompt_cache_entries() -> list[Path]:
+    return own_files(prompt_cache_folder(), r"[0-9a-f]{32}-[0-9a-f]{32}\.zip")
+
+
+def own_files(folder: Path, pattern: str) -> list[Path]:
+    """Returns the files whose names jmodels made up. The cache may be in a folder of the user's,
+    so nothing else there may be counted or deleted."""
+    paths = (path for path in folder.glob("*") if re.fullmatch(pattern, path.name))
+    return sorted(path for path in paths if path.is_file() and not path.is_symlink())
 
 
 def prompt_cache_limit() -> int:
@@ -67,7 +79,7 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
 
 def _remove_leavings(folder: Path) -> None:
     """Of writers that were killed. A live one holds a lock before it writes a byte."""
-    for path in folder.glob(_PARTIAL.format("?" * 32)):
+    for path in own_files(folder, r"\.jmodels-[0-9a-f]{32}\.partial"):
         with suppress(OSError):
             if path.stat().st_size:
                 with path.open("r+b") as file:

@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -153,6 +154,24 @@ def test_list_and_rm(hub, tmp_path):
     assert_refused(jmodels("rm", blob), "your own file")
     assert_refused(jmodels("rm", "acme/many:F16"), "not in")
     assert chosen("acme/many") == "m-Q4_K_M.gguf"
+
+
+def test_what_others_put_in_the_hubs_cache_is_never_listed_or_deleted(hub, tmp_path):
+    fetch = "import huggingface_hub as h; print(h.hf_hub_download('acme/many', 'm-Q4_K_M.gguf'))"
+    theirs = Path(subprocess.check_output([sys.executable, "-c", fetch], text=True).strip())
+    assert chosen("acme/many") == theirs.name and listed() == []
+    assert_refused(jmodels("rm", "acme/many"), "not in")
+
+    ours = Path(jmodels("pull", "acme/many:F16").stdout.strip())
+    converted_by_hand = ours.with_name("mine-F16.gguf")
+    converted_by_hand.write_bytes(hub.model)
+    assert listed() == [("acme/many:F16", "gguf")]
+    assert jmodels("rm", "acme/many").returncode == 0
+    assert theirs.exists() and converted_by_hand.exists() and not ours.exists()
+
+    notes = Path(jmodels("pull", "acme/one").stdout.strip()).parents[2] / "notes.md"
+    notes.write_text("mine")
+    assert jmodels("rm", "acme/one").returncode == 0 and notes.exists() and listed() == []
 
 
 @pytest.mark.parametrize(

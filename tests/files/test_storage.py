@@ -86,3 +86,20 @@ def test_a_live_writers_file_is_not_taken_for_leavings(tmp_path):
         with replacing(tmp_path / "quick") as quick:
             quick.write_text("second")
     assert [(tmp_path / name).read_text() for name in ("slow", "quick")] == ["first", "second"]
+
+
+def test_a_cache_in_the_users_own_folder_counts_and_deletes_none_of_their_files(tiny, cache):
+    names = "prompts/notes.md", "prompts/old.zip", "models/my-0123456789abcdef-final.gguf"
+    theirs = [cache / name for name in (*names, f"prompts/.jmodels-{'x' * 32}.partial")]
+    for path in theirs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(bytes(2 << 20))
+    assert jmodels("list", "--json").stdout == "[]\n"
+    assert_refused(jmodels("rm", "prompt-cache"), "not in")
+
+    arguments, small = ("run", tiny(), "-p", "x " * 300, "-n", 1), {"JMODELS_PROMPT_CACHE_MIB": "1"}
+    assert jmodels(*arguments, env=small).returncode == 0
+    [row] = json.loads(jmodels("list", "--json").stdout)
+    assert len(row["paths"]) == 1 and row["bytes"] < 1 << 20
+    assert jmodels("rm", "prompt-cache").returncode == 0
+    assert sorted(cache.glob("*/*")) == sorted(theirs)
