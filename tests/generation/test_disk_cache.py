@@ -1,6 +1,5 @@
 """The prompt cache that `run` keeps on disk."""
 
-import hashlib
 import json
 import os
 import random
@@ -16,7 +15,7 @@ from jmodels_cli import Model
 from jmodels_cli.engine import prompt_store
 from jmodels_cli.loaded_model import LoadedModel
 from support import jmodels
-from tiny import PROMPT, TINY
+from tiny import PROMPT
 
 DOCUMENT = PROMPT + PROMPT[::-1]
 QUICK = {"max_tokens": 3, "ignore_eos": True, "logprobs": 0}
@@ -130,12 +129,3 @@ def test_writers_and_readers_at_once(tiny, monkeypatch):
     path, prompts = tiny(), [[5 + n % 4, *DOCUMENT] for n in range(16)]
     with ThreadPoolExecutor(4) as threads:
         assert any(threads.map(lambda prompt: cached_tokens(path, prompt, threads=1), prompts))
-
-
-def test_new_bits_need_a_new_version_of_the_numerics(tiny):
-    """If this fails, raise NUMERICS_VERSION, unless only the tiny models have changed."""
-    digest = hashlib.sha256()
-    for name, kind in *((name, "F16") for name in TINY), ("llama3", "Q4_1"), ("llama3", "Q8_0"):
-        with Model.load(tiny(name, kind)) as model:
-            digest.update(model.logits(PROMPT, rows=[-1]).tobytes())
-    assert (prompt_store.NUMERICS_VERSION, digest.hexdigest()[:16]) == (1, "6552d841396f7af1")

@@ -1,0 +1,94 @@
+"""Logits and seeded tokens are those of version 0.1.0, bit for bit.
+
+If a change is meant to move them, raise NUMERICS_VERSION and store the new values with it.
+"""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.quants import dequantize
+
+from jmodels_cli import Model
+from jmodels_cli.choices import POLICIES
+from jmodels_cli.engine.native import FORMATS
+from jmodels_cli.engine.prompt_store import NUMERICS_VERSION
+from random_model import as_type, write_model
+from tiny import PROMPT, SCALE_OFFSETS, TINY, varied
+
+PINNED = json.loads((Path(__file__).parent / "data" / "logits.json").read_text())
+# PROMPT crosses two pages and this window. One model ties its embedding, and the other does not.
+WINDOWED = varied(TINY["gemma3-capped"], {"attention.sliding_window": 150}, layers=2)
+SHAPES = WINDOWED, varied(TINY["llama3"], {}, layers=1, feed_forward=256)
+SAMPLERS = {
+    "greedy": {},
+    "temp": {"temp": 1, "seed": 1},
+    "top-k": {"temp": 0.7, "top_k": 40, "seed": 2},
+    "top-p": {"temp": 1.3, "top_p": 0.9, "min_p": 0.01, "seed": 2**64 - 1},
+    "penalty": {"temp": 0.5, "repeat_penalty": 1.3, "seed": 4},
+    "schema": {"temp": 1, "seed": 5, "json_schema": {"type": "array", "minItems": 3}},
+}
+
+
+def random_blocks(name):
+    """Makes an encoder whose bytes are the same with every NumPy and on every machine."""
+    kind, random = GGMLQuantizationType[name], np.random.RandomState(0)
+    columns, size = GGML_QUANT_SIZES[kind]
+
+    def set_scales(blocks, scales):
+        for offset in SCALE_OFFSETS.get(name, (0,)):
+            blocks[:, offset : offset + 2] = scales.astype("<f2").view(np.uint8).reshape(-1, 2)
+
+    def encode(_, values):
+        blocks = random.randint(256, size=(values.size // columns, size)).astype(np.uint8)
+        set_scales(blocks, np.ones(len(blocks)))
+        unit = 2.0 ** -math.frexp(np.abs(dequantize(blocks, kind)).max())[1]
+        set_scales(blocks, random.uniform(0.1, 0.3, len(blocks)) * unit)
+        return blocks.reshape(len(values), -1), kind
+
+    return as_type(name) if columns == 1 or name == "MXFP4" else encode
+
+
+def logits_hash(paths, policy="packed"):
+    digest = hashlib.sha256()
+    for path in paths:
+        with Model.load(path, policy=policy) as model:
+            digest.update(model.logits(PROMPT).astype("<f4").tobytes())
+    return digest.hexdigest()[:16]
+
+
+def format_hashes(name, folder):
+    paths = [write_model(folder / s.architecture, s, random_blocks(name)) for s in SHAPES]
+    return {policy: logits_hash(paths, policy) for policy in POLICIES}
+
+
+def seeded_tokens(path):
+    with Model.load(path) as model:
+        streams = {
+            name: model.generate(PROMPT[:120], max_tokens=24, ignore_eos=True, **options)
+            for name, options in SAMPLERS.items()
+        }
+        return {name: " ".join(map(str, s.result().token_ids)) for name, s in streams.items()}
+
+
+def test_the_hashes_are_of_these_numerics():
+    assert PINNED["numerics"] == NUMERICS_VERSION
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_under_every_policy(name, tmp_path):
+    assert format_hashes(name, tmp_path) == PINNED["formats"][name]
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_architecture(tiny, name):
+    assert logits_hash([tiny(name, "F16")]) == PINNED["architectures"][name]
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen35moe"])
+def test_seeded_tokens(tiny, name):
+    assert seeded_tokens(tiny(name)) == PINNED["tokens"][name]

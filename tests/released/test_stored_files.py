@@ -1,0 +1,101 @@
+"""What version 0.1.0 stored still opens whole. It wrote the files in data/ itself."""
+
+import hashlib
+import json
+from pathlib import Path
+from zipfile import ZipFile
+
+import pytest
+
+from raw_folder import RawFolder
+from support import jmodels
+
+DATA = Path(__file__).parent / "data"
+LONG_PROMPT = "-p", "the rain " * 40, "-n", 4, "--ignore-eos", "--json"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    return tmp_path / "cache"
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def digest(value, length):
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:length]
+
+
+def listed():
+    return [(row["name"], row["kind"]) for row in json.loads(jmodels("list", "--json").stdout)]
+
+
+def test_a_saved_chat_goes_on_as_it_would_have(tiny, tmp_path):
+    typed = f"/load {DATA / 'chat.json'}\nand then?\n/save {tmp_path / 'chat.json'}\n"
+    assert jmodels("chat", tiny(), "-n", 6, stdin=typed.encode()).returncode == 0
+    assert (tmp_path / "chat.json").read_bytes() == (DATA / "chat_continued.json").read_bytes()
+
+
+def test_a_half_done_batch_job_is_finished(tiny, tmp_path):
+    def outcomes(lines):
+        rows = map(json.loads, lines)
+        return {r["id"]: r["error"] or r["response"]["body"]["choices"] for r in rows}
+
+    whole = (DATA / "batch_output.jsonl").read_bytes().splitlines(keepends=True)
+    out = put(tmp_path / "out.jsonl", b"".join(whole[:3]) + whole[3][:70])
+    done = jmodels("batch", tiny(), DATA / "batch_input.jsonl", "--output", out)
+    assert done.returncode == 0, done.stderr
+    rows = out.read_bytes().splitlines(keepends=True)
+    assert len(rows) == len(whole) and outcomes(rows) == outcomes(whole)
+    assert whole[0] in rows and whole[2] in rows  # Their random ids show that they were kept.
+
+
+def test_an_entry_of_the_prompt_cache_is_used(tiny, cache):
+    path = tiny("lfm2")
+    about = path.stat()
+    identity = [(about.st_dev, about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns)]
+    key = digest((1, "0.1.0", (identity, ["packed"])), 32)
+    # The key names the model file's inode, so it alone is written anew.
+    entry = put(cache / "prompts" / f"{key}-{'0' * 32}.zip", b"")
+    with ZipFile(DATA / "prompt_cache_entry.zip") as stored, ZipFile(entry, "w") as archive:
+        for name in stored.namelist():
+            archive.writestr(name, key if name == "key" else stored.read(name))
+
+    warm, cold = (
+        json.loads(jmodels("run", path, *LONG_PROMPT, flag).stdout)
+        for flag in ("--prompt-cache", "--no-prompt-cache")
+    )
+    assert warm["cached_tokens"] >= warm["prompt_tokens"] - 32
+    assert warm["token_ids"] == cold["token_ids"]
+    assert listed() == [("prompt-cache", "prompts")]
+
+
+def test_a_conversion_is_found_again(tiny, cache, tmp_path):
+    folder = RawFolder.make().write(tmp_path / "mine")
+    order = json.loads((DATA / "interface.json").read_text())["converted_from"]
+    stamps = [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in map(folder.joinpath, order)]
+    path = put(cache / "models" / f"mine-{digest((1, stamps), 16)}-Q8_0.gguf", tiny().read_bytes())
+    assert jmodels("pull", folder).stdout == f"{path}\n"
+    assert listed() == [("mine:Q8_0", "converted")]
+
+
+def test_a_download_and_its_note_need_no_request(tiny, cache, tmp_path):
+    folder = tmp_path / "hub" / "models--acme--one"
+    link = (
+        put(folder / "refs" / "main", b"a" * 40).parents[1]
+        / "snapshots"
+        / ("a" * 40)
+        / "m-F16.gguf"
+    )
+    link.parent.mkdir(parents=True)
+    link.symlink_to(put(folder / "blobs" / ("b" * 64), tiny().read_bytes()))
+    put(cache / "names" / "acme--one", b"F16")
+    assert jmodels("pull", "acme/one").stdout == f"{link}\n"
+    assert listed() == [("acme/one:F16", "gguf")]
+    assert jmodels("rm", "acme/one").returncode == 0 and not folder.exists()
