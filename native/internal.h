@@ -26,7 +26,7 @@
 
 enum {
     CHUNK_BLOCKS = JM_CHUNK / JM_BLOCK,
-    BLOCK_GROUPS = JM_BLOCK / 4, /* a group is four columns: one 32-bit lane of codes */
+    BLOCK_QUADS = JM_BLOCK / 4, /* a quad is four columns: one 32-bit lane of codes */
     CACHE_LINE = 64,
 };
 
@@ -35,11 +35,43 @@ typedef struct {
     int32_t whole, second_half;
 } code_sums;
 
-/* Computes units [first, end) of an operation. `scratch` belongs to the calling thread. */
-typedef void op_kernel(const jm_op *op, const jm_call *call, int first, int end, void *scratch);
+/* The formats' own slots in the kernel table come first, in the order of jm_format_at. */
+enum { FORMAT_COUNT = 16, PER_CHANNEL_SLOT = FORMAT_COUNT, STRIP_SLOTS };
 
+/* Two strips together make a tile of 64 rows possible. */
+enum { MOST_STRIPS = 2 };
+
+typedef struct {
+    const uint8_t *panels;
+    const float *row_scales; /* if the weights are per channel */
+    float (*out)[JM_STRIP];  /* a row for each token, and then JM_TILE_SLACK that may be written */
+} weight_strip;
+
+/* strip.out[token] = strip * in[token], for one or two strips of the same format and length. */
+typedef struct {
+    weight_strip strips[MOST_STRIPS];
+    int strip_count;
+    int columns;
+    const jm_value *in;
+    int tokens;
+    void *stage; /* STAGE_BYTES of the calling thread's own */
+} strip_product;
+
+typedef void strip_kernel(const strip_product *product);
+
+typedef struct {
+    const jm_kernels *kernels;
+    void *scratch; /* belongs to the calling thread */
+} op_context;
+
+/* Computes units [first, end) of an operation. */
+typedef void op_kernel(const jm_op *op, const jm_call *call, int first, int end,
+                       op_context context);
+
+/* Shared code fills every slot, and an instruction set may overwrite any with the same bits. */
 struct jm_kernels {
     op_kernel *ops[JM_OP_KINDS];
+    strip_kernel *strips[STRIP_SLOTS];
     void (*softmax_weights)(const float *logits, int count, float top, float temperature,
                             float *weights);
 };
@@ -87,4 +119,17 @@ INLINE void clear_padding(const jm_value *value, int row) {
 INLINE jm_block *row_block(const jm_value *value, int row_count, int row, unsigned block) {
     size_t chunk = block / CHUNK_BLOCKS;
     return value->blocks + (chunk * row_count + row) * CHUNK_BLOCKS + block % CHUNK_BLOCKS;
+}
+
+/* The end of the run of rows that belong to the same sequence as `first`, up to `stop`. */
+INLINE int end_of_sequence(const jm_call *call, int first, int stop) {
+    int end = first + 1;
+    while (end < stop && call->rows[end].sequence == call->rows[first].sequence)
+        end++;
+    return end;
+}
+
+INLINE jm_state find_state(const jm_call *call, int row, int64_t offset) {
+    jm_state whole = call->states[call->rows[row].sequence];
+    return (jm_state){whole.before + offset, whole.after + offset};
 }

@@ -73,17 +73,17 @@ typedef struct {
  */
 typedef struct {
     int32_t expert, first, count;
-} jm_group;
+} jm_bucket;
 
 typedef struct {
-    int32_t group, member;
+    int32_t bucket, member;
     float weight;
 } jm_choice;
 
 typedef struct {
     int32_t used; /* experts for each row */
-    int32_t group_count;
-    jm_group groups[JM_MAX_EXPERTS];
+    int32_t bucket_count;
+    jm_bucket buckets[JM_MAX_EXPERTS];
     jm_choice choices[]; /* [row][used] */
 } jm_routes;
 

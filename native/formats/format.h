@@ -35,7 +35,7 @@ typedef struct {
 
     /* Copies a stored block's scales to `row` of the packed headers, and gives its codes. */
     void (*repack)(const uint8_t *stored, int block, int row, uint8_t *header,
-                   uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]);
+                   uint8_t *block_header, uint32_t quads[BLOCK_QUADS]);
     block_scales (*scales)(const uint8_t *header, const uint8_t *block_header, int row);
 } quant_format;
 
@@ -45,15 +45,56 @@ INLINE int code_bits(const quant_format *format) {
     return format->levels ? format->level_bits : format->bits;
 }
 
-INLINE vbytes read_group(const quant_format *format, const uint8_t *planes, int group) {
-    vbytes codes = unpack_group(format->bits, planes, group);
+/* Whether every instruction set multiplies these codes correctly. Their starts and their 16-bit
+ * sums allow only some widths, zero points and half scales together. */
+INLINE bool is_multipliable(const quant_format *format) {
+    const int bits = code_bits(format), zero_point = format->zero_point;
+    if (format->has_half_scales)
+        return bits == 6 ? zero_point == 32 && !format->has_minimum : bits <= 4 && !zero_point;
+    if (bits == 4 || bits == 5)
+        return zero_point == (format->has_minimum ? 0 : 1 << (bits - 1));
+    return bits == 8 && !zero_point && !format->has_minimum;
+}
+
+/* A byte shuffle has 16 entries. AVX2 may negate a signed level, so none can be -128. */
+INLINE bool has_legal_levels(const quant_format *format) {
+    const bool is_signed = format->level_bits == 8;
+    bool legal = format->bits <= 4;
+    UNROLL for (int i = 0; i < 16; i++) {
+        const int level = format->levels[i];
+        legal &= is_signed ? level != -128 : level >= 0 && level < 1 << format->level_bits;
+    }
+    return legal;
+}
+
+INLINE bool is_legal(const quant_format *format) {
+    const bool has_planes = format->bits >= 2 && format->bits <= 8 && format->bits != 7;
+    return has_planes && (format->blocks == 1 || format->blocks == CHUNK_BLOCKS) &&
+           is_multipliable(format) && (!format->levels || has_legal_levels(format));
+}
+
+/* C cannot assert on the fields of a struct, but the optimizer knows them, and any call to this
+ * that it leaves in is an error. */
+#if __has_attribute(error)
+__attribute__((error("the kernels would get this format wrong: see is_legal in format.h")))
+#endif
+void jm_illegal_format(void);
+
+INLINE void require_legal(const quant_format *format) {
+    const bool legal = is_legal(format);
+    if (__builtin_constant_p(legal) && !legal)
+        jm_illegal_format();
+}
+
+INLINE vbytes read_quad(const quant_format *format, const uint8_t *planes, int quad) {
+    vbytes codes = unpack_quad(format->bits, planes, quad);
     return format->levels ? vb_look_up(format->levels, codes) : codes;
 }
 
 INLINE void read_codes(const quant_format *format, const uint8_t *planes, int row,
-                       vbytes groups[BLOCK_GROUPS]) {
-    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
-        groups[g] = read_group(format, planes + 4 * row, g);
+                       vbytes quads[BLOCK_QUADS]) {
+    UNROLL for (int q = 0; q < BLOCK_QUADS; q++) {
+        quads[q] = read_quad(format, planes + 4 * row, q);
     }
 }
 
@@ -124,25 +165,25 @@ INLINE block_scales scale_and_minimum(const uint8_t *header, const uint8_t *bloc
 }
 
 /* 16 bytes, with columns 0-15 in the low nibbles and 16-31 in the high ones. */
-INLINE void split_nibbles(const uint8_t *nibbles, uint32_t groups[BLOCK_GROUPS]) {
-    UNROLL for (int g = 0; g < 4; g++) {
-        groups[g] = load_u32(nibbles + 4 * g) & 0x0F0F0F0F;
-        groups[g + 4] = load_u32(nibbles + 4 * g) >> 4 & 0x0F0F0F0F;
+INLINE void split_nibbles(const uint8_t *nibbles, uint32_t quads[BLOCK_QUADS]) {
+    UNROLL for (int q = 0; q < 4; q++) {
+        quads[q] = load_u32(nibbles + 4 * q) & 0x0F0F0F0F;
+        quads[q + 4] = load_u32(nibbles + 4 * q) >> 4 & 0x0F0F0F0F;
     }
 }
 
 /* Bit i of `bits` becomes the fifth bit of column i. The multiplier puts a copy of four bits at
  * every seventh place, which lands bit j on the lowest bit of byte j. */
-INLINE void add_fifth_bits(uint32_t bits, uint32_t groups[BLOCK_GROUPS]) {
-    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
-        groups[g] |= ((bits >> 4 * g & 15) * 0x00204081 & 0x01010101) << 4;
+INLINE void add_fifth_bits(uint32_t bits, uint32_t quads[BLOCK_QUADS]) {
+    UNROLL for (int q = 0; q < BLOCK_QUADS; q++) {
+        quads[q] |= ((bits >> 4 * q & 15) * 0x00204081 & 0x01010101) << 4;
     }
 }
 
 /* 32 bytes, one for each column: ORs `bits` bits of each from bit `from` into bit `to`. */
 INLINE void add_bit_field(const uint8_t *bytes, int from, int bits, int to,
-                          uint32_t groups[BLOCK_GROUPS]) {
-    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
-        groups[g] |= (load_u32(bytes + 4 * g) >> from & ((1u << bits) - 1) * 0x01010101) << to;
+                          uint32_t quads[BLOCK_QUADS]) {
+    UNROLL for (int q = 0; q < BLOCK_QUADS; q++) {
+        quads[q] |= (load_u32(bytes + 4 * q) >> from & ((1u << bits) - 1) * 0x01010101) << to;
     }
 }

@@ -8,13 +8,13 @@
 #include "iq4_nl.h"
 
 INLINE void iq4_xs_repack(const uint8_t *stored, int block, int row, uint8_t *header,
-                          uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]) {
+                          uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     if (block == 0)
         put_half(header, 0, row, stored);
     int low = stored[4 + block / 2] >> block % 2 * 4 & 15;
     int top = stored[2 + block / 4] >> block % 4 * 2 & 3;
     block_header[row] = (uint8_t)((top << 4 | low) - 32);
-    split_nibbles(stored + 8 + 16 * block, groups);
+    split_nibbles(stored + 8 + 16 * block, quads);
 }
 
 INLINE block_scales iq4_xs_scales(const uint8_t *header, const uint8_t *block_header, int row) {

@@ -12,9 +12,9 @@ static const int8_t MXFP4_LEVELS[16] = {16, 17, 18, 19, 20, 22, 24, 28,
                                         16, 15, 14, 13, 12, 10, 8,  4};
 
 INLINE void mxfp4_repack(const uint8_t *stored, int block, int row, uint8_t *header,
-                         uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]) {
+                         uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     header[row] = stored[0];
-    split_nibbles(stored + 1, groups);
+    split_nibbles(stored + 1, quads);
 }
 
 INLINE block_scales mxfp4_scales(const uint8_t *header, const uint8_t *block_header, int row) {

@@ -20,6 +20,7 @@ INLINE bool all_finite(float_format format, const uint8_t *floats) {
 
 INLINE bool pack_quant_panel(const quant_format *format, const uint8_t *stored, int rows,
                              int columns, uint8_t *panel) {
+    require_legal(format);
     int superblocks = columns / (format->blocks * JM_BLOCK);
     bool finite = true;
     for (int s = 0; s < superblocks; s++, panel += superblock_bytes(format)) {
@@ -27,9 +28,9 @@ INLINE bool pack_quant_panel(const quant_format *format, const uint8_t *stored, 
             const uint8_t *from = stored + ((size_t)row * superblocks + s) * format->stored_bytes;
             UNROLL for (int block = 0; block < format->blocks; block++) {
                 block_place at = place_block(format, block);
-                uint32_t groups[BLOCK_GROUPS] = {0};
-                format->repack(from, block, row, panel, panel + at.block_header, groups);
-                pack_codes(format->bits, groups, row, panel + at.planes);
+                uint32_t quads[BLOCK_QUADS] = {0};
+                format->repack(from, block, row, panel, panel + at.block_header, quads);
+                pack_codes(format->bits, quads, row, panel + at.planes);
             }
         }
         for (int field = 0; field < format->header_bytes / HALF_FIELD; field++)
@@ -65,7 +66,7 @@ EACH_QUANT_FORMAT(DEFINE_QUANT_PACKER)
 #define PACKER(FORMAT) pack_##FORMAT,
 static panel_packer *const PACKERS[] = {pack_F32, pack_F16, pack_BF16, EACH_QUANT_FORMAT(PACKER)};
 
-enum { FORMAT_COUNT = sizeof PACKERS / sizeof *PACKERS };
+_Static_assert(sizeof PACKERS / sizeof *PACKERS == FORMAT_COUNT, "update FORMAT_COUNT");
 
 static jm_format formats[FORMAT_COUNT] = {
     [F32] = {"F32", 1, 4, 4 * JM_PANEL},

@@ -1,9 +1,9 @@
 /* The codes of a packed block: 32 columns of 16 rows, in one 64-byte plane per bit of width.
  *
- * A plane gives each row four bytes, and byte j serves column j of a group of four. So any width
- * of vector loads whole rows, and unpacking never moves data between lanes. As many groups as
+ * A plane gives each row four bytes, and byte j serves column j of a quad of columns. So any width
+ * of vector loads whole rows, and unpacking never moves data between lanes. As many quads as
  * possible sit in the low bits of a plane, where one AND frees them; the rest are cut up to fill
- * the high bits. With groups named a to h, the bytes of the planes are, from bit 7 to bit 0:
+ * the high bits. With quads named a to h, the bytes of the planes are, from bit 7 to bit 0:
  *
  *     2 bits   ddccbbaa hhggffee
  *     3 bits   ggdddaaa hheeebbb hgfffccc
@@ -17,9 +17,9 @@
 enum { PLANE_BYTES = 4 * JM_PANEL, MAX_PIECES = 12 };
 enum { PANEL_VECTORS = JM_PANEL / LANES, STRIP_VECTORS = JM_STRIP / LANES };
 
-/* `bits` bits of a group's codes, from `code_bit` up, lie in `plane` from `plane_bit` up. */
+/* `bits` bits of a quad's codes, from `code_bit` up, lie in `plane` from `plane_bit` up. */
 typedef struct {
-    int group, code_bit, bits, plane, plane_bit;
+    int quad, code_bit, bits, plane, plane_bit;
 } code_piece;
 
 /* clang-format off */
@@ -47,11 +47,11 @@ static const code_piece CODE_PIECES[9][MAX_PIECES] = {
 
 INLINE uint8_t piece_mask(code_piece piece) { return ((1 << piece.bits) - 1) << piece.code_bit; }
 
-INLINE void pack_codes(int bits, const uint32_t groups[BLOCK_GROUPS], int row, uint8_t *planes) {
+INLINE void pack_codes(int bits, const uint32_t quads[BLOCK_QUADS], int row, uint8_t *planes) {
     uint32_t words[8] = {0};
     UNROLL for (int i = 0; i < MAX_PIECES; i++) {
         code_piece piece = CODE_PIECES[bits][i];
-        words[piece.plane] |= (groups[piece.group] & piece_mask(piece) * 0x01010101u)
+        words[piece.plane] |= (quads[piece.quad] & piece_mask(piece) * 0x01010101u)
                               << (piece.plane_bit - piece.code_bit);
     }
     UNROLL for (int plane = 0; plane < bits; plane++) {
@@ -59,13 +59,13 @@ INLINE void pack_codes(int bits, const uint32_t groups[BLOCK_GROUPS], int row, u
     }
 }
 
-/* One group of the LANES rows whose lanes start at `planes`. The table folds away, since `bits`
- * and `group` are constants. */
-INLINE vbytes unpack_group(int bits, const uint8_t *planes, int group) {
+/* One quad of the LANES rows whose lanes start at `planes`. The table folds away, since `bits`
+ * and `quad` are constants. */
+INLINE vbytes unpack_quad(int bits, const uint8_t *planes, int quad) {
     vbytes codes = {0};
     UNROLL for (int i = 0; i < MAX_PIECES; i++) {
         code_piece piece = CODE_PIECES[bits][i];
-        if (piece.group == group && piece.bits)
+        if (piece.quad == quad && piece.bits)
             codes |= vb_shift_and(vb_load(planes + piece.plane * PLANE_BYTES),
                                   piece.plane_bit - piece.code_bit, piece_mask(piece));
     }

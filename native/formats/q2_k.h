@@ -9,14 +9,14 @@
 #include "format.h"
 
 INLINE void q2_k_repack(const uint8_t *stored, int block, int row, uint8_t *header,
-                        uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]) {
+                        uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     if (block == 0) {
         put_half(header, 0, row, stored + 80);
         put_negated_half(header, 1, row, stored + 82);
     }
     block_header[row] = stored[2 * block];
     block_header[BYTE_FIELD + row] = stored[2 * block + 1];
-    add_bit_field(stored + 16 + block / 4 * 32, block % 4 * 2, 2, 0, groups);
+    add_bit_field(stored + 16 + block / 4 * 32, block % 4 * 2, 2, 0, quads);
 }
 
 INLINE block_scales q2_k_scales(const uint8_t *header, const uint8_t *block_header, int row) {

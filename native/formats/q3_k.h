@@ -12,7 +12,7 @@
 static const int8_t Q3_K_LEVELS[16] = {0, 8, 16, 24, 32, 40, 48, 56};
 
 INLINE void q3_k_repack(const uint8_t *stored, int block, int row, uint8_t *header,
-                        uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]) {
+                        uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     if (block == 0)
         put_half(header, 0, row, stored + 108);
     /* Eight bytes hold the low nibbles of the sc, and four their top bits. */
@@ -22,8 +22,8 @@ INLINE void q3_k_repack(const uint8_t *stored, int block, int row, uint8_t *head
         int top = stored[104 + index % 4] >> index / 4 * 2 & 3;
         block_header[half * BYTE_FIELD + row] = (uint8_t)((top << 4 | low) - 32);
     }
-    add_bit_field(stored + 32 + block / 4 * 32, block % 4 * 2, 2, 0, groups);
-    add_bit_field(stored, block, 1, 2, groups);
+    add_bit_field(stored + 32 + block / 4 * 32, block % 4 * 2, 2, 0, quads);
+    add_bit_field(stored, block, 1, 2, quads);
 }
 
 INLINE block_scales q3_k_scales(const uint8_t *header, const uint8_t *block_header, int row) {

@@ -34,9 +34,9 @@ INLINE block_scales k_scales(const uint8_t *header, const uint8_t *block_header,
 }
 
 INLINE void q4_k_repack(const uint8_t *stored, int block, int row, uint8_t *header,
-                        uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]) {
+                        uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     repack_k_scales(stored, block, row, header, block_header);
-    add_bit_field(stored + 16 + block / 2 * 32, block % 2 * 4, 4, 0, groups);
+    add_bit_field(stored + 16 + block / 2 * 32, block % 2 * 4, 4, 0, quads);
 }
 
 static const quant_format Q4_K = {

@@ -8,10 +8,10 @@
 #include "format.h"
 
 INLINE void q5_0_repack(const uint8_t *stored, int block, int row, uint8_t *header,
-                        uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]) {
+                        uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     put_half(header, 0, row, stored);
-    split_nibbles(stored + 6, groups);
-    add_fifth_bits(load_u32(stored + 2), groups);
+    split_nibbles(stored + 6, quads);
+    add_fifth_bits(load_u32(stored + 2), quads);
 }
 
 static const quant_format Q5_0 = {

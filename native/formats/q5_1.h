@@ -8,11 +8,11 @@
 #include "format.h"
 
 INLINE void q5_1_repack(const uint8_t *stored, int block, int row, uint8_t *header,
-                        uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]) {
+                        uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     put_half(header, 0, row, stored);
     put_half(header, 1, row, stored + 2);
-    split_nibbles(stored + 8, groups);
-    add_fifth_bits(load_u32(stored + 4), groups);
+    split_nibbles(stored + 8, quads);
+    add_fifth_bits(load_u32(stored + 4), quads);
 }
 
 static const quant_format Q5_1 = {

@@ -10,14 +10,14 @@
 #include "format.h"
 
 INLINE void q6_k_repack(const uint8_t *stored, int block, int row, uint8_t *header,
-                        uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]) {
+                        uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     int half = block / 4, quarter = block % 4;
     if (block == 0)
         put_half(header, 0, row, stored + 208);
     block_header[row] = stored[192 + 2 * block];
     block_header[BYTE_FIELD + row] = stored[193 + 2 * block];
-    add_bit_field(stored + half * 64 + quarter % 2 * 32, quarter / 2 * 4, 4, 0, groups);
-    add_bit_field(stored + 128 + half * 32, quarter * 2, 2, 4, groups);
+    add_bit_field(stored + half * 64 + quarter % 2 * 32, quarter / 2 * 4, 4, 0, quads);
+    add_bit_field(stored + 128 + half * 32, quarter * 2, 2, 4, quads);
 }
 
 INLINE block_scales q6_k_scales(const uint8_t *header, const uint8_t *block_header, int row) {

@@ -8,9 +8,9 @@
 #include "format.h"
 
 INLINE void q8_0_repack(const uint8_t *stored, int block, int row, uint8_t *header,
-                        uint8_t *block_header, uint32_t groups[BLOCK_GROUPS]) {
+                        uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     put_half(header, 0, row, stored);
-    memcpy(groups, stored + 2, JM_BLOCK);
+    memcpy(quads, stored + 2, JM_BLOCK);
 }
 
 static const quant_format Q8_0 = {

@@ -28,9 +28,9 @@ static float requantize_row(const uint8_t *stored, int blocks, int row, uint8_t 
         const float factor = vf_load_f16(block) * (127.0f / magnitude);
         float values[JM_BLOCK];
         NO_UNROLL for (int i = 0; i < JM_BLOCK; i++) { values[i] = (int8_t)block[2 + i] * factor; }
-        uint32_t groups[BLOCK_GROUPS];
-        round_to_codes(values, (int8_t *)groups);
-        pack_codes(8, groups, row, panel + place_block(&PER_CHANNEL, b).planes);
+        uint32_t quads[BLOCK_QUADS];
+        round_to_codes(values, (int8_t *)quads);
+        pack_codes(8, quads, row, panel + place_block(&PER_CHANNEL, b).planes);
     }
     return magnitude / 127.0f;
 }

@@ -1,4 +1,4 @@
-/* What instruction sets share if they sum in int32 from the first group: a run starts from
+/* What instruction sets share if they sum in int32 from the first quad: a run starts from
  * -centre * (its activations), and needs no widening at its end. */
 #pragma once
 

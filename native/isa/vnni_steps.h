@@ -1,5 +1,5 @@
 /* Integer dot products with vpdpbusd, at either width. It multiplies unsigned codes by signed
- * activations, so 8-bit codes are moved up by 128. ops/dots.h says what each function does. */
+ * activations, so 8-bit codes are moved up by 128. contract.h says what each function does. */
 #pragma once
 
 #include "int32_starts.h"
@@ -15,9 +15,9 @@ INLINE vint start_run(const quant_format *format, const jm_block *block, int run
     return start_from_centre(code_bits(format) == 8 ? 128 : format->zero_point, block, run);
 }
 
-INLINE vint add_group(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
-                      int group, bool few_tokens) {
+INLINE vint add_quad(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
+                     int quad, bool few_tokens) {
     if (code_bits(format) == 8)
         codes ^= (vbytes)vi_splat((int32_t)0x80808080);
-    return dpbusd(sums, codes, vi_splat((int32_t)load_u32(block->codes + 4 * group)));
+    return dpbusd(sums, codes, vi_splat((int32_t)load_u32(block->codes + 4 * quad)));
 }

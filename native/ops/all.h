@@ -1,21 +1,21 @@
-/* The kernels, written once. An instruction set includes this after its vector.h and tile.h. */
+/* The kernels, written once. An instruction set includes this once it has met its contract. */
 #pragma once
+
+#include "../isa/contract.h"
 
 #include "attention.h"
 #include "convolve.h"
 #include "delta.h"
+#include "elementwise.h"
 #include "embed.h"
 #include "experts.h"
 #include "heads.h"
 #include "matmul.h"
-#include "multiply.h"
 #include "norm.h"
-#include "rope.h"
-#include "select.h"
 #include "softmax.h"
 
 /* clang-format off */
-#define SHARED_KERNELS {                        \
+#define SHARED_KERNELS                          \
     .ops = {                                    \
         [JM_EMBED] = run_embed,                 \
         [JM_NORM] = run_norm,                   \
@@ -34,6 +34,6 @@
         [JM_MIX] = run_mix,                     \
         [JM_SELECT] = run_select,               \
     },                                          \
-    .softmax_weights = softmax_weights,         \
-}
+    .strips = SHARED_STRIP_KERNELS,             \
+    .softmax_weights = softmax_weights
 /* clang-format on */

@@ -3,11 +3,10 @@
  * as it goes or JM_MERGE does it afterwards, the arithmetic is the same. */
 #pragma once
 
+#include "../matmul/floats.h"
 #include "cache.h"
-#include "float_strip.h"
 #include "quantize.h"
 #include "softmax.h"
-#include "state.h"
 
 /* The slots of a page that a query sees. */
 typedef struct {
@@ -150,10 +149,11 @@ INLINE float *stored_partials(const jm_cache *cache, const jm_call *call, int ro
            ((size_t)nth * call->row_count + row) * cache->heads * partial_size(cache);
 }
 
-static void run_attend(const jm_op *op, const jm_call *call, int first, int end, void *memory) {
+static void run_attend(const jm_op *op, const jm_call *call, int first, int end,
+                       op_context context) {
     const jm_attend *attend = &op->attend;
     const jm_cache *cache = &attend->cache;
-    attention_scratch *scratch = memory;
+    attention_scratch *scratch = context.scratch;
 
     for (int unit = first; unit < end; unit++) {
         if (splits_by_page(call)) {
@@ -178,7 +178,8 @@ static void run_attend(const jm_op *op, const jm_call *call, int first, int end,
 }
 
 /* A unit is a row: joins its pages if they were split, and quantizes it. */
-static void run_merge(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+static void run_merge(const jm_op *op, const jm_call *call, int first, int end,
+                      op_context context) {
     const jm_attend *attend = &op->attend;
     const jm_cache *cache = &attend->cache;
     const size_t size = partial_size(cache);

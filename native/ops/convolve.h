@@ -3,7 +3,6 @@
 
 #include "functions.h"
 #include "quantize.h"
-#include "state.h"
 
 /* The input at `row`, which comes from the state if that is before the sequence's `first` row. */
 INLINE const float *past_input(const jm_convolve *convolve, jm_state state, int first, int row) {
@@ -39,7 +38,8 @@ static void convolve_rows(const jm_convolve *convolve, const jm_call *call, int 
                (end_channel - first_channel) * sizeof(float));
 }
 
-static void run_convolve(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+static void run_convolve(const jm_op *op, const jm_call *call, int first, int end,
+                         op_context context) {
     const int end_channel = min_int(end * JM_CHUNK, op->convolve.in.stride);
     for (int row = 0, next; row < call->row_count; row = next) {
         next = end_of_sequence(call, row, call->row_count);

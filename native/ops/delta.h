@@ -10,7 +10,6 @@
 #include "functions.h"
 #include "norm.h"
 #include "scratch.h"
-#include "state.h"
 
 enum { DELTA_VECTORS = STRIP_VECTORS < 4 ? STRIP_VECTORS : 4 }; /* that the registers hold */
 
@@ -85,9 +84,10 @@ static void finish_token(const jm_delta *delta, const jm_call *call, int row, in
     }
 }
 
-static void run_delta(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+static void run_delta(const jm_op *op, const jm_call *call, int first, int end,
+                      op_context context) {
     const jm_delta *delta = &op->delta;
-    delta_token *tokens = scratch;
+    delta_token *tokens = context.scratch;
     for (int head = first; head < end; head++) {
         const int64_t offset = delta->state + (int64_t)head * delta->size * delta->size;
         for (int row = 0; row < call->row_count;) {

@@ -1,13 +1,14 @@
 /* Looks tokens up in a packed matrix, so that a tied embedding is held once. A unit is a row. */
 #pragma once
 
-#include "strip.h"
+#include "../matmul/strip.h"
 
-static void run_embed(const jm_op *op, const jm_call *call, int first, int end, void *memory) {
+static void run_embed(const jm_op *op, const jm_call *call, int first, int end,
+                      op_context context) {
     const jm_matrix *table = &op->embed.table;
-    const quant_kernels *quant = quant_kernels_of(table);
+    const quant_reader *quant = quant_reader_of(table);
     const float_format format = (float_format)table->format;
-    float (*stage)[JM_PANEL] = memory;
+    float (*stage)[JM_PANEL] = context.scratch;
 
     for (int row = first; row < end; row++) {
         int token = op->embed.adds_position ? call->rows[row].position : call->rows[row].token;

@@ -7,13 +7,13 @@
 #include "quantize.h"
 #include "reduce.h"
 
-/* A group's slots in a value. */
-INLINE jm_value group_value(const jm_value *value, jm_group group) {
+/* A bucket's slots in a value. */
+INLINE jm_value bucket_value(const jm_value *value, jm_bucket bucket) {
     jm_value part = *value;
     if (part.floats)
-        part.floats = row_floats(value, group.first);
+        part.floats = row_floats(value, bucket.first);
     if (part.blocks)
-        part.blocks += (size_t)group.first * ceil_div(value->width, JM_CHUNK) * CHUNK_BLOCKS;
+        part.blocks += (size_t)bucket.first * ceil_div(value->width, JM_CHUNK) * CHUNK_BLOCKS;
     return part;
 }
 
@@ -34,7 +34,7 @@ static void mark_best(const float *scores, int experts, int used, bool chosen[JM
         chosen[best[i]] = true;
 }
 
-/* Gives a row its choices in the order of the experts, with the expert's index as `group`. */
+/* Gives a row its choices in the order of the experts, with the expert's index as `bucket`. */
 static void choose(const jm_route *route, int row, jm_choice *choices) {
     const float *scores = row_floats(&route->scores, row);
     const int experts = route->scores.width;
@@ -49,48 +49,50 @@ static void choose(const jm_route *route, int row, jm_choice *choices) {
     for (int expert = 0, count = 0; expert < experts; expert++) {
         if (chosen[expert]) {
             const float weight = first_lane(vf_exp(vf_splat(scores[expert] - top)));
-            choices[count++] = (jm_choice){.group = expert, .weight = weight};
+            choices[count++] = (jm_choice){.bucket = expert, .weight = weight};
             total += weight;
         }
     }
     for (int i = 0; i < route->used; i++)
-        choices[i].weight *= (route->scales ? route->scales[choices[i].group] : 1) / total;
+        choices[i].weight *= (route->scales ? route->scales[choices[i].bucket] : 1) / total;
 }
 
 /* One unit, since each slot's place depends on every row. */
-static void run_route(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+static void run_route(const jm_op *op, const jm_call *call, int first, int end,
+                      op_context context) {
     const jm_route *route = &op->route;
     jm_routes *routes = route->routes;
     const int slots = call->row_count * route->used;
     for (int row = 0; row < call->row_count; row++)
         choose(route, row, routes->choices + row * route->used);
 
-    int counts[JM_MAX_EXPERTS] = {0}, group_of[JM_MAX_EXPERTS];
+    int counts[JM_MAX_EXPERTS] = {0}, bucket_of[JM_MAX_EXPERTS];
     for (int i = 0; i < slots; i++)
-        routes->choices[i].member = counts[routes->choices[i].group]++;
+        routes->choices[i].member = counts[routes->choices[i].bucket]++;
     routes->used = route->used;
-    routes->group_count = 0;
+    routes->bucket_count = 0;
     for (int expert = 0, slot = 0; expert < route->scores.width; slot += counts[expert++]) {
-        group_of[expert] = routes->group_count;
+        bucket_of[expert] = routes->bucket_count;
         if (counts[expert])
-            routes->groups[routes->group_count++] = (jm_group){expert, slot, counts[expert]};
+            routes->buckets[routes->bucket_count++] = (jm_bucket){expert, slot, counts[expert]};
     }
     for (int i = 0; i < slots; i++)
-        routes->choices[i].group = group_of[routes->choices[i].group];
+        routes->choices[i].bucket = bucket_of[routes->choices[i].bucket];
 }
 
 /* A unit is a row. */
-static void run_scatter(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+static void run_scatter(const jm_op *op, const jm_call *call, int first, int end,
+                        op_context context) {
     const jm_routes *routes = op->scatter.routes;
     const jm_value *in = &op->scatter.in;
     for (int i = first * routes->used; i < end * routes->used; i++) {
         const int row = i / routes->used, member = routes->choices[i].member;
-        const jm_group group = routes->groups[routes->choices[i].group];
-        const jm_value out = group_value(&op->scatter.out, group);
+        const jm_bucket bucket = routes->buckets[routes->choices[i].bucket];
+        const jm_value out = bucket_value(&op->scatter.out, bucket);
         if (out.floats)
             memcpy(row_floats(&out, member), row_floats(in, row), in->stride * sizeof(float));
         for (int block = 0; out.blocks && block < in->stride / JM_BLOCK; block += CHUNK_BLOCKS)
-            memcpy(row_block(&out, group.count, member, block),
+            memcpy(row_block(&out, bucket.count, member, block),
                    row_block(in, call->row_count, row, block), sizeof(jm_block[CHUNK_BLOCKS]));
     }
 }
@@ -101,7 +103,7 @@ INLINE void add_weighted(const float *from, float weight, float *to, int count) 
 }
 
 /* A unit is a row. */
-static void run_mix(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+static void run_mix(const jm_op *op, const jm_call *call, int first, int end, op_context context) {
     const jm_mix *mix = &op->mix;
     const jm_routes *routes = mix->routes;
     for (int row = first; row < end; row++) {
@@ -110,7 +112,7 @@ static void run_mix(const jm_op *op, const jm_call *call, int first, int end, vo
             memset(out, 0, mix->out.stride * sizeof(float));
         for (int i = 0; i < routes->used; i++) {
             const jm_choice choice = routes->choices[row * routes->used + i];
-            add_weighted(row_floats(&mix->in, routes->groups[choice.group].first + choice.member),
+            add_weighted(row_floats(&mix->in, routes->buckets[choice.bucket].first + choice.member),
                          choice.weight, out, mix->out.stride);
         }
         if (mix->shared.floats) {

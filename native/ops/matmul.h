@@ -1,12 +1,12 @@
 /* Matrix products, and what is done to their results on the way out. A unit is a strip, whose
  * 32 rows are one block of the output, so quantizing never waits for another thread. With routes,
- * each group has all the strips of its own expert. */
+ * each bucket has all the strips of its own expert. */
 #pragma once
 
+#include "../matmul/strip.h"
 #include "experts.h"
 #include "functions.h"
 #include "quantize.h"
-#include "strip.h"
 
 INLINE void load_biased(const float *sums, const jm_projection *part, int strip,
                         vfloat values[BLOCK_VECTORS]) {
@@ -15,63 +15,83 @@ INLINE void load_biased(const float *sums, const jm_projection *part, int strip,
         add_block(part->bias + strip * JM_STRIP, values);
 }
 
-/* Without routes, the whole batch is the one group. */
-INLINE jm_group group_at(const jm_routes *routes, const jm_call *call, int index) {
-    return routes ? routes->groups[index] : (jm_group){.count = call->row_count};
+/* Without routes, the whole batch is the one bucket. */
+INLINE jm_bucket bucket_at(const jm_routes *routes, const jm_call *call, int index) {
+    return routes ? routes->buckets[index] : (jm_bucket){.count = call->row_count};
 }
 
-INLINE void multiply_group(const jm_matrix *matrix, int strip, const jm_value *in, jm_group group,
-                           float (*out)[JM_STRIP], matmul_scratch *scratch) {
-    const jm_value members = group_value(in, group);
-    multiply_strip(matrix, group.expert * strip_count(matrix) + strip, &members, group.count, out,
-                   scratch->stage);
+/* The sums of one of the strips that are multiplied together. */
+INLINE float (*strip_sums(op_context context, jm_bucket bucket, int nth)) [JM_STRIP] {
+    return ((matmul_scratch *)context.scratch)->sums + nth * (bucket.count + JM_TILE_SLACK);
 }
 
-static void run_matmul(const jm_op *op, const jm_call *call, int first, int end, void *memory) {
-    const jm_matmul *matmul = &op->matmul;
-    const int strips = matmul_strips(matmul);
-    matmul_scratch *scratch = memory;
-    for (int unit = first; unit < end; unit++) {
-        const jm_group group = group_at(matmul->routes, call, unit / strips);
-        const jm_projection *part = matmul->parts;
-        int strip = unit % strips;
-        for (; strip >= strip_count(&part->matrix); part++)
-            strip -= strip_count(&part->matrix);
+INLINE matrix_strip
+    expert_strip(const jm_matrix *matrix, int strip, jm_bucket bucket, float (*out)[JM_STRIP]) {
+    return (matrix_strip){matrix, bucket.expert * strip_count(matrix) + strip, out};
+}
 
-        multiply_group(&part->matrix, strip, &matmul->in, group, scratch->sums, scratch);
-        const jm_value out = group_value(&part->out, group);
-        for (int row = 0; row < group.count; row++) {
-            vfloat values[BLOCK_VECTORS];
-            load_biased(scratch->sums[row], part, strip, values);
-            if (matmul->softcap != 0)
-                for (int v = 0; v < BLOCK_VECTORS; v++)
-                    values[v] = matmul->softcap * vf_tanh(values[v] / matmul->softcap);
-            if (matmul->accumulate)
-                add_block(row_floats(&out, row) + strip * JM_STRIP, values);
-            write_block(&out, group.count, row, strip, values);
-        }
+INLINE void write_strip(const jm_matmul *matmul, const jm_projection *part, int strip,
+                        jm_bucket bucket, float (*sums)[JM_STRIP]) {
+    const jm_value out = bucket_value(&part->out, bucket);
+    for (int row = 0; row < bucket.count; row++) {
+        vfloat values[BLOCK_VECTORS];
+        load_biased(sums[row], part, strip, values);
+        if (matmul->softcap != 0)
+            for (int v = 0; v < BLOCK_VECTORS; v++)
+                values[v] = matmul->softcap * vf_tanh(values[v] / matmul->softcap);
+        if (matmul->accumulate)
+            add_block(row_floats(&out, row) + strip * JM_STRIP, values);
+        write_block(&out, bucket.count, row, strip, values);
     }
 }
 
-static void run_gated(const jm_op *op, const jm_call *call, int first, int end, void *memory) {
+/* Neighbouring strips of a matrix go to the kernel in pairs. */
+static void run_matmul(const jm_op *op, const jm_call *call, int first, int end,
+                       op_context context) {
+    const jm_matmul *matmul = &op->matmul;
+    const int all_strips = matmul_strips(matmul);
+    for (int unit = first, count; unit < end; unit += count) {
+        const jm_bucket bucket = bucket_at(matmul->routes, call, unit / all_strips);
+        const jm_projection *part = matmul->parts;
+        int strip = unit % all_strips;
+        for (; strip >= strip_count(&part->matrix); part++)
+            strip -= strip_count(&part->matrix);
+        count = min_int(MOST_STRIPS, min_int(end - unit, strip_count(&part->matrix) - strip));
+
+        matrix_strip strips[MOST_STRIPS];
+        for (int s = 0; s < count; s++)
+            strips[s] =
+                expert_strip(&part->matrix, strip + s, bucket, strip_sums(context, bucket, s));
+        const jm_value in = bucket_value(&matmul->in, bucket);
+        multiply_strips(strips, count, &in, bucket.count, context);
+        for (int s = 0; s < count; s++)
+            write_strip(matmul, part, strip + s, bucket, strips[s].out);
+    }
+}
+
+/* A strip of the gate and the same strip of the other matrix make a pair. */
+static void run_gated(const jm_op *op, const jm_call *call, int first, int end,
+                      op_context context) {
     const jm_gated *gated = &op->gated;
-    const int strips = strip_count(&gated->gate.matrix);
-    matmul_scratch *scratch = memory;
+    const int all_strips = strip_count(&gated->gate.matrix);
     for (int unit = first; unit < end; unit++) {
-        const jm_group group = group_at(gated->routes, call, unit / strips);
-        const int strip = unit % strips;
-        float (*gates)[JM_STRIP] = scratch->sums,
-              (*ups)[JM_STRIP] = gates + group.count + JM_TILE_SLACK;
-        multiply_group(&gated->gate.matrix, strip, &gated->in, group, gates, scratch);
-        multiply_group(&gated->up.matrix, strip, &gated->in, group, ups, scratch);
-        const jm_value out = group_value(&gated->out, group);
-        for (int row = 0; row < group.count; row++) {
+        const jm_bucket bucket = bucket_at(gated->routes, call, unit / all_strips);
+        const int strip = unit % all_strips;
+        float (*gates)[JM_STRIP] = strip_sums(context, bucket, 0);
+        float (*ups)[JM_STRIP] = strip_sums(context, bucket, 1);
+        const matrix_strip strips[] = {expert_strip(&gated->gate.matrix, strip, bucket, gates),
+                                       expert_strip(&gated->up.matrix, strip, bucket, ups)};
+        const jm_value in = bucket_value(&gated->in, bucket);
+        multiply_strips(strips, 2, &in, bucket.count, context);
+
+        const jm_value out = bucket_value(&gated->out, bucket);
+        for (int row = 0; row < bucket.count; row++) {
             vfloat gate[BLOCK_VECTORS], values[BLOCK_VECTORS];
             load_biased(gates[row], &gated->gate, strip, gate);
             load_biased(ups[row], &gated->up, strip, values);
             for (int v = 0; v < BLOCK_VECTORS; v++)
                 values[v] *= silu_or_gelu(gated->activation, gate[v]);
-            write_block(&out, group.count, row, strip, values);
+            write_block(&out, bucket.count, row, strip, values);
         }
     }
 }

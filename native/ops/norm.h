@@ -38,7 +38,7 @@ static float *centre(const float *x, int width, const jm_value *out, int row) {
     return centred;
 }
 
-static void run_norm(const jm_op *op, const jm_call *call, int first, int end, void *scratch) {
+static void run_norm(const jm_op *op, const jm_call *call, int first, int end, op_context context) {
     const jm_norm *norm = &op->norm;
     for (int row = first; row < end; row++) {
         const float *x = row_floats(&norm->in, row);

@@ -56,7 +56,7 @@ INLINE void add_block(const float *from, vfloat values[BLOCK_VECTORS]) {
 
 /* A unit is a row. Its one scale needs all of it, so no producer can do this on the way. */
 static void run_quantize_rows(const jm_op *op, const jm_call *call, int first, int end,
-                              void *scratch) {
+                              op_context context) {
     const jm_value *value = &op->quantize_rows.value, by_row = {.blocks = value->row_blocks};
     vfloat values[BLOCK_VECTORS];
     for (int row = first; row < end; row++) {

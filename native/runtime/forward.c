@@ -1,6 +1,27 @@
 /* The entry points that compute: a list of operations on the pool, or a piece of one in place. */
 #include "pool.h"
 
+#include <fenv.h>
+
+#include "system.h"
+
+_Static_assert(sizeof(fenv_t) <= sizeof(jm_float_mode), "jm_float_mode must hold a fenv_t");
+
+/* Libraries in the same process may turn on flush-to-zero or change the rounding mode, and either
+ * would change our bits. */
+void jm_enter_default_float_mode(jm_float_mode *saved) {
+    fenv_t mode;
+    fegetenv(&mode);
+    memcpy(saved, &mode, sizeof mode);
+    fesetenv(FE_DFL_ENV);
+}
+
+void jm_restore_float_mode(const jm_float_mode *saved) {
+    fenv_t mode;
+    memcpy(&mode, saved, sizeof mode);
+    fesetenv(&mode);
+}
+
 typedef struct {
     const jm_kernels *kernels;
     const jm_op *ops;
@@ -14,7 +35,7 @@ static bool advance(void *context, jm_plan *plan) {
     forward_pass *pass = context;
     jm_call *call = &pass->call;
     if (call->nanoseconds) {
-        int64_t now = jm_nanoseconds();
+        int64_t now = monotonic_nanoseconds();
         if (pass->current >= 0)
             call->nanoseconds[pass->current] += now - pass->started;
         pass->started = now;
@@ -34,8 +55,9 @@ static void run(void *context, int first, int end, int thread) {
     const forward_pass *pass = context;
     const jm_op *op = &pass->ops[pass->current];
     const jm_call *call = &pass->call;
-    pass->kernels->ops[op->kind](op, call, first, end,
-                                 call->scratch + thread * call->scratch_bytes);
+    pass->kernels->ops[op->kind](
+        op, call, first, end,
+        (op_context){pass->kernels, call->scratch + thread * call->scratch_bytes});
 }
 
 int32_t jm_forward(jm_pool *pool, const jm_kernels *kernels, const jm_op *ops, int32_t op_count,
@@ -52,7 +74,7 @@ void jm_run_units(const jm_kernels *kernels, const jm_op *op, const jm_call *cal
                   int32_t end) {
     jm_float_mode mode;
     jm_enter_default_float_mode(&mode);
-    kernels->ops[op->kind](op, call, first, end, call->scratch);
+    kernels->ops[op->kind](op, call, first, end, (op_context){kernels, call->scratch});
     jm_restore_float_mode(&mode);
 }
 

@@ -12,9 +12,9 @@ int64_t jm_scratch_bytes(int32_t rows) {
 /* Decode streams from memory and wants long claims. In prefill a strip is long work in itself, and
  * short claims keep a descheduled thread from holding up the rest. */
 static jm_plan plan_strips(int strips, const jm_routes *routes, const jm_call *call) {
-    const int groups = routes ? routes->group_count : 1;
+    const int buckets = routes ? routes->bucket_count : 1;
     const int slots = call->row_count * (routes ? routes->used : 1);
-    return (jm_plan){groups * strips, max_int(1, 64 * groups / slots)};
+    return (jm_plan){buckets * strips, max_int(1, 64 * buckets / slots)};
 }
 
 static jm_plan plan_attention(const jm_cache *cache, const jm_call *call) {

@@ -3,12 +3,9 @@
  * thread that the system has put aside delays the others only while it holds a claim. */
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <time.h>
+
+#include "system.h"
 
 /* A waiting thread spins, then offers its core to others, and then sleeps. It stays up for about
  * as long as Python takes between two tokens. */
@@ -17,7 +14,7 @@ enum { SPIN_NANOSECONDS = 20 * 1000, AWAKE_NANOSECONDS = 1000 * 1000, SPINS_PER_
 typedef struct {
     jm_pool *pool;
     int index;
-    pthread_t thread;
+    system_thread thread;
 } worker;
 
 struct jm_pool {
@@ -32,18 +29,12 @@ struct jm_pool {
     ALIGNED atomic_int unfinished;
 
     ALIGNED atomic_int sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t work;     /* for threads that the job uses */
-    pthread_cond_t enlisted; /* for the others, which a step must not wake */
+    system_mutex mutex;
+    system_condition work;     /* for threads that the job uses */
+    system_condition enlisted; /* for the others, which a step must not wake */
     int worker_count;
     worker workers[];
 };
-
-int64_t jm_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -53,10 +44,10 @@ static void relax(void) {
 #endif
 }
 
-static void broadcast(jm_pool *pool, pthread_cond_t *condition) {
-    pthread_mutex_lock(&pool->mutex);
-    pthread_cond_broadcast(condition);
-    pthread_mutex_unlock(&pool->mutex);
+static void broadcast(jm_pool *pool, system_condition *condition) {
+    mutex_lock(&pool->mutex);
+    condition_wake_all(condition);
+    mutex_unlock(&pool->mutex);
 }
 
 /* A sleeper counts itself before it looks for work, and work is published before this looks for
@@ -108,24 +99,24 @@ static void wait_for_news(jm_pool *pool, int thread) {
             if (has_news(pool, thread))
                 return;
         if (waited > SPIN_NANOSECONDS)
-            sched_yield();
-        int64_t now = jm_nanoseconds();
+            yield_core();
+        int64_t now = monotonic_nanoseconds();
         start = start ? start : now;
         waited = now - start;
     }
-    pthread_mutex_lock(&pool->mutex);
+    mutex_lock(&pool->mutex);
     pool->sleepers++;
     while (!has_news(pool, thread))
-        pthread_cond_wait(&pool->work, &pool->mutex);
+        condition_wait(&pool->work, &pool->mutex);
     pool->sleepers--;
-    pthread_mutex_unlock(&pool->mutex);
+    mutex_unlock(&pool->mutex);
 }
 
 static void wait_until_enlisted(jm_pool *pool, int thread) {
-    pthread_mutex_lock(&pool->mutex);
+    mutex_lock(&pool->mutex);
     while (thread >= pool->threads && !pool->stopping)
-        pthread_cond_wait(&pool->enlisted, &pool->mutex);
-    pthread_mutex_unlock(&pool->mutex);
+        condition_wait(&pool->enlisted, &pool->mutex);
+    mutex_unlock(&pool->mutex);
 }
 
 static void *work(void *argument) {
@@ -155,25 +146,20 @@ void jm_pool_run(jm_pool *pool, const pool_job *job, int threads) {
 
 jm_pool *jm_pool_create(int32_t threads) {
     size_t bytes = sizeof(jm_pool) + (threads - 1) * sizeof(worker);
-    jm_pool *pool;
-    if (posix_memalign((void **)&pool, CACHE_LINE, bytes))
+    jm_pool *pool = allocate_aligned(CACHE_LINE, bytes);
+    if (!pool)
         return NULL;
     memset(pool, 0, bytes);
-    pthread_mutex_init(&pool->mutex, NULL);
-    pthread_cond_init(&pool->work, NULL);
-    pthread_cond_init(&pool->enlisted, NULL);
+    mutex_create(&pool->mutex);
+    condition_create(&pool->work);
+    condition_create(&pool->enlisted);
 
-    /* Workers inherit a full mask, so that Ctrl-C wakes a thread that runs Python. */
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
     for (; pool->worker_count < threads - 1; pool->worker_count++) {
         worker *next = &pool->workers[pool->worker_count];
         *next = (worker){.pool = pool, .index = pool->worker_count + 1};
-        if (pthread_create(&next->thread, NULL, work, next))
+        if (!start_thread(&next->thread, work, next))
             break;
     }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
 
     if (pool->worker_count == threads - 1)
         return pool;
@@ -186,9 +172,9 @@ void jm_pool_destroy(jm_pool *pool) {
     broadcast(pool, &pool->work);
     broadcast(pool, &pool->enlisted);
     for (int i = 0; i < pool->worker_count; i++)
-        pthread_join(pool->workers[i].thread, NULL);
-    pthread_cond_destroy(&pool->work);
-    pthread_cond_destroy(&pool->enlisted);
-    pthread_mutex_destroy(&pool->mutex);
-    free(pool);
+        join_thread(pool->workers[i].thread);
+    condition_destroy(&pool->work);
+    condition_destroy(&pool->enlisted);
+    mutex_destroy(&pool->mutex);
+    free_aligned(pool);
 }

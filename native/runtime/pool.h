@@ -13,5 +13,3 @@ typedef struct {
 
 /* Returns when the last step is done. The caller is thread 0 of `threads`. */
 void jm_pool_run(jm_pool *pool, const pool_job *job, int threads);
-
-int64_t jm_nanoseconds(void);

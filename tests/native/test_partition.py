@@ -40,7 +40,7 @@ def attention(heads, kv_heads):
     return {"kind": lib.JM_ATTEND, "attend": {"cache": {"heads": heads, "kv_heads": kv_heads}}}
 
 
-ONE_ROW_ROUTES = ffi.new("jm_routes *", {"used": 8, "group_count": 8})
+ONE_ROW_ROUTES = ffi.new("jm_routes *", {"used": 8, "bucket_count": 8})
 
 
 def experts(rows):

@@ -1,7 +1,7 @@
 import pytest
 
 from jmodels_cli.engine import isa
-from jmodels_cli.engine.native import KERNELS, ffi, lib
+from jmodels_cli.engine.native import FORMATS, KERNELS, ffi, lib
 
 CHECKED = [
     "EMBED",
@@ -15,12 +15,13 @@ CHECKED = [
     "CONVOLVE",
     "DELTA",
 ]
+SLOTS = lib.JM_OP_KINDS + len(FORMATS) + 1  # the operations, and then the strip kernels
 DO_NOTHING = ffi.callback("void(void *, void *, int, int, void *)", lambda *_: None)
 
 
 def scalar_without(kind):
     """A kernel table in which one operation does nothing."""
-    table = ffi.new("void *[]", ffi.unpack(ffi.cast("void **", KERNELS["scalar"]), lib.JM_OP_KINDS))
+    table = ffi.new("void *[]", ffi.unpack(ffi.cast("void **", KERNELS["scalar"]), SLOTS))
     table[getattr(lib, f"JM_{kind}")] = DO_NOTHING
     return table
 

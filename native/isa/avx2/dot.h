@@ -1,7 +1,7 @@
-/* Integer dot products with AVX2. ops/dots.h says what each function does.
+/* Integer dot products with AVX2. ../contract.h says what each function does.
  *
  * vpmaddubsw multiplies unsigned codes by signed activations and leaves two int16 sums in each
- * row's lane: one for columns 0 and 1 of a group, one for columns 2 and 3. We keep adding in int16,
+ * row's lane: one for columns 0 and 1 of a quad, one for columns 2 and 3. We keep adding in int16,
  * with wrap-around, from a start of -centre * (that sum's activations). The end result is a sum of
  * centred products, which fits: 16 * 16 * 127 for a block of 5-bit codes, and 8 * 32 * 127 for
  * half a block of 6-bit codes. So widening, which takes the multiplier too, is needed only once or
@@ -9,8 +9,6 @@
 #pragma once
 
 #include "../../formats/format.h"
-
-enum { TILE_VECTORS = 2, TILE_TOKENS = 4, FLOAT_TILE_TOKENS = 6 };
 
 /* jm_block.offsets: pairs of int16 starts, and then one int32. */
 enum { START_8, START_16, START_32_FIRST, START_32_SECOND, SUM_TIMES_16 };
@@ -38,9 +36,9 @@ INLINE vint start_run(const quant_format *format, const jm_block *block, int run
     return vi_splat(block->offsets[offset]);
 }
 
-INLINE vint add_group(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
-                      int group, bool few_tokens) {
-    __m256i input = _mm256_set1_epi32((int32_t)load_u32(block->codes + 4 * group));
+INLINE vint add_quad(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
+                     int quad, bool few_tokens) {
+    __m256i input = _mm256_set1_epi32((int32_t)load_u32(block->codes + 4 * quad));
     if (code_bits(format) == 8) {
         /* One side's sign moves to the other, which must not hold -128. No activation does, and no
          * level. So for levels there is a choice, and the side that is used more gives its sign. */

@@ -6,12 +6,25 @@
 
 BEGIN_TARGET("avx2,fma,f16c")
 
+enum {
+    TILE_VECTORS = 2,
+    TILE_TOKENS = 4,
+    MOST_DIRECT_TOKENS = 12,
+    MOST_DIRECT_VECTORS = 4,
+    DIRECT_SUMS = 8,
+    PREFETCH_BYTES = 2048,
+    FLOAT_TILE_TOKENS = 6,
+    FLOAT_PREFETCH_BYTES = 1024,
+    WIDENED_COLUMNS = 128,
+    MOST_UNWIDENED_TOKENS = 12,
+};
+
 #include "vector.h"
 #include "dot.h"
-#include "../../ops/lane_tile.h"
+#include "../../matmul/lane_tile.h"
 #include "../../ops/all.h"
 
-const jm_kernels jm_avx2_kernels = SHARED_KERNELS;
+const jm_kernels jm_avx2_kernels = {SHARED_KERNELS};
 
 END_TARGET
 #endif

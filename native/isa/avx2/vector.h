@@ -1,4 +1,4 @@
-/* Vectors of eight lanes, with AVX2, FMA and F16C. scalar/vector.h says what each function does. */
+/* Vectors of eight lanes, with AVX2, FMA and F16C. ../contract.h says what each function does. */
 #pragma once
 
 enum { LANES = 8 };
@@ -40,7 +40,7 @@ INLINE int32_t vi_max_across(vint value) {
 INLINE void round_to_codes(const vfloat values[JM_BLOCK / LANES], int8_t codes[JM_BLOCK]) {
     __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(values[0]), _mm256_cvtps_epi32(values[1]));
     __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(values[2]), _mm256_cvtps_epi32(values[3]));
-    /* Packing works within each 128-bit half, which leaves the groups of four interleaved. */
+    /* Packing works within each 128-bit half, which leaves the quads interleaved. */
     __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
     _mm256_storeu_si256((__m256i *)codes,
                         _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order));

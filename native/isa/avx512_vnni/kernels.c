@@ -6,12 +6,30 @@
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")
 
+enum {
+    TILE_VECTORS = 2,
+    TILE_TOKENS = 8,
+    MOST_DIRECT_TOKENS = 12,
+    MOST_DIRECT_VECTORS = 4,
+    DIRECT_SUMS = 8,
+    PREFETCH_BYTES = 2048,
+    FLOAT_TILE_TOKENS = 6,
+    FLOAT_PREFETCH_BYTES = 1024,
+    WIDENED_COLUMNS = 128,
+    MOST_UNWIDENED_TOKENS = 12,
+};
+
 #include "vector.h"
-#include "dot.h"
-#include "../../ops/lane_tile.h"
+
+INLINE vint dpbusd(vint sums, vbytes codes, vint input) {
+    return (vint)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)input);
+}
+
+#include "../vnni_steps.h"
+#include "../../matmul/lane_tile.h"
 #include "../../ops/all.h"
 
-const jm_kernels jm_avx512_vnni_kernels = SHARED_KERNELS;
+const jm_kernels jm_avx512_vnni_kernels = {SHARED_KERNELS};
 
 END_TARGET
 #endif

@@ -1,4 +1,4 @@
-/* Vectors of 16 lanes, with AVX-512. scalar/vector.h says what each function does. */
+/* Vectors of 16 lanes, with AVX-512. ../contract.h says what each function does. */
 #pragma once
 
 enum { LANES = 16 };

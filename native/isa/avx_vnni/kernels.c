@@ -6,12 +6,30 @@
 
 BEGIN_TARGET("avx2,fma,f16c,avxvnni")
 
+enum {
+    TILE_VECTORS = 2,
+    TILE_TOKENS = 6,
+    MOST_DIRECT_TOKENS = 12,
+    MOST_DIRECT_VECTORS = 4,
+    DIRECT_SUMS = 8,
+    PREFETCH_BYTES = 2048,
+    FLOAT_TILE_TOKENS = 6,
+    FLOAT_PREFETCH_BYTES = 1024,
+    WIDENED_COLUMNS = 128,
+    MOST_UNWIDENED_TOKENS = 12,
+};
+
 #include "../avx2/vector.h"
-#include "dot.h"
-#include "../../ops/lane_tile.h"
+
+INLINE vint dpbusd(vint sums, vbytes codes, vint input) {
+    return (vint)_mm256_dpbusd_avx_epi32((__m256i)sums, codes, (__m256i)input);
+}
+
+#include "../vnni_steps.h"
+#include "../../matmul/lane_tile.h"
 #include "../../ops/all.h"
 
-const jm_kernels jm_avx_vnni_kernels = SHARED_KERNELS;
+const jm_kernels jm_avx_vnni_kernels = {SHARED_KERNELS};
 
 END_TARGET
 #endif

@@ -1,11 +1,7 @@
-/* Integer dot products with sdot, which by element multiplies four rows by one group of
- * activations. Unsigned codes are below 64, so they pass as signed. ops/dots.h says what each
+/* Integer dot products with sdot, which by element multiplies four rows by one quad of
+ * activations. Unsigned codes are below 64, so they pass as signed. ../contract.h says what each
  * function does. */
 #pragma once
-
-#include "../../formats/format.h"
-
-enum { TILE_VECTORS = 2, TILE_TOKENS = 4, FLOAT_TILE_TOKENS = 4 };
 
 #include "../int32_starts.h"
 
@@ -18,11 +14,11 @@ INLINE vint start_run(const quant_format *format, const jm_block *block, int run
     return start_from_centre(format->zero_point, block, run);
 }
 
-INLINE vint add_group(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
-                      int group, bool few_tokens) {
-    int8x16_t weights = vreinterpretq_s8_u8(codes), input = vld1q_s8(block->codes + group / 4 * 16);
+INLINE vint add_quad(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
+                     int quad, bool few_tokens) {
+    int8x16_t weights = vreinterpretq_s8_u8(codes), input = vld1q_s8(block->codes + quad / 4 * 16);
     /* The lane must be a literal, whatever the optimization level. */
-    switch (group % 4) {
+    switch (quad % 4) {
     case 0:
         return vdotq_laneq_s32(sums, weights, input, 0);
     case 1:

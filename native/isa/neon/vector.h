@@ -1,4 +1,4 @@
-/* Vectors of four lanes, with NEON. scalar/vector.h says what each function does. */
+/* Vectors of four lanes, with NEON. ../contract.h says what each function does. */
 #pragma once
 
 enum { LANES = 4 };

@@ -8,12 +8,25 @@ BEFORE_ARM_HEADERS(I8MM_TARGET)
 
 BEGIN_TARGET(I8MM_TARGET)
 
+enum {
+    TILE_VECTORS = 2,
+    TILE_TOKENS = 4,
+    MOST_DIRECT_TOKENS = 12,
+    MOST_DIRECT_VECTORS = 4,
+    DIRECT_SUMS = 8,
+    PREFETCH_BYTES = 2048,
+    FLOAT_TILE_TOKENS = 4,
+    FLOAT_PREFETCH_BYTES = 1024,
+    WIDENED_COLUMNS = 128,
+    MOST_UNWIDENED_TOKENS = 8,
+};
+
 #include "../neon/vector.h"
 #include "../neon/dot.h"
 #include "tile.h"
 #include "../../ops/all.h"
 
-const jm_kernels jm_neon_i8mm_kernels = SHARED_KERNELS;
+const jm_kernels jm_neon_i8mm_kernels = {SHARED_KERNELS};
 
 END_TARGET
 #endif

@@ -1,8 +1,8 @@
 /* The prefill tile with smmla, which multiplies two tokens by two rows over eight columns. Decode
- * has no second token, and stays with sdot. scalar/tile.h says what each function does. */
+ * has no second token, and stays with sdot. ../contract.h says what each function does. */
 #pragma once
 
-#include "../../ops/dots.h"
+#include "../../matmul/lane_dots.h"
 
 enum { OCTETS = JM_BLOCK / 8 };
 
@@ -14,11 +14,11 @@ INLINE int64x2_t zip_halves(int64x2_t a, int64x2_t b, int half) {
     return half ? vzip2q_s64(a, b) : vzip1q_s64(a, b);
 }
 
-INLINE void stage_codes(const quant_format *format, const vbytes groups[BLOCK_GROUPS], int vector,
+INLINE void stage_codes(const quant_format *format, const vbytes quads[BLOCK_QUADS], int vector,
                         staged_codes *staged) {
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        vint front = (vint)(groups[2 * octet] - (uint8_t)format->zero_point);
-        vint back = (vint)(groups[2 * octet + 1] - (uint8_t)format->zero_point);
+        vint front = (vint)(quads[2 * octet] - (uint8_t)format->zero_point);
+        vint back = (vint)(quads[2 * octet + 1] - (uint8_t)format->zero_point);
         staged->row_pairs[vector][octet][0] = (int8x16_t)vzip1q_s32(front, back);
         staged->row_pairs[vector][octet][1] = (int8x16_t)vzip2q_s32(front, back);
     }

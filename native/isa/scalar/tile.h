@@ -1,18 +1,15 @@
-/* The prefill tile in portable C. This file defines what every tile must compute.
+/* The prefill tile in portable C. ../contract.h says what each function does.
  *
  * Rows are unpacked to contiguous int16, a form that compilers multiply well on any CPU. */
 #pragma once
 
 #include "../../formats/format.h"
 
-enum { TILE_VECTORS = 8, TILE_TOKENS = 1, FLOAT_TILE_TOKENS = 4 };
-
 /* A block of a strip, unpacked for the tile. */
 typedef struct {
     int16_t rows[JM_STRIP][JM_BLOCK];
 } staged_codes;
 
-/* Also fills any `offsets` that the instruction set wants. */
 INLINE code_sums sum_codes(jm_block *block) {
     int32_t halves[2] = {0};
     for (int half = 0; half < 2; half++)
@@ -21,11 +18,10 @@ INLINE code_sums sum_codes(jm_block *block) {
     return (code_sums){halves[0] + halves[1], halves[1]};
 }
 
-/* Stages the LANES rows of one of the strip's vectors. */
-INLINE void stage_codes(const quant_format *format, const vbytes groups[BLOCK_GROUPS], int vector,
+INLINE void stage_codes(const quant_format *format, const vbytes quads[BLOCK_QUADS], int vector,
                         staged_codes *staged) {
     int8_t codes[JM_BLOCK];
-    memcpy(codes, groups, sizeof codes);
+    memcpy(codes, quads, sizeof codes);
     for (int i = 0; i < JM_BLOCK; i++)
         staged->rows[vector][i] = codes[i] - format->zero_point;
 }
@@ -37,8 +33,6 @@ INLINE int32_t dot_int16(const int16_t *a, const int16_t *b, int count) {
     return sum;
 }
 
-/* dots[t][v] = the exact sum of half_scale * (code - zero_point) * activation over a block, for
- * token t and the rows of vector first_vector + v. Tokens are CHUNK_BLOCKS apart in `inputs`. */
 INLINE void tile_dots(const quant_format *format, const staged_codes *staged, unsigned first_vector,
                       const block_scales scales[TILE_VECTORS], const jm_block *inputs,
                       vint dots[TILE_TOKENS][STRIP_VECTORS]) {
@@ -55,7 +49,6 @@ INLINE void tile_dots(const quant_format *format, const staged_codes *staged, un
     }
 }
 
-/* For per-channel weights: adds a block's dots to `sums`, in whatever order suits the tile. */
 INLINE void add_raw_dots(const quant_format *format, const staged_codes *staged,
                          unsigned first_vector, const jm_block *inputs,
                          vint sums[TILE_TOKENS][STRIP_VECTORS]) {
@@ -65,5 +58,4 @@ INLINE void add_raw_dots(const quant_format *format, const staged_codes *staged,
         sums[0][v] += dots[0][v];
 }
 
-/* Puts those sums in the order of tile_dots. */
 INLINE void arrange_raw_dots(vint sums[TILE_TOKENS][STRIP_VECTORS]) {}

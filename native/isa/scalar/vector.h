@@ -1,5 +1,4 @@
-/* Vectors of one lane, in portable C. This file defines what every instruction set's vector.h must
- * compute. Arithmetic, shifts and bitwise operators come from the compiler's vector extension. */
+/* Vectors of one lane, in portable C. ../contract.h says what each function does. */
 #pragma once
 
 #include <math.h>
@@ -14,13 +13,11 @@ INLINE vfloat vf_splat(float value) { return value; }
 INLINE vfloat vf_load(const float *from) { return *from; }
 INLINE void vf_store(float *to, vfloat value) { *to = value; }
 
-/* Both give b when either is NaN or both are zeros, as x86 does. */
 INLINE vfloat vf_max(vfloat a, vfloat b) { return a > b ? a : b; }
 INLINE vfloat vf_min(vfloat a, vfloat b) { return a < b ? a : b; }
 
 INLINE vfloat vf_zero_where_less(vfloat a, vfloat b, vfloat value) { return a < b ? 0 : value; }
 
-/* a * b + c, rounded once. */
 INLINE vfloat vf_fma(vfloat a, vfloat b, vfloat c) {
 #if defined(__x86_64__) && !defined(__FMA__)
     /* libm's fmaf is a call, and a very slow one on a CPU without the instruction. In double the
@@ -47,7 +44,6 @@ INLINE vint vi_load_i8(const uint8_t *from) { return (int8_t)*from; }
 INLINE vint vi_max(vint a, vint b) { return a > b ? a : b; }
 INLINE int32_t vi_max_across(vint value) { return value; }
 
-/* Rounds 32 values within [-127, 127] to the nearest integer, ties to even. */
 INLINE void round_to_codes(const vfloat values[JM_BLOCK / LANES], int8_t codes[JM_BLOCK]) {
     for (int i = 0; i < JM_BLOCK; i++)
         codes[i] = (int8_t)(values[i] + 0x1.8p23f - 0x1.8p23f);
@@ -69,7 +65,6 @@ INLINE vfloat vf_load_f16(const uint8_t *from) {
     return bits_float(sign | ((magnitude << 13) + (rebias << 23)));
 }
 
-/* For NaN and values within [-65504, 65504]. Rounds to nearest, ties to even. */
 INLINE void vf_store_f16(uint8_t *to, vfloat value) {
     uint32_t magnitude = float_bits(value) & 0x7FFFFFFF;
     uint16_t half;
@@ -85,12 +80,10 @@ INLINE void vf_store_f16(uint8_t *to, vfloat value) {
 
 INLINE vbytes vb_load(const uint8_t *from) { return load_u32(from); }
 
-/* Each byte is shifted right and masked. The mask never keeps a bit that came from a neighbour. */
 INLINE vbytes vb_shift_and(vbytes bytes, int shift, uint8_t mask) {
     return bytes >> shift & mask * 0x01010101u;
 }
 
-/* Each byte, which is below 16, picks one from the table. */
 INLINE vbytes vb_look_up(const int8_t table[16], vbytes bytes) {
     vbytes picked = 0;
     UNROLL for (int shift = 0; shift < 32; shift += 8) {
@@ -99,5 +92,4 @@ INLINE vbytes vb_look_up(const int8_t table[16], vbytes bytes) {
     return picked;
 }
 
-/* Byte `index` of each lane, as a signed number. */
 INLINE vint vb_signed_byte(vbytes bytes, int index) { return (int8_t)(bytes >> 8 * index); }

@@ -3,11 +3,7 @@
 #pragma once
 
 #include "../formats/format.h"
-#include "scratch.h"
-
-enum { PREFETCH_BYTES = 2048, MOST_DIRECT_TOKENS = 12 };
-/* Past these, a direct tile's codes and scales no longer fit the registers. */
-enum { MOST_DIRECT_VECTORS = 4, DIRECT_SUMS = 8 };
+#include "../ops/scratch.h"
 
 /* out[token][0..31] = strip * in[token]. `out` has room for whole tiles. */
 typedef struct {
@@ -63,7 +59,6 @@ typedef struct {
 } staged_block;
 
 _Static_assert(sizeof(staged_block[CHUNK_BLOCKS]) <= STAGE_BYTES, "a chunk must fit the scratch");
-_Static_assert((int)TILE_TOKENS <= (int)JM_TILE_SLACK, "a tile must not read past the slack");
 
 INLINE void stage_block(const quant_format *format, const uint8_t *strip, size_t panel_bytes,
                         int block, staged_block *staged) {
@@ -72,9 +67,9 @@ INLINE void stage_block(const quant_format *format, const uint8_t *strip, size_t
         prefetch_block(format, strip + at.block_header + quant_panel_bytes(format, JM_CHUNK));
         for (int row = 0; row < JM_PANEL; row += LANES) {
             const int vector = (p * JM_PANEL + row) / LANES;
-            vbytes groups[BLOCK_GROUPS];
-            read_codes(format, strip + at.planes, row, groups);
-            stage_codes(format, groups, vector, &staged->codes);
+            vbytes quads[BLOCK_QUADS];
+            read_codes(format, strip + at.planes, row, quads);
+            stage_codes(format, quads, vector, &staged->codes);
             block_scales scales = read_scales(format, strip, at, row);
             staged->scales[vector].scale = scales.scale;
             if (format->has_minimum)
@@ -173,7 +168,12 @@ INLINE void clear_sums(const quant_product *product) {
     memset(product->out, 0, (product->tokens + TILE_TOKENS - 1) * sizeof *product->out);
 }
 
-INLINE void multiply_quant(const quant_format *format, const quant_product *product) {
+INLINE quant_product one_strip(const strip_product *product, int s) {
+    return (quant_product){product->strips[s].panels, product->columns,       product->in,
+                           product->tokens,           product->strips[s].out, product->stage};
+}
+
+INLINE void multiply_strip(const quant_format *format, const quant_product *product) {
     clear_sums(product);
 #ifdef HAS_LANE_DOTS
     if (product->tokens <= MOST_DIRECT_TOKENS) {
@@ -182,4 +182,11 @@ INLINE void multiply_quant(const quant_format *format, const quant_product *prod
     }
 #endif
     multiply_staged(format, product);
+}
+
+INLINE void multiply_quant(const quant_format *format, const strip_product *product) {
+    for (int s = 0; s < product->strip_count; s++) {
+        const quant_product one = one_strip(product, s);
+        multiply_strip(format, &one);
+    }
 }

@@ -1,17 +1,17 @@
-/* The prefill tile on lane_dots: codes are staged as whole bytes. scalar/tile.h says what each
+/* The prefill tile on lane_dots: codes are staged as whole bytes. isa/contract.h says what each
  * function does. */
 #pragma once
 
-#include "dots.h"
+#include "lane_dots.h"
 
 typedef struct {
-    vbytes planes[2][BLOCK_GROUPS][PANEL_VECTORS];
+    vbytes planes[2][BLOCK_QUADS][PANEL_VECTORS];
 } staged_codes;
 
-INLINE void stage_codes(const quant_format *format, const vbytes groups[BLOCK_GROUPS], int vector,
+INLINE void stage_codes(const quant_format *format, const vbytes quads[BLOCK_QUADS], int vector,
                         staged_codes *staged) {
-    UNROLL for (int g = 0; g < BLOCK_GROUPS; g++) {
-        staged->planes[vector / PANEL_VECTORS][g][vector % PANEL_VECTORS] = groups[g];
+    UNROLL for (int q = 0; q < BLOCK_QUADS; q++) {
+        staged->planes[vector / PANEL_VECTORS][q][vector % PANEL_VECTORS] = quads[q];
     }
 }
 

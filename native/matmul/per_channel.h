@@ -4,7 +4,7 @@
 #pragma once
 
 #include "../formats/per_channel.h"
-#include "quant_strip.h"
+#include "quantized.h"
 
 /* Until the end, product->out holds the bits of integers. */
 INLINE void add_to_totals(vint dots[][STRIP_VECTORS], int vectors, int tokens, float *out) {
@@ -57,7 +57,7 @@ INLINE void add_direct_chunk(const quant_product *product, int first, int blocks
 }
 #endif
 
-OUTLINE void multiply_per_channel(const quant_product *product, const float row_scales[JM_STRIP]) {
+INLINE void multiply_channel_strip(const quant_product *product, const float row_scales[JM_STRIP]) {
     clear_sums(product);
     for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
         const int blocks = min_int(CHUNK_BLOCKS, product->columns / JM_BLOCK - first);
@@ -75,5 +75,12 @@ OUTLINE void multiply_per_channel(const quant_product *product, const float row_
             float *out = &product->out[token][row];
             vf_store(out, vf_from_int(vi_bits(vf_load(out))) * (vf_load(row_scales + row) * scale));
         }
+    }
+}
+
+static void multiply_per_channel(const strip_product *product) {
+    for (int s = 0; s < product->strip_count; s++) {
+        const quant_product one = one_strip(product, s);
+        multiply_channel_strip(&one, product->strips[s].row_scales);
     }
 }

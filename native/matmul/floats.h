@@ -5,12 +5,6 @@
 #include "../formats/floats.h"
 #include "../formats/planes.h"
 
-enum {
-    FLOAT_PREFETCH_BYTES = 1024,
-    WIDENED_COLUMNS = 128, /* 16 KiB, which leaves half of a first-level cache to activations */
-    MOST_UNWIDENED_TOKENS = 2 * FLOAT_TILE_TOKENS,
-};
-
 /* out[token][0..31] = the sum over columns of weights * x[token], added to `out` if `resume`. */
 typedef struct {
     const uint8_t *weights;

@@ -1,12 +1,5 @@
-/* A block's exact integer sums, for instruction sets that multiply a group of four bytes within
- * each 32-bit lane. A block is summed in one run of groups, or in two if its halves have scales of
- * their own. The instruction set's dot.h supplies the steps of a run:
- *
- *     start_run   the sums before the first group, which take the zero point out
- *     add_group   adds four columns of LANES rows, times the same columns of one token;
- *                 `few_tokens` says that those serve more products than the rows do
- *     end_run     the run's share of the block's sum, as int32 and times its half_scale
- */
+/* A block's exact integer sums, for instruction sets that multiply a quad within each 32-bit lane.
+ * The set's dot.h supplies the steps of a run, which isa/contract.h describes. */
 #pragma once
 
 #include "../formats/format.h"
@@ -14,24 +7,24 @@
 #define HAS_LANE_DOTS
 
 /* Adds one run to sums[t][v], for token t and the rows whose planes start at planes[v].
- * `staged` planes hold whole bytes. Every sum advances a group at a time, which keeps many short
+ * `staged` planes hold whole bytes. Every sum advances a quad at a time, which keeps many short
  * chains in flight, and loads each operand once. */
 INLINE void add_run(const quant_format *format, bool staged, const uint8_t *const planes[],
                     int vectors, const jm_block *inputs, int tokens, int run,
                     vint sums[][STRIP_VECTORS]) {
-    const int length = format->has_half_scales ? BLOCK_GROUPS / 2 : BLOCK_GROUPS;
+    const int length = format->has_half_scales ? BLOCK_QUADS / 2 : BLOCK_QUADS;
     UNROLL for (int i = 0; i < tokens * vectors; i++) {
         sums[i / vectors][i % vectors] +=
             start_run(format, &inputs[i / vectors * CHUNK_BLOCKS], run);
     }
     UNROLL for (int step = 0; step < length; step++) {
-        const int group = run * length + step;
+        const int quad = run * length + step;
         UNROLL for (int i = 0; i < tokens * vectors; i++) {
             const int t = i / vectors, v = i % vectors;
             vbytes codes =
-                staged ? unpack_group(8, planes[v], group) : read_group(format, planes[v], group);
-            sums[t][v] = add_group(format, sums[t][v], codes, &inputs[t * CHUNK_BLOCKS], group,
-                                   tokens < vectors);
+                staged ? unpack_quad(8, planes[v], quad) : read_quad(format, planes[v], quad);
+            sums[t][v] = add_quad(format, sums[t][v], codes, &inputs[t * CHUNK_BLOCKS], quad,
+                                  tokens < vectors);
         }
     }
 }

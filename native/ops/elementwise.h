@@ -1,0 +1,33 @@
+/* Operations that treat each element alone: gates, plain activations and copies. */
+#pragma once
+
+#include "functions.h"
+#include "quantize.h"
+
+/* A unit is a row. */
+static void run_multiply(const jm_op *op, const jm_call *call, int first, int end,
+                         op_context context) {
+    const jm_multiply *multiply = &op->multiply;
+    for (int row = first; row < end; row++) {
+        for (int i = 0; i < multiply->in.stride; i += JM_BLOCK) {
+            vfloat values[BLOCK_VECTORS];
+            load_block(row_floats(&multiply->in, row) + i, values);
+            for (int v = 0; v < BLOCK_VECTORS; v++) {
+                values[v] = activate(multiply->activation, values[v]);
+                if (multiply->factor.floats)
+                    values[v] *= vf_load(row_floats(&multiply->factor, row) + i + v * LANES);
+            }
+            write_block(&multiply->out, call->row_count, row, i / JM_BLOCK, values);
+        }
+    }
+}
+
+/* Drops the rows whose logits nobody wants. One unit, since rows move in place. */
+static void run_select(const jm_op *op, const jm_call *call, int first, int end,
+                       op_context context) {
+    const jm_value *value = &op->select.value;
+    for (int row = 0; row < call->wanted_count; row++)
+        if (call->wanted[row] != row)
+            memcpy(row_floats(value, row), row_floats(value, call->wanted[row]),
+                   value->stride * sizeof(float));
+}
