@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.choices import DEFAULT_BATCH_SIZE
-from jmodels_cli.engine.scheduler import Client
+from jmodels_cli.chat.templates import Message
+from jmodels_cli.chat.tools import Tool
 from jmodels_cli.errors import JModelsError, check_integer
+from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.request import Options
+from jmodels_cli.generation.scheduler import Client
 from jmodels_cli.generation.stream import Stream
-from jmodels_cli.loaded_model import LoadedModel
-from jmodels_cli.locate import ModelName
-from jmodels_cli.text.chat import Message
-from jmodels_cli.text.tool_calls import Tool
+from jmodels_cli.options import DEFAULT_BATCH_SIZE
+from jmodels_cli.store import ModelName
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -6,11 +6,28 @@ from functools import cache
 import pytest
 
 from jmodels_cli import JModelsError
-from jmodels_cli.locate import find_source
+from jmodels_cli.store import find_source
 from make_models import GPT2, SMOLLM2
 from random_model import as_type, write_model
 from support import require
 from tiny import TINY, mixed_types
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Run the slow tests too.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Marks the tests in slow/ and those that download a model, and leaves all slow ones out."""
+    for item in items:
+        if item.path.parent.name == "slow" or {"smollm2_folder", "gpt2_folder"} & {
+            *item.fixturenames
+        }:
+            item.add_marker("slow")
+    if not config.getoption("--slow"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

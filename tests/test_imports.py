@@ -11,16 +11,16 @@ ROOT = Path(jmodels_cli.__file__).parent
 LAYERS = [
     ["__main__"],
     ["commands"],
-    ["server", "batch"],
-    ["protocol", "model"],
-    ["loaded_model"],
-    ["generation", "measure", "locate"],
-    ["convert"],
+    ["serving", "model", "measure"],
+    ["generation"],
+    ["store"],
     ["architectures"],
-    ["engine", "text"],
-    ["files", "sandbox"],
-    ["reporting"],
-    ["errors", "choices", "forks"],
+    ["engine", "chat"],
+    ["tokenizer"],
+    ["files"],
+    ["system"],
+    ["reporting", "options"],
+    ["errors"],
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 MODULES = {

@@ -9,8 +9,8 @@ import pytest
 
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.engine.native import KERNELS
-from jmodels_cli.engine.sampling import Sampler
-from jmodels_cli.text.tokenizer import Tokenizer
+from jmodels_cli.generation.sampling import Sampler
+from jmodels_cli.tokenizer import Tokenizer
 from random_model import CHAT_TEMPLATE, as_type, write_model
 from support import python_examples
 from tiny import TINY

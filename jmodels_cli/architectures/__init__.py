@@ -3,10 +3,10 @@
 from jmodels_cli.architectures import gemma3, gemma4, gpt2, lfm2, llama, phi3, qwen, qwen35, smollm3
 from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.architectures.unused_keys import check_unused
-from jmodels_cli.choices import DEFAULT_BATCH_SIZE
 from jmodels_cli.engine.program import buffer_bytes
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.options import DEFAULT_BATCH_SIZE
 from jmodels_cli.reporting import mebibytes
 
 BUILDERS = {

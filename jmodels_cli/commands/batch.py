@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands.options import compute_options
-from jmodels_cli.commands.serving import public_name, require_extra, serving_options
+from jmodels_cli.commands.helpers.options import compute_options
+from jmodels_cli.commands.helpers.serving import public_name, require_extra, serving_options
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import progress
 
@@ -54,8 +54,7 @@ def batch(
     if not source.is_file():  # it is read twice, so a pipe will not do
         raise JModelsError(f"{source} is not a file")
 
-    from jmodels_cli.batch.files import Output, read_lines
-    from jmodels_cli.batch.worker import Worker
+    from jmodels_cli.serving.batch import Output, Worker, read_lines
 
     with closing(Output(output, source)) as out:
         left = out.total - len(out.done)
@@ -66,7 +65,7 @@ def batch(
             if address is None:
                 rows = Worker(*loading).answer_all(lines, parallel)
             else:
-                from jmodels_cli.batch.cluster import Cluster
+                from jmodels_cli.serving.cluster import Cluster
 
                 rows = Cluster(address, workers, parallel, loading).answer_all(lines)
             with closing(rows), progress("answering", left, "request") as advance:

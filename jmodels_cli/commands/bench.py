@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands.options import CommaList, chosen_settings, compute_options
+from jmodels_cli.commands.helpers.options import CommaList, chosen_settings, compute_options
 from jmodels_cli.reporting import mebibytes
 
 Row = dict[str, Any]
@@ -105,9 +105,9 @@ def bench(
       jmodels bench model.gguf -t 1,2
       jmodels bench model.gguf --isa scalar,auto -p 64 -n 16
     """
-    from jmodels_cli.locate import open_model
     from jmodels_cli.measure import bench as measure
-    from jmodels_cli.measure.trial import Test
+    from jmodels_cli.measure.bench import Test
+    from jmodels_cli.store import open_model
 
     tests = []
     for depth in n_depth:

@@ -2,8 +2,8 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands import generating
-from jmodels_cli.commands.options import compute_options
+from jmodels_cli.commands.helpers import options as generating
+from jmodels_cli.commands.helpers.options import compute_options
 from jmodels_cli.errors import JModelsError
 
 
@@ -22,8 +22,7 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
     """
     loaded, generation = generating.load(model, quiet, options)
 
-    from jmodels_cli.commands.conversation import Conversation
-    from jmodels_cli.commands.terminal import entries
+    from jmodels_cli.commands.helpers.conversation import Conversation, entries
     from jmodels_cli.model import Model
 
     with Model(loaded) as opened:

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from jmodels_cli.choices import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
 from jmodels_cli.reporting import mebibytes
 
 
@@ -26,8 +26,8 @@ def convert(source: str, out: Path, type_name: str | None) -> None:
     Example:
       jmodels convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type Q5_1
     """
-    from jmodels_cli import convert as converter
-    from jmodels_cli.locate import find_source
+    from jmodels_cli.store import convert as converter
+    from jmodels_cli.store import find_source
 
     if out.exists() and out.suffix != ".gguf":
         raise JModelsError(f"{out} exists and is not a .gguf file; choose another name")

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands.options import chosen_settings, compute_options, json_option
+from jmodels_cli.commands.helpers.options import chosen_settings, compute_options, json_option
 from jmodels_cli.errors import one_line
 from jmodels_cli.reporting import mebibytes
 
@@ -19,8 +19,8 @@ def info(model: str | None, as_json: bool, **compute: Any) -> None:
     Example:
       jmodels info model.gguf -c 4096
     """
-    from jmodels_cli.locate import open_model
     from jmodels_cli.measure.describe import describe_machine, describe_model
+    from jmodels_cli.store import open_model
 
     facts = describe_machine(chosen_settings(compute))
     lines = [

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from jmodels_cli.commands.options import json_option
+from jmodels_cli.commands.helpers.options import json_option
 from jmodels_cli.errors import one_line
 from jmodels_cli.reporting import mebibytes
 
@@ -22,7 +22,7 @@ def pull(model: str) -> None:
     Example:
       jmodels pull HuggingFaceTB/SmolLM2-135M-Instruct:Q4_K_M
     """
-    from jmodels_cli.locate import open_model
+    from jmodels_cli.store import open_model
 
     path = open_model(model).path  # the repository chose its name
     click.echo(one_line(str(path)) if sys.stdout.isatty() else bytes(path))
@@ -37,7 +37,7 @@ def list_models(as_json: bool) -> None:
     Example:
       jmodels list --json
     """
-    from jmodels_cli.files.library import items
+    from jmodels_cli.store.library import items
 
     found = items()
     if as_json:
@@ -70,7 +70,7 @@ def rm(names: tuple[str, ...]) -> None:
       jmodels rm owner/repo:Q8_0
       jmodels rm prompt-cache
     """
-    from jmodels_cli.files.library import remove
+    from jmodels_cli.store.library import remove
 
     for name in names:
         click.echo(f"removed {name}: {mebibytes(remove(name))}", err=True)

@@ -3,9 +3,9 @@ from typing import Any
 
 import click
 
-from jmodels_cli.choices import POLICIES
-from jmodels_cli.commands.options import chosen_settings, compute_options, json_option
-from jmodels_cli.commands.text_input import file_option, read_text, stdin_is_piped
+from jmodels_cli.commands.helpers.options import chosen_settings, compute_options, json_option
+from jmodels_cli.commands.helpers.terminal import file_option, read_text, stdin_is_piped
+from jmodels_cli.options import POLICIES
 
 DEFAULT_WINDOW = 512
 
@@ -42,8 +42,8 @@ def perplexity(
       jmodels perplexity model.gguf -f text.txt --against dequantize
       jmodels perplexity model-Q4_K_M.gguf -f text.txt --against model-F16.gguf
     """
-    from jmodels_cli.locate import open_model
     from jmodels_cli.measure import perplexity as measure
+    from jmodels_cli.store import open_model
 
     if file is None and not stdin_is_piped():
         raise click.UsageError("there is no text; give --file or piped text")

@@ -5,10 +5,16 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands import generating
-from jmodels_cli.commands.options import compute_options, json_option
-from jmodels_cli.commands.replies import show_ending, show_reply
-from jmodels_cli.commands.text_input import TEXT, file_option, read_text, stdin_is_piped
+from jmodels_cli.commands.helpers import options as generating
+from jmodels_cli.commands.helpers.options import compute_options, json_option
+from jmodels_cli.commands.helpers.terminal import (
+    TEXT,
+    file_option,
+    read_text,
+    show_ending,
+    show_reply,
+    stdin_is_piped,
+)
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
 

@@ -3,8 +3,8 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands.options import compute_options
-from jmodels_cli.commands.serving import public_name, require_extra, serving_options
+from jmodels_cli.commands.helpers.options import compute_options
+from jmodels_cli.commands.helpers.serving import public_name, require_extra, serving_options
 from jmodels_cli.reporting import log
 
 
@@ -64,9 +64,9 @@ def serve(
         raise click.UsageError("--api-key must be ASCII, not empty, and with no space around it")
     require_extra("server", "starlette", "uvicorn")
 
-    from jmodels_cli.loaded_model import LoadedModel
-    from jmodels_cli.server import app
-    from jmodels_cli.server.guards import is_loopback
+    from jmodels_cli.generation.loaded_model import LoadedModel
+    from jmodels_cli.serving import server as app
+    from jmodels_cli.serving.server import is_loopback
 
     with app.listen(host, port) as listener, closing(LoadedModel.load(model, **options)) as loaded:
         address, port = listener.getsockname()[:2]

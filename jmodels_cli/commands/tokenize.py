@@ -2,7 +2,7 @@ import json
 
 import click
 
-from jmodels_cli.commands.text_input import TEXT, file_option, read_text, stdin_is_piped
+from jmodels_cli.commands.helpers.terminal import TEXT, file_option, read_text, stdin_is_piped
 
 
 @click.command()
@@ -28,8 +28,8 @@ def tokenize(model: str, text: str | None, file: str | None, special: bool, no_b
             raise click.UsageError("there is no text; give TEXT, --file or piped text")
         text = read_text(file or "-")
 
-    from jmodels_cli.locate import open_model
-    from jmodels_cli.text.tokenizer import Tokenizer
+    from jmodels_cli.store import open_model
+    from jmodels_cli.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(open_model(model).metadata)
     click.echo(json.dumps(tokenizer.encode(text, special, bos=not no_bos)))

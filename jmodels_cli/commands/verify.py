@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands.options import chosen_settings, compute_options, json_option
+from jmodels_cli.commands.helpers.options import chosen_settings, compute_options, json_option
 from jmodels_cli.errors import JModelsError
 
 
@@ -42,9 +42,9 @@ def verify(
       jmodels verify model.gguf --prompt-tokens 600
     """
     from jmodels_cli.engine.isa import isas_up_to
-    from jmodels_cli.locate import open_model
     from jmodels_cli.measure import verify as check
     from jmodels_cli.measure.workload import load_network
+    from jmodels_cli.store import open_model
 
     settings = chosen_settings(compute)
     isas = isas_up_to(settings.isa)

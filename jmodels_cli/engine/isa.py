@@ -4,9 +4,9 @@ import os
 import platform
 from typing import Any
 
-from jmodels_cli.choices import ISAS
 from jmodels_cli.engine.native import KERNELS, allocate, lib, pointer
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.options import ISAS
 from jmodels_cli.reporting import log
 
 

@@ -5,9 +5,9 @@ import mmap
 import threading
 
 from jmodels_cli.engine._native import ffi, lib
-from jmodels_cli.engine.limits import free_memory
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import mebibytes
+from jmodels_cli.system.resources import free_memory
 
 HUGE_PAGE = 2 << 20
 # About what one thread can fault in before packing starts.

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli import forks
 from jmodels_cli.engine.call import Span, Workspace
 from jmodels_cli.engine.graph import Floats, Graph
 from jmodels_cli.engine.kv_cache import Sequence
@@ -18,6 +17,7 @@ from jmodels_cli.engine.pool import Pool
 from jmodels_cli.engine.program import Program
 from jmodels_cli.engine.settings import Settings
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.system import forks
 
 # Batches of up to this many rows are bound by memory, and count as decode.
 DECODE_ROWS = 8

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from jmodels_cli.choices import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, MAX_THREADS
-from jmodels_cli.engine.cpu import default_threads
 from jmodels_cli.engine.isa import choose_isa
 from jmodels_cli.errors import check_integer
+from jmodels_cli.options import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE, MAX_THREADS
+from jmodels_cli.system.resources import default_threads
 
 # Decode is bound by memory, which half of a large machine's cores are enough to saturate.
 ALL_CORES_DECODE_UP_TO = 16

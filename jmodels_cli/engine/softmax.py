@@ -10,6 +10,10 @@ from jmodels_cli.engine.graph import Floats
 from jmodels_cli.engine.native import CHUNK, lib, pointer
 
 _DOUBLE_PRECISION = Context(prec=17, rounding="ROUND_HALF_EVEN", traps=[])
+# For each of jm_sum_by_size's bins: its smallest weight, and the worth of a significand's last bit.
+_BIN_BITS = np.arange(lib.JM_BINS, dtype=np.uint32) << lib.JM_BIN_SHIFT
+_BIN_FLOORS = _BIN_BITS.view(np.float32)
+_BIN_UNITS = (_BIN_BITS & 0x7F800000).view(np.float32).astype(np.float64) / (1 << 23)
 
 
 def softmax_weights(kernels: Any, logits: Floats, temperature: float = 1) -> Floats:
@@ -39,6 +43,35 @@ def largest(values: Floats, count: int) -> NDArray[np.intp]:
     chosen = values > least
     chosen[np.flatnonzero(values == least)[: count - np.count_nonzero(chosen)]] = True
     return np.asarray(candidates[chosen])
+
+
+def cut_nucleus(weights: Floats, share: float) -> float:
+    """Leaves the fewest weights that reach `share` of the total at or above the floor it returns.
+    Bins of nearly equal weights find the edge, so only one bin needs sorting."""
+    sums = np.zeros(lib.JM_BINS, np.uint64)
+    lib.jm_sum_by_size(pointer(weights, "float"), len(weights), pointer(sums, "uint64_t"))
+    bounds = (sums * _BIN_UNITS)[::-1].cumsum()
+    wanted = share * bounds[-1]
+    above = int(bounds.searchsorted(max(wanted, 1)))
+    edge = lib.JM_BINS - 1 - above
+    members = np.flatnonzero((weights >= _BIN_FLOORS[edge]) & (weights < _BIN_FLOORS[edge + 1]))
+    values = weights[members]
+    reached = bounds[above - 1] + np.sort(values)[::-1].cumsum(dtype=np.float64)
+    kept = largest(values, int(reached[:-1].searchsorted(wanted)) + 1)
+    weights[members] = 0
+    weights[members[kept]] = values[kept]
+    return float(_BIN_FLOORS[edge])
+
+
+def draw(weights: Floats, floor: float, uniform: float) -> int:
+    """The index at which the running sum of the weights passes that share of their total."""
+    bounds = chunk_bounds(weights, floor)
+    target = uniform * bounds[-1]
+    chunk = int(bounds.searchsorted(target, side="right"))
+    part = weights[chunk * CHUNK : (chunk + 1) * CHUNK]
+    kept = np.flatnonzero((part >= np.float32(floor)) & (part > 0))
+    reached = (bounds[chunk - 1] if chunk else 0) + part[kept].cumsum(dtype=np.float64)
+    return chunk * CHUNK + int(kept[reached[:-1].searchsorted(target, side="right")])
 
 
 class Distribution:

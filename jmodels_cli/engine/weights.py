@@ -11,7 +11,6 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.choices import POLICIES
 from jmodels_cli.engine.matrix import MAX_PER_CHANNEL_COLUMNS, Matrix
 from jmodels_cli.engine.memory import map_for_weights
 from jmodels_cli.engine.native import FORMATS, PANEL, STRIP, padded, round_up
@@ -19,6 +18,7 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.metadata import MAX_SIZE
 from jmodels_cli.files.tensor import Tensor
+from jmodels_cli.options import POLICIES
 from jmodels_cli.reporting import log, mebibytes, progress
 
 # A piece is both mapped and packed for a moment, so this bounds what loading adds to the peak.

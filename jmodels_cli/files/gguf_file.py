@@ -11,8 +11,8 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.ollama import standardize
 from jmodels_cli.files.reader import BulkReader, CutOffError
-from jmodels_cli.files.storage import check_regular
 from jmodels_cli.files.tensor import Tensor
+from jmodels_cli.system.files import check_regular
 
 SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 

@@ -13,7 +13,7 @@ from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.storage import check_regular
+from jmodels_cli.system.files import check_regular
 
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 MAX_JSON_BYTES = 128 << 20

@@ -8,9 +8,9 @@ import numpy as np
 
 from jmodels_cli.engine.call import Span
 from jmodels_cli.engine.graph import Floats
-from jmodels_cli.engine.prompt_cache import Found, PromptCache, shared_length
-from jmodels_cli.engine.scheduler import Client, Scheduler
-from jmodels_cli.generation.drafts import Drafter
+from jmodels_cli.generation.drafters import Drafter
+from jmodels_cli.generation.prefix_cache import Found, PromptCache, shared_length
+from jmodels_cli.generation.scheduler import Client, Scheduler
 from jmodels_cli.reporting import progress
 
 

@@ -11,16 +11,16 @@ from typing import Literal
 
 import numpy as np
 
+from jmodels_cli.chat.replies import Part, Reply
 from jmodels_cli.engine.graph import Floats
-from jmodels_cli.engine.prompt_cache import PromptCache
 from jmodels_cli.engine.runner import AbortedError
-from jmodels_cli.engine.scheduler import Scheduler
 from jmodels_cli.engine.softmax import Distribution
 from jmodels_cli.generation.decoder import Decoder
+from jmodels_cli.generation.prefix_cache import PromptCache
 from jmodels_cli.generation.request import Request
 from jmodels_cli.generation.result import LogProbability, Result, TokenLogProbabilities
-from jmodels_cli.text.reply import Part, Reply
-from jmodels_cli.text.tokenizer import Tokenizer
+from jmodels_cli.generation.scheduler import Scheduler
+from jmodels_cli.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

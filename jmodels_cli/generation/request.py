@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from jmodels_cli.choices import DEFAULT_MAX_TOKENS
-from jmodels_cli.engine.sampling import Sampler
+from jmodels_cli.chat.replies import Syntax
+from jmodels_cli.chat.templates import Prompt
 from jmodels_cli.errors import JModelsError, check_flag, check_integer, check_text
-from jmodels_cli.generation.schema import Constraint, SchemaCompiler
-from jmodels_cli.text.chat import Prompt
-from jmodels_cli.text.reply import Syntax
+from jmodels_cli.generation.sampling import Sampler
+from jmodels_cli.generation.schemas import Constraint, SchemaCompiler
+from jmodels_cli.options import DEFAULT_MAX_TOKENS
 
 MOST_LOGPROBS = 100
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from jmodels_cli.text.tool_calls import ToolCall
+from jmodels_cli.chat.tools import ToolCall
 
 
 class LogProbability(TypedDict):

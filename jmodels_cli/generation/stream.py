@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from jmodels_cli.chat.replies import Part
 from jmodels_cli.generation.generation import Generation
 from jmodels_cli.generation.result import Result
-from jmodels_cli.text.reply import Part
 
 
 class Stream(Iterator[str]):

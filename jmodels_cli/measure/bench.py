@@ -1,20 +1,100 @@
 """Times tests under several policies and settings, and gives rows as llama-bench does."""
 
 import statistics
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from jmodels_cli.engine.bandwidth import read_rate
+from jmodels_cli.engine.call import Span
 from jmodels_cli.engine.runner import Runner
 from jmodels_cli.engine.settings import Settings
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.measure.describe import parameter_count
-from jmodels_cli.measure.trial import Test, Trial
-from jmodels_cli.measure.workload import load_network
+from jmodels_cli.measure.workload import fixed_tokens, load_network
 from jmodels_cli.reporting import progress
+
+WARM_UP_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Test:
+    """One of n_prompt and n_gen is 0."""
+
+    n_prompt: int
+    n_gen: int
+    n_depth: int = 0
+    n_parallel: int = 1  # sequences that decode together
+
+    @property
+    def length(self) -> int:
+        return self.n_depth + self.n_prompt + self.n_gen
+
+    @property
+    def name(self) -> str:
+        name = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        name += f" x{self.n_parallel}" if self.n_parallel > 1 else ""
+        return name + (f" @ d{self.n_depth}" if self.n_depth else "")
+
+
+class Trial:
+    """A test that is warmed up, and can be timed again and again."""
+
+    def __init__(self, runner: Runner, test: Test, profile: bool) -> None:
+        self.runner, self.test = runner, test
+        self.rates: list[float] = []  # tokens per second
+        self._nanoseconds = np.zeros(len(runner.graph.ops), np.int64) if profile else None
+        self._seconds = 0.0
+        tokens = fixed_tokens(test.length, runner.graph.token_limit)
+        self._tokens = tokens[test.n_depth :]
+        self._context = runner.new_sequence()
+        if test.n_depth:
+            runner.last_logits(self._context, tokens[: test.n_depth])
+        self._time(self._tokens[: WARM_UP_TOKENS if test.n_prompt else 1])
+
+    def sample(self) -> None:
+        self.runner.profile = self._nanoseconds
+        seconds = self._time(self._tokens)
+        self.runner.profile = None
+        self._seconds += seconds
+        self.rates.append(len(self._tokens) * self.test.n_parallel / seconds)
+
+    def profile(self) -> dict[str, float]:
+        """Milliseconds per token by operation, longest first."""
+        assert self._nanoseconds is not None
+        seconds: dict[str, float] = {"python": self._seconds - self._nanoseconds.sum() / 1e9}
+        for op, nanoseconds in zip(self.runner.graph.ops, self._nanoseconds.tolist(), strict=True):
+            name = op.label or op.kind
+            seconds[name] = seconds.get(name, 0) + nanoseconds / 1e9
+        tokens = len(self.rates) * len(self._tokens) * self.test.n_parallel
+        return {
+            name: 1e3 * seconds[name] / tokens
+            for name in sorted(seconds, key=lambda n: -seconds[n])
+        }
+
+    def bytes_per_token(self) -> float:
+        """The weights, keys and values that decode must read."""
+        graph, test = self.runner.graph, self.test
+        positions = range(test.n_depth, test.length)
+        cache = sum(map(graph.cache.bytes_seen, positions)) / len(positions)
+        return graph.multiplied_bytes() / test.n_parallel + cache
+
+    def _time(self, tokens: list[int]) -> float:
+        sequences = [self._context.fork() for _ in range(self.test.n_parallel)]
+        start = time.perf_counter()
+        if self.test.n_prompt:
+            self.runner.last_logits(sequences[0], tokens)
+        else:
+            for token in tokens:
+                self.runner.forward([Span(sequence, [token], [0]) for sequence in sequences])
+        return time.perf_counter() - start
+
 
 Row = dict[str, Any]
 

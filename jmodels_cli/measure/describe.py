@@ -5,10 +5,10 @@ import platform
 from typing import Any
 
 from jmodels_cli.architectures import build_network
-from jmodels_cli.engine.cpu import cpu_name
 from jmodels_cli.engine.native import FORMATS, KERNELS
 from jmodels_cli.engine.settings import Settings
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.system.resources import cpu_name
 
 
 def describe_machine(settings: Settings) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.measure.workload import load_network
 from jmodels_cli.reporting import progress
-from jmodels_cli.text.tokenizer import Tokenizer
+from jmodels_cli.tokenizer import Tokenizer
 
 SMALLEST_WINDOW = 4
 

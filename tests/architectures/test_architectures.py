@@ -13,7 +13,7 @@ from reference import mean_kl
 from support import assert_same_bits
 from tiny import PROMPT, REFERENCE_ROWS, TINY, varied
 
-REFERENCES = np.load(Path(__file__).parents[1] / "data" / "llama_cpp_logits.npz")
+REFERENCES = np.load(Path(__file__).with_name("llama_cpp_logits.npz"))
 
 
 def logits(path, tokens=PROMPT, rows=None, **options):

@@ -6,9 +6,9 @@ import pytest
 
 from jmodels_cli import JModelsError
 from jmodels_cli.engine import settings
-from jmodels_cli.engine.cpu import linux_threads
 from jmodels_cli.engine.isa import choose_isa
 from jmodels_cli.engine.native import KERNELS
+from jmodels_cli.system.resources import linux_threads
 
 OWN, OTHER = ("avx2", "neon") if platform.machine() == "x86_64" else ("neon", "avx2")
 BEST = list(KERNELS)[-1]

@@ -2,7 +2,7 @@ import pytest
 
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.engine import memory
-from jmodels_cli.engine.limits import free_memory
+from jmodels_cli.system.resources import free_memory
 
 MEMINFO = {"proc/meminfo": "MemFree:   1 kB\nMemAvailable:    900 kB\nSwapFree:  100 kB"}
 

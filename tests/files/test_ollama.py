@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jmodels_cli import JModelsError, Model
+from jmodels_cli.chat.templates import ChatTemplate
 from jmodels_cli.files.ollama import GEMMA3_TEMPLATE, GEMMA4_TEMPLATE, standardize
-from jmodels_cli.text.template import ChatTemplate
 from random_model import as_type, write_model
 from support import assert_same_bits
 from tiny import PROMPT, TINY

@@ -10,8 +10,8 @@ import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from jmodels_cli import JModelsError, Model
-from jmodels_cli.choices import POLICIES
 from jmodels_cli.engine.native import FORMATS
+from jmodels_cli.options import POLICIES
 from random_model import as_type, write_model
 from raw_folder import CONFIGS, WEIGHTS, RawFolder
 from raw_gguf import RawGGUF

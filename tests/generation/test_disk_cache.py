@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from jmodels_cli import Model
-from jmodels_cli.engine import prompt_store
-from jmodels_cli.loaded_model import LoadedModel
+from jmodels_cli.generation import disk_cache as prompt_store
+from jmodels_cli.generation.loaded_model import LoadedModel
 from support import jmodels
 from tiny import PROMPT
 

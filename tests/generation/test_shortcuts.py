@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from jmodels_cli import Model
-from jmodels_cli.engine import prompt_cache
 from jmodels_cli.engine.runner import Runner
-from jmodels_cli.generation.drafts import Drafter
+from jmodels_cli.generation import prefix_cache as prompt_cache
+from jmodels_cli.generation.drafters import Drafter
 from tiny import PROMPT
 
 KINDS = ["llama", "gemma3", "qwen35", "lfm2"]  # attention, windows, and two recurrent models

@@ -14,9 +14,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import dequantize
 
 from jmodels_cli import Model
-from jmodels_cli.choices import POLICIES
 from jmodels_cli.engine.native import FORMATS
-from jmodels_cli.engine.prompt_store import NUMERICS_VERSION
+from jmodels_cli.generation.disk_cache import NUMERICS_VERSION
+from jmodels_cli.options import POLICIES
 from random_model import as_type, write_model
 from tiny import PROMPT, SCALE_OFFSETS, TINY, varied
 

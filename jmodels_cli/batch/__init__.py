@@ -1,1 +1,0 @@
-"""Many requests from a file, in OpenAI's batch format."""

@@ -1,0 +1,198 @@
+"""Turns a conversation into the tokens of a prompt."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jmodels_cli.chat.replies import THINKING_STYLES, Syntax
+from jmodels_cli.chat.tools import Tool, Tools
+from jmodels_cli.errors import JModelsError, check_text
+from jmodels_cli.files.metadata import Metadata
+from jmodels_cli.system.sandbox import Sandbox, SandboxError
+from jmodels_cli.tokenizer import Tokenizer
+
+# Past both of these, a text is refused without the time and memory that counting its tokens takes.
+ALWAYS_COUNTED_CHARACTERS = 1 << 21
+CHARACTERS_PER_TOKEN = 32
+
+
+class ContextError(JModelsError):
+    """A prompt is too long."""
+
+
+@dataclass(frozen=True)
+class Context:
+    size: int  # in tokens
+
+    def check_characters(self, count: int) -> None:
+        if count > max(ALWAYS_COUNTED_CHARACTERS, CHARACTERS_PER_TOKEN * self.size):
+            raise ContextError(
+                f"the prompt has {count} characters, which does not fit a context of "
+                f"{self.size} tokens"
+            )
+
+    def room_after(self, tokens: list[int], needs_reply: bool = True) -> int:
+        if not tokens:
+            raise JModelsError("the prompt is empty")
+        if len(tokens) + needs_reply > self.size:
+            raise ContextError(
+                f"the prompt has {len(tokens)} tokens, which does not fit a context of "
+                f"{self.size}{' with room for a reply' * needs_reply}"
+            )
+        return self.size - len(tokens)
+
+
+class ChatTemplate:
+    """Compiled on first use, so a broken one does not stand in the way of a raw prompt."""
+
+    def __init__(self, source: str) -> None:
+        self._source, self._sandbox = source, Sandbox("templates")
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def render(self, **variables: object) -> str:
+        try:
+            reply: dict[str, str] = self._sandbox.run(self._source, variables)
+        except SandboxError as error:
+            raise JModelsError(
+                f"the model's chat template failed ({error}); --raw runs without it"
+            ) from None
+        if "refusal" in reply:
+            raise JModelsError(
+                f"the model's chat template refuses these messages: {reply['refusal']!r}"
+            )
+        return reply["text"]
+
+
+Message = Mapping[str, Any]
+
+MAX_DEPTH = 100
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    syntax: Syntax
+
+
+class ChatFormat:
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer, context: Context) -> None:
+        self._source = metadata.text("tokenizer.chat_template", "")
+        self._template = ChatTemplate(self._source)
+        self._tokenizer, self._context = tokenizer, context
+
+    def close(self) -> None:
+        self._template.close()
+
+    @property
+    def available(self) -> bool:
+        return bool(self._source)
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        think: bool | None = None,
+        constrained: bool = False,
+    ) -> Prompt:
+        """The conversation so far, and the opening of the assistant's turn.
+
+        A `constrained` reply cannot open its thinking itself, so it thinks only if asked to.
+        """
+        think = bool(think) if constrained else think
+        text = self.render(messages, tools, think)
+        self._context.check_characters(len(text))
+        known = [style for style in THINKING_STYLES if style.closer in self._source]
+        style = (known or THINKING_STYLES)[0]
+        is_open = text.rstrip().endswith(style.opener)
+        if is_open and think is False:  # some templates have no switch
+            text, is_open = f"{text}\n{style.closer}\n\n", False
+        elif known and think and constrained and not is_open:
+            text, is_open = f"{text}{style.opener}\n", True
+        parser = Tools(self._source, tools) if tools else None
+        syntax = Syntax(self._tokenizer.adds_space, style, is_open, parser)
+        return Prompt(self._tokenizer.encode_rendered(text), syntax)
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool] | None, think: bool | None
+    ) -> str:
+        if not self.available:
+            raise JModelsError("the model has no chat template; give it a plain prompt")
+        if not isinstance(messages, list | tuple) or not messages:
+            raise JModelsError("messages must be a list with at least one message")
+        if not isinstance(tools, list | tuple | None):
+            raise JModelsError("tools must be a list")
+        checked, spelling = (
+            list(map(checked_message, messages)),
+            self._tokenizer.vocabulary.spelling,
+        )
+        self._context.check_characters(_characters([checked, tools]))
+        return self._template.render(
+            messages=self._protected(checked),
+            add_generation_prompt=True,
+            bos_token=spelling(self._tokenizer.bos),
+            eos_token=spelling(self._tokenizer.eos),
+            tools=self._protected(tools or None),
+            documents=None,
+            **({} if think is None else {"enable_thinking": think}),
+        )
+
+    def _protected(self, value: object) -> object:
+        """As JSON can hold it, with no text that could become a control token."""
+        if isinstance(value, Mapping):
+            return {
+                self._protected(key if isinstance(key, str) else str(key)): self._protected(item)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self._protected(item) for item in value]
+        if isinstance(value, int | float | None):
+            return value
+        text = value if isinstance(value, str) else str(value)
+        return self._tokenizer.protect(check_text("a message", text))
+
+
+def _characters(value: object, depth: int = 0) -> int:
+    if depth > MAX_DEPTH:
+        raise JModelsError(f"a message or a tool is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return 1 + sum(_characters(item, depth + 1) for item in value)
+    return len(value) if isinstance(value, str) else 1
+
+
+def checked_message(message: object) -> Message:
+    """From OpenAI's form to the one that templates expect. Content that comes in parts is joined,
+    so that no control token can be spelled across two."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise JModelsError("each message must be a dict with a 'role' and a 'content'")
+    content, calls = message.get("content"), message.get("tool_calls")
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        content = "".join(check_text("the 'text' of a message's part", text) for text in texts)
+    # Llama 3's template takes any message with the key for a call.
+    result = {key: value for key, value in message.items() if key != "tool_calls"}
+    if calls:
+        result["tool_calls"], content = _with_parsed_arguments(calls), content or ""
+    if not (message["role"] == "tool" and isinstance(content, Mapping)):
+        check_text("a message's 'content'", content)
+    return result | {"content": content}
+
+
+def _with_parsed_arguments(calls: Any) -> list[Message]:
+    def parsed(function: Any) -> Message:
+        arguments = function["arguments"]
+        return {
+            **function,
+            "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
+        }
+
+    try:
+        return [{**call, "function": parsed(call["function"])} for call in calls]
+    except (KeyError, RecursionError, TypeError, ValueError):
+        raise JModelsError(
+            "each of a message's 'tool_calls' must have a 'function' with JSON 'arguments'"
+        ) from None

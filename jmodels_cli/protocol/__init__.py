@@ -1,1 +1,0 @@
-"""OpenAI's requests and responses as plain data, for `serve` and `batch` alike."""

@@ -1,1 +1,0 @@
-"""The HTTP API, on Starlette and uvicorn."""

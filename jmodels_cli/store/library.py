@@ -1,0 +1,126 @@
+"""What has been downloaded, converted or cached, and how to delete it."""
+
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.gguf_file import shard_names
+from jmodels_cli.options import CONVERT_TYPES
+from jmodels_cli.store.download import (
+    RECEIPT,
+    blob_name,
+    choice_file,
+    hub_folder,
+    own_blobs,
+    repository_folder,
+)
+from jmodels_cli.store.hub import HubName, gguf_models, pick, quant_of
+from jmodels_cli.system.files import converted_folder, own_files, prompt_cache_entries
+
+PROMPT_CACHE = "prompt-cache"
+
+_CONVERTED = re.compile(rf"(.+)-[0-9a-f]{{16}}-({'|'.join(CONVERT_TYPES)})\.gguf")
+# The hub's client keeps its own records of a repository in these.
+_RECORDS = "refs", ".no_exist", "trees", RECEIPT
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str  # as `rm` takes it
+    kind: Literal["gguf", "converted", "safetensors", "incomplete", "prompts"]
+    paths: list[Path]
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+
+def items() -> list[Item]:
+    """Lists the files that jmodels wrote, and no others."""
+    found = list(_converted())
+    for folder in hub_folder().glob("models--*--*"):
+        repository = folder.name.removeprefix("models--").replace("--", "/", 1)
+        found += _downloaded(repository)
+    if prompts := prompt_cache_entries():
+        found.append(Item(PROMPT_CACHE, "prompts", prompts))
+    return sorted(found, key=lambda item: (item.name, item.kind))
+
+
+def remove(name: str) -> int:
+    """Returns the bytes that were freed."""
+    chosen = [item for item in items() if _is_named(item, name)]
+    if not chosen:
+        reason = (
+            "is your own file, which jmodels never deletes"
+            if Path(name).exists()
+            else "is not in `jmodels list`, which shows only what jmodels wrote"
+        )
+        raise JModelsError(f"{name} {reason}")
+    freed = sum(item.size for item in chosen)
+    for item in chosen:
+        blobs = {path.resolve() for path in item.paths}
+        for path in item.paths:
+            path.unlink(missing_ok=True)
+        if item.kind in ("gguf", "safetensors", "incomplete"):
+            _tidy(item.name.partition(":")[0], blobs)
+    return freed
+
+
+def _is_named(item: Item, name: str) -> bool:
+    if Path(name).is_dir():  # a folder of the user's stays, and its conversions go
+        return item.kind == "converted" and item.name.partition(":")[0] == Path(name).resolve().name
+    if Path(name).exists():
+        return False
+    hub = HubName.parse(name)
+    owner, _, quant = name.partition(":")
+    owner, quant = hub.repository if hub else owner, quant.upper()
+    if item.name.partition(":")[0] != owner:
+        return False
+    by_label = item.kind == "gguf" and pick([path.name for path in item.paths], [quant])
+    return not quant or item.name == f"{owner}:{quant}" or bool(by_label)
+
+
+def _converted() -> Iterator[Item]:
+    by_name = defaultdict(list)
+    for path in own_files(converted_folder(), _CONVERTED.pattern):
+        if match := _CONVERTED.fullmatch(path.name):
+            by_name[f"{match[1].replace('--', '/', 1)}:{match[2]}"].append(path)
+    return (Item(name, "converted", paths) for name, paths in by_name.items())
+
+
+def _downloaded(repository: str) -> Iterator[Item]:
+    folder, ours = repository_folder(repository), own_blobs(repository)
+    files, parts = (
+        [path for path in _files(folder, pattern) if blob_name(path) in ours]
+        for pattern in ("snapshots/**/*", "blobs/*.incomplete")
+    )
+    by_quant = defaultdict(list)
+    for name in gguf_models([str(path) for path in files]):
+        by_quant[quant_of(shard_names(Path(name).name)[0])].append(Path(name))
+    yield from (Item(f"{repository}:{quant}", "gguf", paths) for quant, paths in by_quant.items())
+    if any(path.suffix == ".safetensors" for path in files):
+        sources = [path for path in files if path.suffix in (".safetensors", ".json", ".jinja")]
+        yield Item(repository, "safetensors", sources)
+    if parts:
+        yield Item(repository, "incomplete", parts)
+
+
+def _tidy(repository: str, blobs: set[Path]) -> None:
+    """Deletes those of the repository's own blobs that no snapshot links to any more."""
+    folder = repository_folder(repository)
+    linked = {path.resolve() for path in _files(folder, "snapshots/**/*")}
+    for path in _files(folder, "blobs/*"):
+        if path.resolve() in blobs - linked:
+            path.unlink()
+    if all(path.relative_to(folder).parts[0] in _RECORDS for path in _files(folder, "**/*")):
+        shutil.rmtree(folder, ignore_errors=True)
+        choice_file(repository).unlink(missing_ok=True)
+
+
+def _files(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if path.is_file())

@@ -1,0 +1,1 @@
+"""All that jmodels asks of the operating system."""

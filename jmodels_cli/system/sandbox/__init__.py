@@ -1,0 +1,110 @@
+"""Runs strangers' programs, which chat templates and JSON schemas are, in a process of their own.
+
+`10 ** 10 ** 10` is a single step of Python's, and a long chain of `$ref` overflows the stack of
+llguidance's compiler. Only the system can stop those, and only with their process.
+"""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from pathlib import Path
+from typing import Any, Literal
+
+from jmodels_cli.system import forks
+
+MAX_SECONDS = 5
+# The memory that a task may take grows with what it is given.
+BASE_BYTES, BYTES_PER_CHARACTER = 512 << 20, 64
+
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from jmodels_cli.system.sandbox.worker import serve; serve(sys.argv[1])"
+)
+
+
+class SandboxError(Exception):
+    """The message says why the task failed."""
+
+
+class Sandbox:
+    """`task` names a module beside this one, whose `run` takes and returns JSON's types."""
+
+    def __init__(self, task: Literal["templates", "schemas"]) -> None:
+        self._task = task
+        self.after_fork()
+        forks.register(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._worker: _Worker | None = None
+
+    def close(self) -> None:
+        with self._lock:
+            self._worker = None
+
+    def run(self, *arguments: object) -> Any:
+        given = json.dumps(arguments)
+        limits = json.dumps([MAX_SECONDS, BASE_BYTES + BYTES_PER_CHARACTER * len(given)])
+        with self._lock:
+            # One that fails or is interrupted is not used again.
+            worker, self._worker = self._worker, None
+            try:
+                worker = worker or _Worker(self._task)
+                result = worker.ask(f"[{limits}, {given}]\n")
+                self._worker = worker
+                return result
+            except OSError as error:
+                raise SandboxError(error) from None
+            finally:
+                if worker and not self._worker:
+                    worker.stop()
+
+
+class _Worker:
+    def __init__(self, task: str) -> None:
+        self._socket, theirs = socket.socketpair()
+        # Without `site` it starts sooner, but would not find an editable install.
+        paths = [*map(str, sys.path), str(Path(__file__).parents[3])]
+        with theirs:
+            for end in self._socket, theirs:
+                end.settimeout(None)  # whatever the program's default is
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-c", _START, task, *paths],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C in a terminal is for us alone
+            )
+        self.stop = weakref.finalize(self, _stop, self._process, self._socket, os.getpid())
+
+    def ask(self, request: str) -> Any:
+        self._socket.sendall(request.encode())
+        line = bytearray()
+        while not line.endswith(b"\n"):
+            if not (piece := self._socket.recv(1 << 16)):
+                raise SandboxError(_cause_of_death(self._process.wait()))
+            line += piece
+        reply = json.loads(line)
+        if "failure" in reply:
+            raise SandboxError(reply["failure"])
+        return reply["result"]
+
+
+def _cause_of_death(status: int) -> str:
+    if status == -signal.SIGALRM:
+        return f"it ran for more than {MAX_SECONDS} seconds"
+    if status < 0:
+        return "it is nested too deeply, or needs too much memory"
+    return f"{sys.executable} ended with status {status}"
+
+
+def _stop(process: "subprocess.Popen[bytes]", connection: socket.socket, owner: int) -> None:
+    connection.close()
+    if os.getpid() == owner:
+        process.kill()
+        process.wait()

@@ -1,0 +1,25 @@
+"""Stores llama.cpp's logits for the tiny models. Run it again whenever one of them changes:
+
+PYTHONPATH=scripts/benchmarks python tests/helpers/make_references.py PYTHON_WITH_LLAMA_CPP
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from random_model import as_type, write_model
+from reference import llama_cpp_logits
+from tiny import PROMPT, REFERENCE_ROWS, TINY
+
+if __name__ == "__main__":
+    references = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, shape in TINY.items():
+            model = write_model(Path(folder, "model.gguf"), shape, as_type("F32"))
+            logits = llama_cpp_logits(sys.argv[1], model, PROMPT)
+            references[name] = logits[REFERENCE_ROWS].astype(np.float16)
+    np.savez_compressed(
+        Path(__file__).parents[1] / "architectures" / "llama_cpp_logits.npz", **references
+    )

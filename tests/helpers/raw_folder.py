@@ -1,0 +1,114 @@
+"""A tiny model as transformers saves it, as plain data that a test may spoil."""
+
+import json
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from jmodels_cli.tokenizer.byte_level import GPT2_WORDS
+from random_model import CHAT_TEMPLATE
+
+VOCABULARY, WIDTH, HIDDEN = 270, 32, 64
+WEIGHTS = "model.safetensors"
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 5, "sliding_window_pattern": 2}
+CONFIGS = {
+    "llama": {"rope_scaling": LLAMA3_ROPE},
+    "qwen3": {"rope_scaling": YARN},
+    "gemma3_text": GEMMA | {"layer_types": ["sliding_attention"], "final_logit_softcapping": 9.0},
+}
+
+
+@dataclass
+class RawFolder:
+    files: dict  # JSON by name; for the weights, their header
+    data: bytes
+
+    @staticmethod
+    def make(kind="llama"):
+        random, header, data = np.random.default_rng(0), {}, b""
+        for name, shape in _shapes(kind).items():
+            end = len(data) + 2 * math.prod(shape)
+            header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [len(data), end]}
+            data += random.normal(0, 0.2, shape).astype("<f2").tobytes()
+        config = {
+            "model_type": kind,
+            "vocab_size": VOCABULARY,
+            "hidden_size": WIDTH,
+            "intermediate_size": HIDDEN,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "max_position_embeddings": 256,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e4,
+            "eos_token_id": 1,
+        }
+        files = {
+            WEIGHTS: header,
+            "model.safetensors.index.json": {
+                "weight_map": dict.fromkeys(list(header)[:2], WEIGHTS)
+            },
+            "config.json": config | CONFIGS[kind],
+            "generation_config.json": {"eos_token_id": [1, 3]},
+            "tokenizer.json": _tokenizer(pieces=kind == "gemma3_text"),
+            "tokenizer_config.json": {"bos_token": "<s>", "chat_template": CHAT_TEMPLATE},
+        }
+        return RawFolder(json.loads(json.dumps(files)), data)
+
+    def write(self, folder):
+        folder.mkdir(exist_ok=True)
+        for name, value in self.files.items():
+            content = json.dumps(value).encode()
+            if name == WEIGHTS:
+                content = len(content).to_bytes(8, "little") + content + self.data
+            (folder / name).write_bytes(content)
+        return folder
+
+
+def _shapes(kind):
+    norms = ["input_layernorm", "post_attention_layernorm"]
+    norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"] * (kind == "gemma3_text")
+    layer = {
+        **{f"self_attn.{name}_proj": [WIDTH, WIDTH] for name in "qkvo"},
+        **{f"self_attn.{name}_norm": [16] for name in "qk" if kind != "llama"},
+        **{f"mlp.{name}_proj": [HIDDEN, WIDTH] for name in ("gate", "up")},
+        "mlp.down_proj": [WIDTH, HIDDEN],
+        **{name: [WIDTH] for name in norms},
+    }
+    shapes = {"embed_tokens": [VOCABULARY, WIDTH], "norm": [WIDTH]}
+    shapes |= {f"layers.0.{name}": shape for name, shape in layer.items()}
+    return {f"model.{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _tokenizer(pieces):
+    special = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+    codes = *range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)
+    singles = [f"<0x{n:02X}>" for n in range(256)] + ["t", "h"] if pieces else map(chr, codes)
+    splitting = [
+        {"type": "Split", "pattern": {"Regex": GPT2_WORDS}},
+        {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+    ]
+    return {
+        "added_tokens": [{"id": n, "content": c, "special": True} for n, c in enumerate(special)],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitting},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
+        },
+        "model": {
+            "type": "BPE",
+            "byte_fallback": pieces,
+            "vocab": {piece: n for n, piece in enumerate([*special, *singles, "th"])},
+            "merges": [["t", "h"]],
+        },
+    }

@@ -1,0 +1,93 @@
+"""What tests need from outside the project, and how they run the command."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+PROJECT = Path(__file__).parents[2]
+SHARED = PROJECT.parent / "shared"
+SHARED_VOCABULARIES = ["gpt-2", "llama-spm", "phi-3"]
+COMMAND = [sys.executable, "-m", "jmodels_cli"]
+LIMITED = """import os, resource, sys
+for name, limit in {}.items():
+    resource.setrlimit(getattr(resource, name), (limit, limit))
+os.execv(sys.argv[1], sys.argv[1:])"""
+
+
+def require(condition, reason):
+    """Skips a test that cannot run here, except where everything is meant to be installed."""
+    if not condition:
+        (pytest.fail if os.environ.get("JMODELS_TEST_NO_SKIPS") else pytest.skip)(reason)
+
+
+def shared_file(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"the public test file ../shared/{name} is absent")
+    return SHARED / name
+
+
+def llama_cpp_file(name):
+    """A published template or vocabulary, from llama.cpp's source."""
+    folder = os.environ.get("JMODELS_TEST_LLAMA_CPP_SOURCE")
+    require(folder, "JMODELS_TEST_LLAMA_CPP_SOURCE does not name a copy of llama.cpp's source")
+    return Path(folder, "models", name)
+
+
+def llama_cpp(program, *arguments):
+    require(shutil.which(program), f"llama.cpp's {program} is not on the PATH")
+    command = [program, *map(str, arguments)]
+    return subprocess.run(
+        command, check=True, capture_output=True, stdin=subprocess.DEVNULL
+    ).stdout.decode()
+
+
+def jmodels(*arguments, stdin=b"", env=None, limits=None):
+    """Runs the command in a process of its own. `limits` are by their names in `resource`."""
+    command = [sys.executable, "-c", LIMITED.format(limits), *COMMAND] if limits else COMMAND
+    done = subprocess.run(
+        [*command, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        env=os.environ | (env or {}),
+        check=False,
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    return done
+
+
+def python_examples():
+    page = (PROJECT / "docs" / "python.md").read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+
+
+def assert_refused(done, *words):
+    """One line that names the cause, nothing on stdout, and exit status 1."""
+    assert (done.returncode, done.stdout) == (1, ""), done.stderr
+    assert done.stderr.count("\n") == 1, done.stderr
+    for word in words:
+        assert word in done.stderr
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def vocabulary_file(name):
+    file = f"ggml-vocab-{name}.gguf"
+    return shared_file(f"vocab/{file}") if name in SHARED_VOCABULARIES else llama_cpp_file(file)
+
+
+def vocabulary_cases(name):
+    """llama.cpp's texts for a vocabulary, each with its ids."""
+    texts = vocabulary_file(name).with_suffix(".gguf.inp").read_bytes().decode()
+    lines = vocabulary_file(name).with_suffix(".gguf.out").read_text().splitlines()
+    ids = [list(map(int, line.split())) for line in lines]
+    assert len(ids) > 40
+    separator = "\n__ggml_vocab_test__\n"
+    return list(zip(texts.removesuffix(separator).split(separator), ids, strict=True))

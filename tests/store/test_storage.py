@@ -1,0 +1,105 @@
+"""Ctrl-C, a kill or a full disk in the middle of a write leaves nothing half-written in use."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from jmodels_cli.system.files import replacing
+from raw_folder import RawFolder
+from support import assert_refused, jmodels
+
+SMALL_DISK = {"RLIMIT_FSIZE": 20_000}
+# The command, with a signal to itself after the fourth call of a method that writes.
+STOPPED = """
+import gguf, itertools, os, sys, zipfile
+from jmodels_cli.commands import main
+owner, name, number = eval(sys.argv.pop(1)), sys.argv.pop(1), int(sys.argv.pop(1))
+write, calls = getattr(owner, name), itertools.count()
+def write_and_stop(*arguments):
+    write(*arguments)
+    if next(calls) == 3:
+        os.kill(os.getpid(), number)
+setattr(owner, name, write_and_stop)
+main()
+"""
+ENDINGS = [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def stopped(method, number, *arguments):
+    command = [sys.executable, "-c", STOPPED, *method.rsplit(".", 1), int(number), *arguments]
+    return subprocess.run(list(map(str, command)), capture_output=True, check=False).returncode
+
+
+def visible(folder):
+    return [path.name for path in folder.iterdir() if not path.name.startswith(".")]
+
+
+@pytest.mark.parametrize(("number", "status"), ENDINGS)
+def test_a_conversion_that_is_stopped(tmp_path, cache, number, status):
+    source, method = (
+        RawFolder.make().write(tmp_path / "source"),
+        "gguf.GGUFWriter.write_padding",
+    )
+    assert stopped(method, number, "pull", source) == status
+    assert visible(cache / "models") == [] and json.loads(
+        jmodels("run", source, "hi", "-n", 1, "--json").stdout
+    )
+    assert len(list((cache / "models").iterdir())) == 1  # a killed writer's leavings are gone too
+
+
+@pytest.mark.parametrize(("number", "status"), ENDINGS)
+def test_a_cache_write_that_is_stopped(tiny, cache, number, status):
+    arguments = "run", tiny(), "-p", "x " * 300, "-n", 1, "--json"
+    assert stopped("zipfile.ZipFile.writestr", number, *arguments) == status
+    assert visible(cache / "prompts") == []
+    cold, warm = (json.loads(jmodels(*arguments).stdout)["cached_tokens"] for _ in range(2))
+    assert cold == 0 < warm and len(list((cache / "prompts").iterdir())) == 1
+
+
+def test_a_full_disk_keeps_the_file_that_was_there(tmp_path):
+    source, out = RawFolder.make().write(tmp_path / "source"), tmp_path / "out.gguf"
+    out.write_bytes(b"an earlier model")
+    assert_refused(jmodels("convert", source, out, limits=SMALL_DISK), "cannot write")
+    assert (out.read_bytes(), sorted(tmp_path.iterdir())) == (
+        b"an earlier model",
+        [out, source],
+    )
+
+
+def test_a_full_disk_costs_a_prompt_only_its_saving(tiny, cache):
+    done = jmodels("run", tiny(), "-p", "x " * 300, "-n", 1, "-q", limits=SMALL_DISK)
+    assert (done.returncode, done.stderr, list((cache / "prompts").iterdir())) == (0, "", [])
+
+
+def test_a_live_writers_file_is_not_taken_for_leavings(tmp_path):
+    with replacing(tmp_path / "slow") as slow:
+        slow.write_text("first")
+        with replacing(tmp_path / "quick") as quick:
+            quick.write_text("second")
+    assert [(tmp_path / name).read_text() for name in ("slow", "quick")] == ["first", "second"]
+
+
+def test_a_cache_in_the_users_own_folder_counts_and_deletes_none_of_their_files(tiny, cache):
+    names = "prompts/notes.md", "prompts/old.zip", "models/my-0123456789abcdef-final.gguf"
+    theirs = [cache / name for name in (*names, f"prompts/.jmodels-{'x' * 32}.partial")]
+    for path in theirs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(bytes(2 << 20))
+    assert jmodels("list", "--json").stdout == "[]\n"
+    assert_refused(jmodels("rm", "prompt-cache"), "not in")
+
+    arguments, small = ("run", tiny(), "-p", "x " * 300, "-n", 1), {"JMODELS_PROMPT_CACHE_MIB": "1"}
+    assert jmodels(*arguments, env=small).returncode == 0
+    [row] = json.loads(jmodels("list", "--json").stdout)
+    assert len(row["paths"]) == 1 and row["bytes"] < 1 << 20
+    assert jmodels("rm", "prompt-cache").returncode == 0
+    assert sorted(cache.glob("*/*")) == sorted(theirs)
