@@ -1,5 +1,6 @@
 """The public face of a loaded model."""
 
+import datetime
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,7 @@ class Model:
         disable_neon: bool = False,
         disable_avx2: bool = False,
         kv_memory: int | None = None,
+        date: datetime.date | str | None = None,
     ) -> "Model":
         """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face."""
         loaded = LoadedModel.load(
@@ -47,6 +49,7 @@ class Model:
             policy,
             ctx_size,
             kv_memory,
+            date=date,
             isa=isa,
             threads=threads,
             decode_threads=decode_threads,
@@ -86,7 +89,7 @@ class Model:
         """For each token, the scores of the next. `rows` picks some, indexed as in a list."""
         scheduler, client = self._loaded.scheduler, Client()
         runner = scheduler.runner
-        tokens = self._loaded.tokenizer.checked(ids)
+        tokens = self._loaded.tokenizer.checked(ids, self._loaded.context.size)
         self._loaded.context.room_after(tokens, needs_reply=False)
         count = len(tokens)
         if rows is not None and not isinstance(rows, Iterable):
@@ -113,11 +116,12 @@ class Model:
         *,
         tools: Sequence[Tool] | None = None,
         think: bool | None = None,
+        date: datetime.date | str | None = None,
         **options: "Unpack[Options]",
     ) -> Stream:
         """The assistant's reply to messages, which like the tools are in OpenAI's form."""
         constrained = options.get("json_schema") is not None
-        prompt = self._loaded.chat_prompt(messages, tools, think, constrained)
+        prompt = self._loaded.chat_prompt(messages, tools, think, constrained, date)
         return Stream(self._loaded.start(prompt, options))
 
     @property

@@ -10,7 +10,6 @@ import pytest
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.engine.native import KERNELS
 from jmodels_cli.generation.sampling import Sampler
-from jmodels_cli.tokenizer import Tokenizer
 from random_model import CHAT_TEMPLATE, as_type, write_model
 from support import python_examples
 from tiny import TINY
@@ -183,10 +182,13 @@ def test_a_tool_call_comes_back_parsed_and_can_be_answered(tmp_path, monkeypatch
     assert answer["content"] == "2" and second["tool_calls"][0]["id"] != call["id"]
 
 
-def test_a_huge_prompt_is_refused_before_it_is_tokenized(model, monkeypatch):
-    monkeypatch.delattr(Tokenizer, "_encode_plain")
-    text = "a" * 3_000_000
-    with pytest.raises(JModelsError, match=r"3000000 characters.* context of \d+ tokens"):
-        model.generate(text)
-    with pytest.raises(JModelsError, match=r"30000\d\d characters"):
-        model.chat([{"role": "user", "content": text}])
+def test_a_huge_prompt_is_refused_before_all_of_it_is_counted(tiny):
+    text = "a" * 100_000
+    with Model.load(tiny(), ctx_size=100) as model:
+        with pytest.raises(JModelsError, match=r"more than \d+ tokens.* 100$"):
+            model.generate(text)
+        with pytest.raises(JModelsError, match=r"more than \d+ tokens.* 100$"):
+            model.chat([{"role": "user", "content": text}])
+        for ask in model.generate, model.logits:
+            with pytest.raises(JModelsError, match=r"has 2000000 tokens.* 100$"):
+                ask([None] * 2_000_000)

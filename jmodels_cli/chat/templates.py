@@ -1,7 +1,10 @@
 """Turns a conversation into the tokens of a prompt."""
 
+import datetime
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +13,7 @@ from jmodels_cli.chat.tools import Tool, Tools
 from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.system.sandbox import Sandbox, SandboxError
+from jmodels_cli.tokenizer import ContextError as ContextError
 from jmodels_cli.tokenizer import Tokenizer
 
 # Past both of these, a text is refused without the time and memory that counting its tokens takes.
@@ -17,8 +21,16 @@ ALWAYS_COUNTED_CHARACTERS = 1 << 21
 CHARACTERS_PER_TOKEN = 32
 
 
-class ContextError(JModelsError):
-    """A prompt is too long."""
+def check_date(date: object) -> str | None:
+    """Returns a `datetime.date`, or a string that spells one, as YYYY-MM-DD. None stays None."""
+    if date is None:
+        return None
+    if isinstance(date, datetime.date):
+        return datetime.date.isoformat(date)
+    if isinstance(date, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", date):
+        with suppress(ValueError):
+            return datetime.date.fromisoformat(date).isoformat()
+    raise JModelsError(f"the date must be a real day, written as YYYY-MM-DD, not {date!r}")
 
 
 @dataclass(frozen=True)
@@ -52,9 +64,9 @@ class ChatTemplate:
     def close(self) -> None:
         self._sandbox.close()
 
-    def render(self, **variables: object) -> str:
+    def render(self, date: str | None = None, /, **variables: object) -> str:
         try:
-            reply: dict[str, str] = self._sandbox.run(self._source, variables)
+            reply: dict[str, str] = self._sandbox.run(self._source, variables, date)
         except SandboxError as error:
             raise JModelsError(
                 f"the model's chat template failed ({error}); --raw runs without it"
@@ -78,7 +90,10 @@ class Prompt:
 
 
 class ChatFormat:
-    def __init__(self, metadata: Metadata, tokenizer: Tokenizer, context: Context) -> None:
+    def __init__(
+        self, metadata: Metadata, tokenizer: Tokenizer, context: Context, date: str | None = None
+    ) -> None:
+        self._date = date
         self._source = metadata.text("tokenizer.chat_template", "")
         self._template = ChatTemplate(self._source)
         self._tokenizer, self._context = tokenizer, context
@@ -96,13 +111,14 @@ class ChatFormat:
         tools: Sequence[Tool] | None = None,
         think: bool | None = None,
         constrained: bool = False,
+        date: str | None = None,
     ) -> Prompt:
         """The conversation so far, and the opening of the assistant's turn.
 
         A `constrained` reply cannot open its thinking itself, so it thinks only if asked to.
         """
         think = bool(think) if constrained else think
-        text = self.render(messages, tools, think)
+        text = self.render(messages, tools, think, date)
         self._context.check_characters(len(text))
         known = [style for style in THINKING_STYLES if style.closer in self._source]
         style = (known or THINKING_STYLES)[0]
@@ -113,10 +129,14 @@ class ChatFormat:
             text, is_open = f"{text}{style.opener}\n", True
         parser = Tools(self._source, tools) if tools else None
         syntax = Syntax(self._tokenizer.adds_space, style, is_open, parser)
-        return Prompt(self._tokenizer.encode_rendered(text), syntax)
+        return Prompt(self._tokenizer.encode_rendered(text, self._context.size), syntax)
 
     def render(
-        self, messages: Sequence[Message], tools: Sequence[Tool] | None, think: bool | None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None,
+        think: bool | None,
+        date: str | None = None,
     ) -> str:
         if not self.available:
             raise JModelsError("the model has no chat template; give it a plain prompt")
@@ -130,6 +150,7 @@ class ChatFormat:
         )
         self._context.check_characters(_characters([checked, tools]))
         return self._template.render(
+            date or self._date,
             messages=self._protected(checked),
             add_generation_prompt=True,
             bos_token=spelling(self._tokenizer.bos),

@@ -3,13 +3,14 @@ from typing import Any
 import click
 
 from jmodels_cli.commands.helpers import options as generating
-from jmodels_cli.commands.helpers.options import compute_options
+from jmodels_cli.commands.helpers.options import compute_options, date_option
 from jmodels_cli.errors import JModelsError
 
 
 @click.command()
 @click.argument("model")
 @generating.generation_options
+@date_option
 @compute_options()
 def chat(model: str, system: str | None, think: bool | None, quiet: bool, **options: Any) -> None:
     """Hold a conversation in the terminal.

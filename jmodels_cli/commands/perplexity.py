@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from jmodels_cli.commands.helpers.options import chosen_settings, compute_options, json_option
-from jmodels_cli.commands.helpers.terminal import file_option, read_text, stdin_is_piped
+from jmodels_cli.commands.helpers.terminal import file_option, read_inputs
 from jmodels_cli.options import POLICIES
 
 DEFAULT_WINDOW = 512
@@ -25,7 +25,7 @@ DEFAULT_WINDOW = 512
 @compute_options(default_context=str(DEFAULT_WINDOW))
 def perplexity(
     model: str,
-    file: str | None,
+    files: tuple[str, ...],
     against: str | None,
     chunks: int | None,
     as_json: bool,
@@ -45,9 +45,9 @@ def perplexity(
     from jmodels_cli.measure import perplexity as measure
     from jmodels_cli.store import open_model
 
-    if file is None and not stdin_is_piped():
+    if not (documents := read_inputs(files, use_stdin=True)):
         raise click.UsageError("there is no text; give --file or piped text")
-    text, settings = read_text(file or "-").removesuffix("\n"), chosen_settings(compute)
+    text, settings = "".join(documents).removesuffix("\n"), chosen_settings(compute)
     models = [(open_model(model), compute["policy"])]
     if against in POLICIES:
         models.append((models[0][0], against))

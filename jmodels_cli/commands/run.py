@@ -6,14 +6,13 @@ from typing import Any
 import click
 
 from jmodels_cli.commands.helpers import options as generating
-from jmodels_cli.commands.helpers.options import compute_options, json_option
+from jmodels_cli.commands.helpers.options import compute_options, date_option, json_option
 from jmodels_cli.commands.helpers.terminal import (
     TEXT,
     file_option,
-    read_text,
+    gather_prompt,
     show_ending,
     show_reply,
-    stdin_is_piped,
 )
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
@@ -26,13 +25,14 @@ from jmodels_cli.reporting import log
 @file_option
 @click.option("--raw", is_flag=True, help="Use no chat template, and parse control tokens.")
 @generating.generation_options
+@date_option
 @json_option
 @compute_options()
 def run(
     model: str,
     text: str | None,
     prompt: str | None,
-    file: str | None,
+    files: tuple[str, ...],
     system: str | None,
     raw: bool,
     think: bool | None,
@@ -52,7 +52,7 @@ def run(
     """
     if raw and (system is not None or think is not None):
         raise click.UsageError("--system and --think need the chat template, which --raw turns off")
-    whole_prompt = _gather_prompt(text, prompt, file, raw)
+    whole_prompt = gather_prompt(text, prompt, files, raw)
     options["caches_on_disk"] = options["prompt_cache"]
     loaded, wishes = generating.load(model, quiet, options)
     with closing(loaded):
@@ -73,16 +73,3 @@ def run(
         result = generation.result()
     click.echo(json.dumps(asdict(result)) if as_json else "")
     show_ending(result, wishes["max_tokens"], quiet)
-
-
-def _gather_prompt(text: str | None, prompt: str | None, file: str | None, raw: bool) -> str:
-    if text is not None and prompt is not None:
-        raise click.UsageError("give the prompt once: as PROMPT or with --prompt")
-    if file is None and prompt is None and stdin_is_piped():
-        file = "-"
-    document, question = "" if file is None else read_text(file), text or prompt or ""
-    if not document and text is None and prompt is None:
-        raise click.UsageError("there is no prompt; give PROMPT, --prompt, --file or piped text")
-    if raw or not (document and question):
-        return document + question
-    return document.rstrip("\n") + "\n\n" + question

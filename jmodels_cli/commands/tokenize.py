@@ -2,7 +2,7 @@ import json
 
 import click
 
-from jmodels_cli.commands.helpers.terminal import TEXT, file_option, read_text, stdin_is_piped
+from jmodels_cli.commands.helpers.terminal import TEXT, file_option, read_inputs
 
 
 @click.command()
@@ -11,7 +11,9 @@ from jmodels_cli.commands.helpers.terminal import TEXT, file_option, read_text, 
 @file_option
 @click.option("--special", is_flag=True, help="Parse control tokens that are spelled out.")
 @click.option("--no-bos", is_flag=True, help="Add no BOS token, even if the model wants one.")
-def tokenize(model: str, text: str | None, file: str | None, special: bool, no_bos: bool) -> None:
+def tokenize(
+    model: str, text: str | None, files: tuple[str, ...], special: bool, no_bos: bool
+) -> None:
     """Print the token ids of a text.
 
     The ids are one JSON array. The text is TEXT, --file or piped stdin, and a file that holds only
@@ -21,12 +23,13 @@ def tokenize(model: str, text: str | None, file: str | None, special: bool, no_b
     Example:
       jmodels tokenize model.gguf "Hello, world"
     """
-    if text is not None and file is not None:
+    if text is not None and files:
         raise click.UsageError("give the text once: as TEXT or with --file")
+    documents = read_inputs(files, use_stdin=text is None)
     if text is None:
-        if file is None and not stdin_is_piped():
+        if not documents:
             raise click.UsageError("there is no text; give TEXT, --file or piped text")
-        text = read_text(file or "-")
+        text = "".join(documents)
 
     from jmodels_cli.store import open_model
     from jmodels_cli.tokenizer import Tokenizer

@@ -7,14 +7,13 @@ Other programs share that cache. A receipt in each repository's folder names the
 downloaded, one on a line, and only those are ever listed or deleted.
 """
 
-import fcntl
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from jmodels_cli.reporting import shows_progress
-from jmodels_cli.system.files import cache_folder
+from jmodels_cli.system.files import cache_folder, lock
 
 RECEIPT = ".jmodels-downloads"
 
@@ -91,7 +90,7 @@ def _fetch_blob(repository: str, file: str) -> None:
     part = blob.with_name(f"{about.etag}.incomplete")
     blob.parent.mkdir(parents=True, exist_ok=True)
     with part.open("ab") as target:
-        fcntl.flock(target, fcntl.LOCK_EX)
+        lock(target, wait=True)
         if blob.exists():
             part.unlink(missing_ok=True)
             return

@@ -4,10 +4,13 @@ import fcntl
 import os
 import re
 import stat
+import sys
+import termios
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 from jmodels_cli.errors import JModelsError
 
@@ -54,6 +57,24 @@ def check_regular(path: Path) -> None:
         raise JModelsError(f"{path} is not a regular file")
 
 
+def lock(file: IO[Any], wait: bool) -> bool:
+    """Takes an exclusive lock on an open file, which lasts until the file is closed. Without
+    `wait`, it returns False if somebody else holds the lock."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def stdin_has_unread_bytes() -> bool:
+    """Says whether a pipe or a file on stdin holds bytes now. It neither waits nor takes any."""
+    with suppress(OSError):  # /dev/null and a closed stdin refuse the question.
+        unread = fcntl.ioctl(0, termios.FIONREAD, bytes(4))
+        return not os.isatty(0) and int.from_bytes(unread, sys.byteorder, signed=True) > 0
+    return False
+
+
 @contextmanager
 def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
     """Yields a temporary name to write to, which becomes `path` if all goes well. Unless it is
@@ -61,12 +82,12 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
     temporary = path.parent / _PARTIAL.format(uuid.uuid4().hex)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_leavings(path.parent)
+        _remove_partial_files(path.parent)
         try:
             temporary.touch(mode)
             with temporary.open("r+b") as held:
                 with suppress(OSError):  # some file systems have no locks
-                    fcntl.flock(held, fcntl.LOCK_EX)
+                    lock(held, wait=True)
                 yield temporary
                 if durable:
                     os.fsync(held.fileno())
@@ -77,11 +98,12 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
         raise JModelsError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def _remove_leavings(folder: Path) -> None:
-    """Of writers that were killed. A live one holds a lock before it writes a byte."""
+def _remove_partial_files(folder: Path) -> None:
+    """Removes the partial files that killed writers left. A live writer takes its lock before it
+    writes a byte."""
     for path in own_files(folder, r"\.jmodels-[0-9a-f]{32}\.partial"):
         with suppress(OSError):
             if path.stat().st_size:
                 with path.open("r+b") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    path.unlink()
+                    if lock(file, wait=False):
+                        path.unlink()

@@ -30,6 +30,22 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+def _checked_date(context: click.Context, option: click.Parameter, date: str | None) -> str | None:
+    if date is None:
+        return None
+    from jmodels_cli.chat.templates import check_date
+
+    return check_date(date)
+
+
+date_option = click.option(
+    "--date",
+    metavar="YYYY-MM-DD",
+    callback=_checked_date,
+    help="The date that the chat template sees. Default: today.",
+)
+
+
 class CommaList(click.ParamType):  # type: ignore[type-arg]  # generic only in recent versions
     def __init__(self, item_type: "click.ParamType[Any]") -> None:
         self._item_type = item_type

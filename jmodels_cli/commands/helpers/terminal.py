@@ -1,14 +1,18 @@
 """Reads text from files and pipes, and shows replies."""
 
+import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from jmodels_cli.errors import JModelsError, one_line
 from jmodels_cli.reporting import log
+from jmodels_cli.system.files import stdin_has_unread_bytes
 
 if TYPE_CHECKING:
     from jmodels_cli.chat.replies import Part
@@ -17,7 +21,12 @@ if TYPE_CHECKING:
 MAX_CHARACTERS = 1 << 26
 
 file_option = click.option(
-    "-f", "--file", metavar="PATH", help="Read text from a UTF-8 file, or from stdin if it is -."
+    "-f",
+    "--file",
+    "files",
+    metavar="PATH",
+    multiple=True,
+    help="Read text from a UTF-8 file, or from stdin if PATH is -. May be repeated.",
 )
 
 
@@ -51,23 +60,76 @@ def read_text(path: str) -> str:
     return text
 
 
+def gather_prompt(text: str | None, prompt: str | None, files: Sequence[str], raw: bool) -> str:
+    """Returns the files or the piped text, and then the question. A blank line parts each from the
+    next, unless the prompt is `raw`."""
+    if text is not None and prompt is not None:
+        raise click.UsageError("give the prompt once: as PROMPT or with --prompt")
+    documents = read_inputs(files, use_stdin=prompt is None)
+    if not any(documents) and text is None and prompt is None:
+        raise click.UsageError("there is no prompt; give PROMPT, --prompt, --file or piped text")
+    parts = [part for part in (*documents, text, prompt) if part]
+    if not raw:
+        parts[:-1] = [part.rstrip("\n") + "\n\n" for part in parts[:-1]]
+    return "".join(parts)
+
+
+def read_inputs(files: Sequence[str], use_stdin: bool) -> list[str]:
+    """Returns the text of each file, or with no files and `use_stdin`, any piped text.
+
+    Piped text that goes unused gets a notice. It is looked for as the command ends, when even a
+    slow writer has had its turn, and it is left in the pipe for whoever it was meant for.
+    """
+    if not files and use_stdin and stdin_is_piped():
+        files = ["-"]
+    if not any(map(_is_stdin, files)):
+        click.get_current_context().call_on_close(_note_unused_stdin)
+    return list(map(read_text, files))
+
+
+def _is_stdin(path: str) -> bool:
+    with suppress(OSError):
+        return path == "-" or os.path.samestat(Path(path).stat(), os.fstat(0))
+    return False
+
+
+def _note_unused_stdin() -> None:
+    if stdin_has_unread_bytes():
+        log.warning("the text on stdin was not used; --file - reads it")
+
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and line feed
 
 
-def show_reply(parts: Iterable["Part"], quiet: bool) -> None:
-    """The answer goes to stdout, and any thinking to stderr, dimmed."""
-    line_is_open = False
-    for kind, piece in parts:
+class ReplyPrinter:
+    """Shows a reply as it comes: the answer on stdout, and any thinking on stderr, dimmed."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._thinking_line_is_open = False
+
+    def show(self, part: "Part") -> None:
+        kind, piece = part
         if kind == "text":
-            if line_is_open:
+            if self._thinking_line_is_open:
                 click.echo(err=True)
             click.echo((_harmless(piece) if sys.stdout.isatty() else piece).encode(), nl=False)
-            line_is_open = False
-        elif not quiet:
+            self._thinking_line_is_open = False
+        elif not self._quiet:
             click.secho(_harmless(piece), dim=True, nl=False, err=True)
-            line_is_open = True
-    if line_is_open and not sys.stdout.isatty():
-        click.echo(err=True)
+            self._thinking_line_is_open = True
+
+    def finish(self) -> None:
+        """Ends an open line of thinking. On a terminal, the answer's own line feed does that."""
+        if self._thinking_line_is_open and not sys.stdout.isatty():
+            click.echo(err=True)
+
+
+def show_reply(parts: Iterable["Part"], quiet: bool) -> None:
+    printer = ReplyPrinter(quiet)
+    for part in parts:
+        printer.show(part)
+    printer.finish()
 
 
 def show_ending(result: "Result", max_tokens: int, quiet: bool) -> None:

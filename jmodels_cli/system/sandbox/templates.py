@@ -1,7 +1,8 @@
 """Chat templates, in Jinja's own sandbox and with the helpers that transformers gives them."""
 
 import json
-from datetime import datetime
+import re
+from datetime import datetime, timezone
 from functools import cache
 from typing import Any, NoReturn
 
@@ -18,12 +19,13 @@ class _RefusalError(Exception):
     """The template's own word on the messages."""
 
 
-def run(source: str, variables: dict[str, Any]) -> dict[str, str]:
+def run(source: str, variables: dict[str, Any], date: str | None) -> dict[str, str]:
     """The `text`, or else the template's `refusal`."""
     most = BASE_CHARACTERS + CHARACTERS_PER_CHARACTER * len(_to_json(variables))
+    variables["strftime_now"] = lambda pattern: _strftime(date, pattern)
     parts, size = [], 0
     try:
-        for part in _compile(source).generate(**variables):
+        for part in _compile(source).generate(variables):
             parts.append(part)
             if (size := size + len(part)) > most:
                 raise TemplateError(f"it wrote more than {most} characters")
@@ -39,7 +41,6 @@ def _compile(source: str) -> Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(source)
 
 
@@ -56,6 +57,18 @@ class _Generation(Extension):
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _strftime(date: str | None, pattern: str) -> str:
+    """Formats the present time, or else midnight UTC on `date`. Names are always English, because
+    this process never sets a locale."""
+    if date is None:
+        return datetime.now().strftime(pattern)
+    midnight = datetime.fromisoformat(date).replace(tzinfo=timezone.utc)
+    # The C library would take these three from the machine's zone.
+    fixed = {"s": str(int(midnight.timestamp())), "z": "+0000", "Z": "UTC"}
+    pattern = re.sub(r"%[-_^#+\d]*[EO]?(.)", lambda field: fixed.get(field[1], field[0]), pattern)
+    return midnight.strftime(pattern)
 
 
 def _refuse(reason: object) -> NoReturn:
