@@ -183,7 +183,7 @@ def test_a_tool_call_comes_back_parsed_and_can_be_answered(tmp_path, monkeypatch
 
 
 def test_a_huge_prompt_is_refused_before_all_of_it_is_counted(tiny):
-    text = "a" * 100_000
+    text = "a" * 200_000
     with Model.load(tiny(), ctx_size=100) as model:
         with pytest.raises(JModelsError, match=r"more than \d+ tokens.* 100$"):
             model.generate(text)

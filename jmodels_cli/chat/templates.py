@@ -14,11 +14,10 @@ from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.system.sandbox import Sandbox, SandboxError
 from jmodels_cli.tokenizer import ContextError as ContextError
-from jmodels_cli.tokenizer import Tokenizer
+from jmodels_cli.tokenizer import Tokenizer, too_long
 
-# Past both of these, a text is refused without the time and memory that counting its tokens takes.
-ALWAYS_COUNTED_CHARACTERS = 1 << 21
-CHARACTERS_PER_TOKEN = 32
+# Messages of up to this many characters are always rendered, since a template may drop some.
+ALWAYS_RENDERED = 1 << 21
 
 
 def check_date(date: object) -> str | None:
@@ -36,13 +35,6 @@ def check_date(date: object) -> str | None:
 @dataclass(frozen=True)
 class Context:
     size: int  # in tokens
-
-    def check_characters(self, count: int) -> None:
-        if count > max(ALWAYS_COUNTED_CHARACTERS, CHARACTERS_PER_TOKEN * self.size):
-            raise ContextError(
-                f"the prompt has {count} characters, which does not fit a context of "
-                f"{self.size} tokens"
-            )
 
     def room_after(self, tokens: list[int], needs_reply: bool = True) -> int:
         if not tokens:
@@ -119,7 +111,6 @@ class ChatFormat:
         """
         think = bool(think) if constrained else think
         text = self.render(messages, tools, think, date)
-        self._context.check_characters(len(text))
         known = [style for style in THINKING_STYLES if style.closer in self._source]
         style = (known or THINKING_STYLES)[0]
         is_open = text.rstrip().endswith(style.opener)
@@ -148,7 +139,9 @@ class ChatFormat:
             list(map(checked_message, messages)),
             self._tokenizer.vocabulary.spelling,
         )
-        self._context.check_characters(_characters([checked, tools]))
+        characters, longest = _characters([checked, tools]), self._tokenizer.vocabulary.longest
+        if characters > max(ALWAYS_RENDERED, longest * self._context.size):
+            raise too_long(f"at least {characters // longest}", self._context.size)
         return self._template.render(
             date or self._date,
             messages=self._protected(checked),

@@ -1,7 +1,8 @@
-"""Text to tokens and back, from a GGUF file's metadata."""
+"""Turns text into tokens and back, with the vocabulary in a GGUF file's metadata."""
 
+import math
 import re
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
 from numbers import Integral
 
@@ -9,8 +10,7 @@ from gguf import TokenType
 
 from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
-from jmodels_cli.tokenizer.byte_level import ByteLevel
-from jmodels_cli.tokenizer.sentencepiece import RankedPieces, SentencePiece
+from jmodels_cli.tokenizer.bpe import ByteLevel, RankedPieces, SentencePiece
 from jmodels_cli.tokenizer.vocabulary import SpecialTokens, Vocabulary, unescape
 
 SCHEMES: dict[str, type[SentencePiece | ByteLevel]] = {
@@ -23,10 +23,8 @@ SCHEMES: dict[str, type[SentencePiece | ByteLevel]] = {
 PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)
 PHI3_KEEPS_SPACES = {"<unk>", "<s>", "<|endoftext|>"}
 
-
-# A prompt that is too long is counted this far past the context, so that the error can say by how
-# much. Counting further would only cost time and memory.
-COUNTED_EXCESS = 1 << 15
+# A text of up to this many characters is counted in full, even if it is far too long.
+ALWAYS_COUNTED = 1 << 17
 
 
 class ContextError(JModelsError):
@@ -39,7 +37,15 @@ def too_long(count: int | str, ctx_size: int, remark: str = "") -> ContextError:
     )
 
 
+def _most_counted(ctx_size: int) -> int:
+    """Counting goes some way past the context, so that the error can say how much to cut."""
+    return ctx_size + max(ctx_size // 4, 4096)
+
+
 class Tokenizer:
+    """Methods that take a `ctx_size` raise ContextError as soon as a prompt is far too long for
+    it. The caller, who knows what room it needs, checks the length of what they return."""
+
     def __init__(self, metadata: Metadata) -> None:
         keys = metadata.section("tokenizer.ggml")
         name = keys.text("model")
@@ -59,26 +65,26 @@ class Tokenizer:
     def encode(
         self, text: str, special: bool = False, bos: bool = True, ctx_size: int | None = None
     ) -> list[int]:
-        """With `special`, control tokens that are spelled out in the text become themselves. With
-        `ctx_size`, a text that is far too long for it raises ContextError early."""
-        check_text("the text", text)
-        tokens = _take(self._encode_marked(text) if special else self._encode_plain(text), ctx_size)
+        """Returns a text's tokens. With `special`, the spelling of a control token becomes that
+        token, and otherwise it stays text."""
+        tokens = self._encode(check_text("the text", text), special, ctx_size)
         return self._with_bos(tokens) if bos else tokens
 
     def encode_fragment(self, text: str) -> list[int]:
-        """Text that goes on from other text: no BOS, no added space, and no special tokens."""
+        """Encodes text that continues other text, with no BOS, added space or special tokens."""
         return self._scheme.encode(text)
 
     def protect(self, text: str) -> str:
-        """Marks a user's text so that it stays text in `encode_rendered`."""
+        """Escapes a user's text, so that `encode_rendered` finds no control token in it."""
         return self._control.escape(text)
 
     def encode_rendered(self, prompt: str, ctx_size: int | None = None) -> list[int]:
-        """A chat template's output, in which only the template's own control tokens count."""
-        return self._with_bos(_take(self._encode_marked(prompt), ctx_size))
+        """Encodes a chat template's output, in which only the template's control tokens count."""
+        return self._with_bos(self._encode(prompt, True, ctx_size))
 
     def piece(self, token: int) -> bytes:
-        """What a token prints, which may be part of a character. Control tokens print nothing."""
+        """Returns what a token prints, which may be part of a character. Control tokens print
+        nothing."""
         if token in self.vocabulary.user_defined:
             return self.vocabulary.pieces[token]
         if token in self.vocabulary.control or self.vocabulary.has_type(token, TokenType.UNUSED):
@@ -93,32 +99,41 @@ class Tokenizer:
         """Returns a user's token ids as a list. Their number is checked before their values."""
         if not isinstance(tokens, Iterable) or isinstance(tokens, str | bytes):
             raise JModelsError(f"token ids must be a list of integers, not {type(tokens).__name__}")
-        if ctx_size is not None and isinstance(tokens, Sized) and len(tokens) > ctx_size:
-            raise too_long(len(tokens), ctx_size)
-        ids, size = _take(tokens, ctx_size), len(self.vocabulary)
+        if ctx_size is not None:
+            if not isinstance(tokens, Sized):
+                most = _most_counted(ctx_size)
+                if len(tokens := list(islice(tokens, most + 1))) > most:
+                    raise too_long(f"more than {most}", ctx_size)
+            if len(tokens) > ctx_size:
+                raise too_long(len(tokens), ctx_size)
+        ids, size = list(tokens), len(self.vocabulary)
         for token in ids:
             if not isinstance(token, Integral) or not 0 <= int(token) < size:
                 raise JModelsError(f"{token!r} is not a token id; they run from 0 to {size - 1}")
         return list(map(int, ids))
 
-    def _encode_marked(self, text: str) -> list[int]:
-        tokens = []
-        for part in self._control.split(text):
-            tokens += [part] if isinstance(part, int) else self._encode_plain(unescape(part))
+    def _encode(self, text: str, special: bool, ctx_size: int | None) -> list[int]:
+        most = _most_counted(ctx_size) if ctx_size and len(text) > ALWAYS_COUNTED else math.inf
+        tokens: list[int] = []
+        for part in self._parts(text, special):
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                tokens += self._scheme.encode(" " * self.adds_space + part, most - len(tokens))
+            if ctx_size and len(tokens) > most:
+                raise too_long(f"more than {most}", ctx_size)
         return tokens
 
-    def _encode_plain(self, text: str) -> list[int]:
-        tokens = []
-        for part in self._user_defined.split(text):
-            tokens += (
-                [part]
-                if isinstance(part, int)
-                else self._scheme.encode(" " * self.adds_space + part)
-            )
-        return tokens
+    def _parts(self, text: str, special: bool) -> Iterator[str | int]:
+        """Yields the special tokens in a text, and the plain text between them."""
+        for part in self._control.split(text) if special else [text]:
+            if isinstance(part, int):
+                yield part
+            else:
+                yield from self._user_defined.split(unescape(part))
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
-        """Templates and raw prompts often bring their own."""
+        """Adds a BOS if the model wants one, unless a template or a raw prompt already has it."""
         if not self._adds_bos or self.bos is None or tokens[:1] == [self.bos]:
             return tokens
         return [self.bos, *tokens]
@@ -126,14 +141,3 @@ class Tokenizer:
     def _specials(self, tokens: set[int]) -> SpecialTokens:
         ids = {self.vocabulary.spelling(token): token for token in sorted(tokens)}
         return SpecialTokens(ids, ids.keys() - PHI3_KEEPS_SPACES if self._is_phi3 else set())
-
-
-def _take(tokens: Iterable[int], ctx_size: int | None) -> list[int]:
-    """Lists the tokens, but gives up once they are far too many for the context."""
-    if ctx_size is None:
-        return list(tokens)
-    most = ctx_size + COUNTED_EXCESS
-    taken = list(islice(tokens, most + 1))
-    if len(taken) > most:
-        raise too_long(f"more than {most}", ctx_size)
-    return taken

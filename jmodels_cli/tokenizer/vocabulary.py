@@ -1,8 +1,10 @@
-"""A model's pieces, and which of them are special."""
+"""The pieces of a model's vocabulary, and how to find its special tokens in a text."""
 
 import re
 import sys
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 from gguf import TokenType
@@ -10,8 +12,11 @@ from gguf import TokenType
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 
-# Each length costs a look-up at each place where a spelling may start.
-MAX_CHARACTERS = 256
+MAX_TOKEN_BYTES = 4096
+# Each length that a special token has costs a look-up at each place where one may start.
+MAX_SPELLING = 256
+# In a text of more characters than this, patterns that are slow to build repay their cost.
+LONG_TEXT = 16384
 
 # Text is checked to be valid Unicode, so a lone surrogate in it can only be ours.
 _ESCAPE = "\ud800"
@@ -20,16 +25,17 @@ _SPACES = re.compile(r"\s+", re.ASCII)
 
 
 class SpecialTokens:
-    """Looks spellings up by length. Gemma has thousands, which take too long as one pattern."""
+    """Finds the spellings of special tokens in a text. It looks them up by length, because Gemma
+    has thousands, which would take too long to compile as one pattern."""
 
     def __init__(self, ids: dict[str, int], take_spaces: set[str]) -> None:
-        self._take_spaces = take_spaces  # spellings that take the white space after them along
+        self._take_spaces = take_spaces  # These spellings swallow the white space after them.
         self._ids = {spelling: token for spelling, token in ids.items() if spelling}
         lengths: dict[str, set[int]] = {}
         for spelling in self._ids:
-            if len(spelling) > MAX_CHARACTERS:
+            if len(spelling) > MAX_SPELLING:
                 raise JModelsError(
-                    f"the model file has a special token of over {MAX_CHARACTERS} characters"
+                    f"the model file has a special token of over {MAX_SPELLING} characters"
                 )
             lengths.setdefault(spelling[:2], set()).add(len(spelling))
         self._lengths = {start: sorted(sizes, reverse=True) for start, sizes in lengths.items()}
@@ -37,7 +43,7 @@ class SpecialTokens:
         self._initial = re.compile(f"[{re.escape(initials)}]" if initials else "(?!)")
 
     def split(self, text: str) -> Iterator[str | int]:
-        """The tokens that are spelled out, and the text between them. The longest one wins."""
+        """Yields the tokens that are spelled out, and the text between. The longest one wins."""
         done = 0
         for start, spelling in self._matches(text):
             if start < done:
@@ -52,7 +58,7 @@ class SpecialTokens:
             yield text[done:]
 
     def escape(self, text: str) -> str:
-        """Hides every spelling from `split` by its first character, until `unescape`."""
+        """Hides every spelling from `split`, by writing its first character as a code."""
         parts, done = [], 0
         for start, spelling in self._matches(text):
             parts += [text[done:start], f"{_ESCAPE}{ord(spelling[0]):07}"]
@@ -60,21 +66,35 @@ class SpecialTokens:
         return "".join(parts) + text[done:]
 
     def _matches(self, text: str) -> Iterator[tuple[int, str]]:
-        for match in self._initial.finditer(text):
+        starts = self._likely_start if len(text) > LONG_TEXT else self._initial
+        for match in starts.finditer(text):
             start = match.start()
             for size in (*self._lengths.get(text[start : start + 2], ()), 1):
                 if (spelling := text[start : start + size]) in self._ids:
                     yield start, spelling
                     break
 
+    @cached_property
+    def _likely_start(self) -> re.Pattern[str]:
+        """Matches wherever a spelling starts, and seldom elsewhere, even in a megabyte of `<|`. All
+        spellings of one initial and length share a branch, with a character set at each place."""
+
+        def rest(alike: Iterator[str]) -> str:
+            places = list(zip(*alike, strict=True))[1:]
+            return "".join(f"[{re.escape(''.join(set(place)))}]" for place in places)
+
+        ordered, branches = sorted(self._ids, key=lambda s: (s[0], len(s))), []
+        for initial, spellings in groupby(ordered, lambda spelling: spelling[0]):
+            rests = "|".join(rest(alike) for _, alike in groupby(spellings, len))
+            branches.append(f"{re.escape(initial)}(?={rests})")
+        return re.compile("|".join(branches) or "(?!)")
+
 
 def unescape(text: str) -> str:
-    """A template may have cut an escape short, or made up a code that is no character."""
+    """Undoes `escape`. A template may have cut a code short, or made up one that is too large."""
     text = _ESCAPED.sub(lambda match: chr(min(int(match[1]), sys.maxunicode)), text)
     return text.encode(errors="ignore").decode()
 
-
-MAX_TOKEN_BYTES = 4096
 
 # Files often declare only one of the tokens that end a turn, so these count by their spelling.
 END_SPELLINGS = (
@@ -104,25 +124,28 @@ FILL_IN_SPELLINGS = (
 
 
 class Vocabulary:
+    """The bytes that spell each token, and the sets of tokens that have a special role."""
+
     def __init__(self, keys: Metadata) -> None:
         self._keys = keys
         self.pieces = keys.strings("tokens")
         if not self.pieces:
             raise JModelsError("the model file has no tokens")
-        if max(map(len, self.pieces)) > MAX_TOKEN_BYTES:
+        self.longest = max(map(len, self.pieces))
+        if self.longest > MAX_TOKEN_BYTES:
             raise JModelsError(f"the model file has a token of over {MAX_TOKEN_BYTES} bytes")
         self.ids = dict(zip(self.pieces, range(len(self.pieces)), strict=True))
         self._types = keys.integers("token_type", len(self), TokenType.NORMAL)
 
         spelled = {self.ids[p] for p in END_SPELLINGS + FILL_IN_SPELLINGS if p in self.ids}
-        if b"<|tool_response>" in self.ids:  # to Gemma 4, </s> is only a piece of HTML
+        if b"<|tool_response>" in self.ids:  # To Gemma 4, </s> is only a piece of HTML.
             spelled.discard(self.ids.get(b"</s>", -1))
         declared = {
             self.declared(role) for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
         }
         self.ends = spelled | {token for token in declared if token is not None}
         self.ends.update(self._listed("eos_token_ids"))
-        self.suppressed = self._listed("suppress_tokens")  # never generated
+        self.suppressed = self._listed("suppress_tokens")  # These are never generated.
         self.control = spelled | self._of_type(TokenType.CONTROL) | self._of_type(TokenType.UNKNOWN)
         self.user_defined = self._of_type(TokenType.USER_DEFINED) - self.control
         self._unknown = self.declared("unknown")
@@ -131,20 +154,20 @@ class Vocabulary:
         return len(self.pieces)
 
     def declared(self, role: str, default: int | None = None) -> int | None:
-        """The token that the file gives a role such as `bos`. Some write -1 for none."""
+        """Returns the token that has a role such as `bos`. Some files write -1 for none."""
         key = f"{role}_token_id"
         token = self._keys.integer(key, least=-1, most=1 << 32) if key in self._keys else default
         return token if token is not None and 0 <= token < len(self) else None
 
     def has_type(self, token: int, kind: TokenType) -> bool:
-        # Not as a NumPy scalar: comparing one with an enum can swallow a Ctrl-C.
+        # `item` avoids a NumPy scalar, whose comparison with an enum can swallow a Ctrl-C.
         return bool(self._types.item(token) == kind)
 
     def spelling(self, token: int | None) -> str:
         return "" if token is None else self.pieces[token].decode(errors="replace")
 
     def fallback(self, piece: bytes, text: str) -> int:
-        """The token for a piece of `text` that cannot be cut any smaller."""
+        """Returns the token for a piece of `text`, or else the token for what is unknown."""
         token = self.ids.get(piece, self._unknown)
         if token is None:
             raise JModelsError(f"the model's vocabulary has no token for part of {text[:40]!r}")

@@ -10,7 +10,7 @@ from jmodels_cli.chat.templates import ChatFormat, Context
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.tokenizer import Tokenizer
-from support import llama_cpp_file
+from support import shared_file
 
 WITH_TOOLS = [
     "Qwen-Qwen2.5-7B-Instruct",
@@ -48,7 +48,7 @@ def conversation(call=CALL):
 @pytest.fixture
 def published(tiny):
     def load(name):
-        source = llama_cpp_file(f"templates/{name}.jinja").read_text("utf-8")
+        source = shared_file(f"templates/{name}.jinja").read_text("utf-8")
         tokenizer = Tokenizer(GGUFFile(tiny("llama3")).metadata)
         return source, ChatFormat(
             Metadata({"tokenizer.chat_template": source}), tokenizer, Context(8192)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jmodels_cli.tokenizer.byte_level import GPT2_WORDS
+from jmodels_cli.tokenizer.bpe import GPT2_WORDS
 from random_model import CHAT_TEMPLATE
 
 VOCABULARY, WIDTH, HIDDEN = 270, 32, 64

@@ -32,13 +32,6 @@ def shared_file(name):
     return SHARED / name
 
 
-def llama_cpp_file(name):
-    """A published template or vocabulary, from llama.cpp's source."""
-    folder = os.environ.get("JMODELS_TEST_LLAMA_CPP_SOURCE")
-    require(folder, "JMODELS_TEST_LLAMA_CPP_SOURCE does not name a copy of llama.cpp's source")
-    return Path(folder, "models", name)
-
-
 def llama_cpp(program, *arguments):
     require(shutil.which(program), f"llama.cpp's {program} is not on the PATH")
     command = [program, *map(str, arguments)]
@@ -67,7 +60,7 @@ def python_examples():
 
 
 def assert_refused(done, *words):
-    """One line that names the cause, nothing on stdout, and exit status 1."""
+    """Asserts one line that names the cause, nothing on stdout, and exit status 1."""
     assert (done.returncode, done.stdout) == (1, ""), done.stderr
     assert done.stderr.count("\n") == 1, done.stderr
     for word in words:
@@ -79,12 +72,11 @@ def assert_same_bits(actual, expected):
 
 
 def vocabulary_file(name):
-    file = f"ggml-vocab-{name}.gguf"
-    return shared_file(f"vocab/{file}") if name in SHARED_VOCABULARIES else llama_cpp_file(file)
+    return shared_file(f"vocab/ggml-vocab-{name}.gguf")
 
 
 def vocabulary_cases(name):
-    """llama.cpp's texts for a vocabulary, each with its ids."""
+    """Returns llama.cpp's test texts for a vocabulary, each with its ids."""
     texts = vocabulary_file(name).with_suffix(".gguf.inp").read_bytes().decode()
     lines = vocabulary_file(name).with_suffix(".gguf.out").read_text().splitlines()
     ids = [list(map(int, line.split())) for line in lines]

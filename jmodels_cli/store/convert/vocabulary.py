@@ -11,8 +11,7 @@ from jmodels_cli.errors import JModelsError, check_integer
 from jmodels_cli.files.reader import MAX_STRINGS
 from jmodels_cli.files.safetensors import read_json
 from jmodels_cli.store.convert.config import Config
-from jmodels_cli.tokenizer.byte_level import DIGIT, GPT2_WORDS, SPLITTERS
-from jmodels_cli.tokenizer.sentencepiece import BYTE_PIECE, SPACE
+from jmodels_cli.tokenizer.bpe import BYTE_PIECE, DIGIT, GPT2_WORDS, SPACE, SPLITTERS
 
 # Some models leave `special` off tokens that no user's text should ever produce.
 _LOOKS_LIKE_CONTROL = re.compile(r"<\|.*\|>|<unused\d+>|<pad>|<mask>")

@@ -9,7 +9,7 @@ from jmodels_cli.architectures import BUILDERS
 from jmodels_cli.architectures.unused_keys import NEUTRAL_VALUES
 from jmodels_cli.options import POLICIES
 from jmodels_cli.tokenizer import SCHEMES
-from jmodels_cli.tokenizer.byte_level import SPLITTERS
+from jmodels_cli.tokenizer.bpe import SPLITTERS
 from raw_gguf import KINDS
 from tiny import TINY
 
