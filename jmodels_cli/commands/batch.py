@@ -1,13 +1,10 @@
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
 from jmodels_cli.commands.helpers.options import compute_options
-from jmodels_cli.commands.helpers.serving import public_name, require_extra, serving_options
-from jmodels_cli.errors import JModelsError
-from jmodels_cli.reporting import progress
+from jmodels_cli.commands.serve import public_name, require_extra, serving_options
 
 
 @click.command()
@@ -18,14 +15,19 @@ from jmodels_cli.reporting import progress
     required=True,
     metavar="OUT.jsonl",
     type=click.Path(path_type=Path),
-    help="Where the answers go. If it has some, the job goes on from there.",
+    help="The file for the answers. If it already has some, the job does the rest.",
 )
-@click.option("--ray", "address", metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")
+@click.option(
+    "--ray",
+    "address",
+    metavar="ADDRESS",
+    help="Run on the Ray cluster at this address, or auto for this machine's.",
+)
 @click.option(
     "--workers",
     type=click.IntRange(1),
     metavar="N",
-    help="Copies of the model on the cluster. Default: one for each node.",
+    help="The number of copies of the model on the cluster. Default: one for each node.",
 )
 @serving_options
 @compute_options()
@@ -40,7 +42,8 @@ def batch(
 ) -> None:
     """Answer a file of requests in OpenAI's batch format.
 
-    A bad line gets an error row, and the rest go on. After a kill, the same command does the rest.
+    A line that fails gets an error row, and the job goes on. Running the same command again keeps
+    the answers, and does the lines that failed or were not reached.
 
     \b
     Examples:
@@ -51,27 +54,19 @@ def batch(
         raise click.UsageError("--workers needs --ray")
     if address is not None:
         require_extra("ray", "ray")
-    if not source.is_file():  # it is read twice, so a pipe will not do
-        raise JModelsError(f"{source} is not a file")
 
-    from jmodels_cli.serving.batch import Output, Worker, read_lines
+    from jmodels_cli.serving.batch import Executor, WorkerOptions, execute_locally, run_job
 
-    with closing(Output(output, source)) as out:
-        left = out.total - len(out.done)
-        if left:
-            lines = (line for line in read_lines(source) if line.id not in out.done)
-            location = str(Path(model).absolute()) if Path(model).exists() else model
-            loading = location, public_name(model), options
-            if address is None:
-                rows = Worker(*loading).answer_all(lines, parallel)
-            else:
-                from jmodels_cli.serving.cluster import Cluster
+    execute: Executor = execute_locally
+    if address is not None:
+        from jmodels_cli.serving.cluster import Cluster
 
-                rows = Cluster(address, workers, parallel, loading).answer_all(lines)
-            with closing(rows), progress("answering", left, "request") as advance:
-                for row in rows:
-                    out.add(row)
-                    advance(1)
-    click.echo(
-        f"{output} has {out.total} rows, {left} of them new; {out.failed} are errors", err=True
+        execute = Cluster(address, workers).execute
+    # Workers on a cluster start in folders of their own.
+    location = str(Path(model).absolute()) if Path(model).exists() else model
+    worker = WorkerOptions(location, public_name(model), parallel, options)
+    done = run_job(source, output, worker, execute)
+    summary = (
+        f"{output} has {done.rows} rows, {done.new_rows} of them new; {done.errors} are errors"
     )
+    click.echo(summary + ", which the same command tries again" * bool(done.errors), err=True)

@@ -1,11 +1,45 @@
+import importlib.util
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import click
 
-from jmodels_cli.commands.helpers.options import compute_options
-from jmodels_cli.commands.helpers.serving import public_name, require_extra, serving_options
+from jmodels_cli.commands.helpers.options import Command, compute_options, date_option
+from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
+
+
+def serving_options(command: Command) -> Command:
+    """Adds the options that `serve` and `batch` share."""
+    parallel = click.option(
+        "--parallel",
+        type=click.IntRange(1, 256),
+        metavar="N",
+        default=8,
+        show_default=True,
+        help="The number of requests that a model works on at once.",
+    )
+    memory = click.option(
+        "--kv-memory",
+        type=click.IntRange(1),
+        metavar="MIB",
+        help="Memory for the KV caches of running requests. Further requests wait. "
+        "Default: half of what is free.",
+    )
+    return parallel(memory(date_option(command)))
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise JModelsError(
+            f"this needs {' and '.join(modules)}; run: pip install 'jmodels-cli[{extra}]'"
+        )
+
+
+def public_name(model: str) -> str:
+    """Returns the name that responses give the model, which does not reveal its folder."""
+    return Path(model).absolute().name if Path(model).exists() else model
 
 
 @click.command()
@@ -17,13 +51,13 @@ from jmodels_cli.reporting import log
     metavar="N",
     default=8080,
     show_default=True,
-    help="0 takes any that is free.",
+    help="The port to listen on. 0 picks a free one.",
 )
 @click.option(
     "--api-key",
     envvar="JMODELS_API_KEY",
     metavar="KEY",
-    help="Needed for all but /health. Also JMODELS_API_KEY.",
+    help="Require this key on every route but /health. JMODELS_API_KEY also sets it.",
 )
 @click.option(
     "--cors-origin",
@@ -38,7 +72,7 @@ from jmodels_cli.reporting import log
     metavar="N",
     default=64,
     show_default=True,
-    help="Requests that may wait. More get a 429.",
+    help="The number of requests that may wait for their turn. Further ones get a 429.",
 )
 @serving_options
 @compute_options()
@@ -65,16 +99,16 @@ def serve(
     require_extra("server", "starlette", "uvicorn")
 
     from jmodels_cli.generation.loaded_model import LoadedModel
-    from jmodels_cli.serving import server as app
-    from jmodels_cli.serving.server import is_loopback
+    from jmodels_cli.serving import server
 
-    with app.listen(host, port) as listener, closing(LoadedModel.load(model, **options)) as loaded:
+    settings = server.ServerOptions(public_name(model), parallel, queue, api_key, origins)
+    with (
+        server.listen(host, port) as listener,
+        closing(LoadedModel.load(model, **options)) as loaded,
+    ):
         address, port = listener.getsockname()[:2]
-        if not (api_key or is_loopback(address)):
+        if not (api_key or server.is_loopback(address)):
             log.warning("anyone who can reach %s can use this server; set --api-key", address)
-        click.echo(
-            f"listening on http://{f'[{address}]' if ':' in address else address}:{port}", err=True
-        )
-        app.serve(
-            loaded, app.Service(public_name(model), parallel, queue, api_key, origins), listener
-        )
+        host = f"[{address}]" if ":" in address else address
+        click.echo(f"listening on http://{host}:{port}", err=True)
+        server.serve(loaded, settings, listener)

@@ -1,168 +1,132 @@
-"""Answers a file of requests in OpenAI's batch format."""
+"""Runs a batch job: answers a file of requests in OpenAI's batch format."""
 
-import codecs
-import fcntl
 import hashlib
-import json
-import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from itertools import count, islice
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.gguf_file import GGUFFile, shard_names
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.serving.job import Job, Json
-from jmodels_cli.serving.requests import MAX_BODY_BYTES, ApiError, Fields, as_api_errors, parse_json
-from jmodels_cli.serving.routes import ROUTES, prepare
-
-_ROW_START = b'{"id": "batch_req_'
-_ROW_ID = re.compile(rb'\{"id": "(batch_req_\d+_[0-9a-f]{16})"')
+from jmodels_cli.reporting import progress
+from jmodels_cli.serving.batch_files import Fingerprint, Input, Line, Output
+from jmodels_cli.serving.openai_api import ROUTES, prepare
+from jmodels_cli.serving.protocol import ApiError, Cancellation, Fields, Json, as_api_errors
+from jmodels_cli.store import open_model
 
 
 @dataclass(frozen=True)
-class Line:
-    number: int
-    content: bytes
-    problem: str | None = None  # that can be seen only from the whole file
+class WorkerOptions:
+    model: str
+    name: str  # Rows call the model by this name.
+    parallel: int
+    load_options: dict[str, Any]
 
-    @property
-    def id(self) -> str:
-        """Of its row. It ties the row to this line, so that an edited input is noticed."""
-        return f"batch_req_{self.number}_{hashlib.sha256(self.content).hexdigest()[:16]}"
-
-
-def read_lines(path: Path) -> Iterator[Line]:
-    """Blank lines are skipped, and still counted."""
-    first_uses: dict[bytes, int] = {}
-    with path.open("rb") as file:
-        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise JModelsError(f"{path} is not UTF-8 text; save it as UTF-8")
-        for number in count(1):
-            if not (raw := file.readline(MAX_BODY_BYTES + 1)):
-                return
-            if len(raw) > MAX_BODY_BYTES:
-                while raw and not raw.endswith(b"\n"):
-                    raw = file.readline(MAX_BODY_BYTES)
-                yield Line(number, b"", f"it is over the limit of {MAX_BODY_BYTES} bytes")
-            elif content := raw.removeprefix(codecs.BOM_UTF8).strip():
-                first = number
-                with suppress(ApiError, KeyError, TypeError):
-                    name = ascii(parse_json(content)["custom_id"]).encode()
-                    first = first_uses.setdefault(hashlib.sha256(name).digest(), number)
-                yield Line(
-                    number,
-                    content,
-                    None if first == number else f"line {first} has the same custom_id",
-                )
+    def loading_with(self, **changes: object) -> "WorkerOptions":
+        return replace(self, load_options=self.load_options | changes)
 
 
-class Output:
-    """Rows are added whole, so a kill can cut off only the last."""
+# An executor loads the model and passes its fingerprint to the check, even if there are no lines.
+# It then yields a row for each line, in the order that they finish.
+Check = Callable[[Fingerprint], None]
+Executor = Callable[[WorkerOptions, Check, Iterator[Line]], Generator[bytes, None, None]]
 
-    def __init__(self, path: Path, source: Path) -> None:
-        self.done: set[str] = set()
-        self.failed = 0
-        expected = {line.id for line in read_lines(source)}
-        self.total, self._file = len(expected), path.open("a+b")
+
+def run_job(source: Path, target: Path, options: WorkerOptions, execute: Executor) -> Output:
+    """Gives each line of `source` a row in `target`, and keeps the answers that are there."""
+    requests = Input(source)
+    if target.exists() and target.samefile(source):
+        raise JModelsError(f"{target} is the input itself; choose another --output")
+    with closing(Output(target, requests)) as output:
+        options = options.loading_with(date=output.choose_date(options.load_options["date"]))
+        lines, total = requests.unanswered(output.answered), len(requests.digests)
+        rows = execute(options, lambda found: output.check_model(options.name, found), lines)
+        with closing(rows), progress("answering", total - output.rows, "request") as advance:
+            for row in rows:
+                output.add(row)
+                advance(1)
+        output.finish()
+    if output.rows < total or requests.has_changed():
+        raise JModelsError(
+            f"{source} changed during the job, and {target} has {output.rows} rows for the {total} "
+            "lines that it began with; check the input, and run the same command again"
+        )
+    return output
+
+
+def execute_locally(
+    options: WorkerOptions, check: Check, lines: Iterator[Line]
+) -> Generator[bytes, None, None]:
+    """Answers lines on threads of this process, and reads only as far ahead as it works."""
+    running: dict[Future[bytes], Cancellation] = {}
+    with closing(Worker(options)) as worker, ThreadPoolExecutor(options.parallel) as threads:
+        check(worker.fingerprint)
         try:
-            self._resume(path, source, expected)
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self._file.close()
-
-    def add(self, row: Json) -> None:
-        self._file.write(json.dumps(row).encode() + b"\n")
-        self._file.flush()
-        self.failed += row["error"] is not None
-
-    def _resume(self, path: Path, source: Path, expected: set[str]) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise JModelsError(f"another process is writing {path}") from None
-        end = self._file.seek(0)
-        for row in self._file:
-            if not row.endswith(b"\n") and _ROW_START.startswith(row[: len(_ROW_START)]):
-                self._file.truncate(end)
-                break
-            if not (match := _ROW_ID.match(row)) or match[1].decode() not in expected:
-                raise JModelsError(
-                    f"{path} holds other things than answers to {source}; choose another --output"
-                )
-            self.done.add(match[1].decode())
-            self.failed += not row.endswith(b'"error": null}\n')
-            end += len(row)
+            while True:
+                for line in islice(lines, options.parallel - len(running)):
+                    cancellation = Cancellation()
+                    running[threads.submit(worker.answer, line, cancellation)] = cancellation
+                if not running:
+                    return
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    del running[future]
+                    yield future.result()
+        finally:
+            for cancellation in running.values():
+                cancellation.cancel()
 
 
 class Worker:
-    def __init__(self, model: str, name: str, options: dict[str, Any]) -> None:
-        self._model, self._name = LoadedModel.load(model, **options), name
-        self._running: set[Job] = set()
+    """Holds one copy of the model, and answers lines for any number of threads at once."""
 
-    def answer(self, line: Line) -> Json:
-        """Threads may call it at once."""
-        row: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
+    def __init__(self, options: WorkerOptions) -> None:
+        self._model, self._name = (
+            LoadedModel.load(options.model, **options.load_options),
+            options.name,
+        )
+        numerics = options.load_options["policy"]
+        sha256 = _hash_of(open_model(options.model))
+        self.fingerprint = Fingerprint(sha256, numerics, options.load_options["date"])
+
+    def close(self) -> None:
+        self._model.close()
+
+    def answer(self, line: Line, cancellation: Cancellation) -> bytes:
         try:
-            if not line.content:
-                raise ApiError(str(line.problem))
-            fields = Fields(parse_json(line.content))
-            if not isinstance(custom_id := fields.take("custom_id"), str):
-                raise fields.error("custom_id", "must be a string")
-            row["custom_id"] = custom_id
-            if line.problem:
-                raise ApiError(line.problem, code="duplicate_custom_id")
-            body = self._respond(fields, custom_id)
-            row["response"] = {"status_code": 200, "request_id": body["id"], "body": body}
+            with as_api_errors(500):
+                return line.row(self._response(line, cancellation))
         except ApiError as error:
-            kind = error.code or error.body()["error"]["type"]
-            message = f"line {line.number}: {error}"
-            row["error"] = {
-                "code": kind,
-                "message": message,
-                "param": error.param,
-                "line": line.number,
-            }
-        return row
+            return line.row(error)
 
-    def answer_all(self, lines: Iterator[Line], parallel: int) -> Generator[Json, None, None]:
-        """In the order that they finish. It reads only as far ahead as it works."""
-        pending: set[Future[Json]] = set()
-        with closing(self._model), ThreadPoolExecutor(parallel) as threads:
-            try:
-                while True:
-                    pending |= {
-                        threads.submit(self.answer, line)
-                        for line in islice(lines, parallel - len(pending))
-                    }
-                    if not pending:
-                        return
-                    finished, pending = wait(pending, return_when=FIRST_COMPLETED)
-                    yield from (future.result() for future in finished)
-            finally:
-                while not all(future.done() for future in pending):
-                    for job in self._running.copy():
-                        job.abort()
-                    wait(pending, timeout=0.05)
-
-    def _respond(self, fields: Fields, custom_id: str) -> Json:
+    def _response(self, line: Line, cancellation: Cancellation) -> Json:
+        if isinstance(request := line.parsed(), ApiError):
+            raise request
+        fields = Fields(request)
+        if not isinstance(custom_id := fields.take("custom_id"), str):
+            raise fields.error("custom_id", "must be a string")
+        if line.duplicate_of:
+            message = f"line {line.duplicate_of} has the same custom_id"
+            raise ApiError(message, code="duplicate_custom_id")
         fields.choice("method", "POST")
         route = fields.choice("url", *ROUTES)
-        # So that a row is the same after a kill, and on any number of workers.
+        # This seed makes a row the same after a kill, and on any number of workers.
         seed = int.from_bytes(hashlib.sha256(ascii(custom_id).encode()).digest()[:7], "little")
-        job = prepare(self._model, self._name, route, fields.take("body"), seed)
+        job = prepare(self._model, self._name, route, fields.take("body"), cancellation, seed)
         fields.finish()
         if job.is_streamed:
             raise ApiError("stream is not supported in a batch", "stream")
-        self._running.add(job)
-        try:
-            with as_api_errors(500):
-                return job.whole()
-        finally:
-            self._running.discard(job)
+        return job.response() | {"system_fingerprint": str(self.fingerprint)}
+
+
+def _hash_of(file: GGUFFile) -> str:
+    """Hashes every byte of the model, since two fine-tunes can differ in a single tensor."""
+    digest = hashlib.sha256()
+    for name in shard_names(file.path.name) if len(file.identity) > 1 else [file.path.name]:
+        with file.path.with_name(name).open("rb") as shard:
+            while block := shard.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()[:16]

@@ -1,15 +1,14 @@
-"""The HTTP API, on Starlette and uvicorn."""
+"""The HTTP server, on Starlette and uvicorn. Every wait for a client has a deadline."""
 
 import asyncio
 import hmac
 import ipaddress
-import json
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,19 +22,103 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.serving.job import Job, Json
-from jmodels_cli.serving.requests import MAX_BODY_BYTES, ApiError, as_api_errors, parse_json
-from jmodels_cli.serving.routes import ROUTES, prepare
+from jmodels_cli.serving.openai_api import ROUTES, Job, prepare
+from jmodels_cli.serving.protocol import (
+    MAX_BODY_BYTES,
+    ApiError,
+    Cancellation,
+    Json,
+    as_api_errors,
+    encode_json,
+    parse_json,
+)
 
-ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+# A client has this long to send its headers, to send its body, and to make room for more response.
+HEADER_SECONDS, BODY_SECONDS, SEND_SECONDS = 20, 60, 30
+# Running requests have this long to finish after a signal. Kubernetes kills a process after 30.
+STOP_SECONDS = 20
+# A larger buffer in the system would hide for many minutes that a client has stopped reading.
+SEND_BUFFER_BYTES = 128 << 10
+# Bodies that are still arriving take no place in the queue, so they have a limit of their own.
+MAX_ARRIVING_BYTES = 1 << 30
+
+EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 
-def json_response(body: Any, status: int = 200) -> Response:
-    """As ASCII, since an error may quote half of a surrogate pair."""
-    return Response(json.dumps(body), status, ERROR_HEADERS.get(status), "application/json")
+@dataclass(frozen=True)
+class ServerOptions:
+    name: str  # Responses call the model by this name.
+    parallel: int
+    queue: int
+    api_key: str | None
+    origins: tuple[str, ...]
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise JModelsError(f"cannot listen on {host} port {port}: {error}") from None
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+    return listener
+
+
+def serve(model: LoadedModel, options: ServerOptions, listener: socket.socket) -> None:
+    """Answers requests until SIGTERM or Ctrl-C."""
+    with closing(Endpoint(model, options)) as endpoint:
+        app = _app(endpoint, options, checks_host=is_loopback(listener.getsockname()[0]))
+        server = Server(app, endpoint)
+        # uvicorn raises the signal again once it is done, and a clean stop is no failure.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        server.run([listener])
+
+
+def _app(endpoint: "Endpoint", options: ServerOptions, checks_host: bool) -> ASGIApp:
+    card = {
+        "id": options.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "jmodels",
+    }
+
+    def constant(path: str, body: Json) -> Route:
+        async def respond(request: Request) -> Response:
+            return Response(encode_json(body), media_type="application/json")
+
+        return Route(path, respond)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        status = error.status_code if isinstance(error, HTTPException) else 500
+        reason = error.detail if isinstance(error, HTTPException) else "the server has a fault"
+        message = f"{request.method} {request.url.path}: {reason}"
+        return error_response(ApiError(message, status=status))
+
+    routes = [
+        constant("/health", {"status": "ok"}),
+        constant("/v1/models", {"object": "list", "data": [card]}),
+        constant("/v1/models/{name:path}", card),
+        *(Route(path, endpoint, methods=["POST"]) for path in ROUTES),
+    ]
+    routed = Starlette(routes=routes, exception_handlers={HTTPException: refuse, Exception: refuse})
+    app: ASGIApp = Guards(routed, checks_host, options.api_key)
+    if options.origins:  # CORS comes before the guards, since a browser's preflight has no key.
+        app = CORSMiddleware(app, options.origins, ["GET", "POST"], ["*"])
+    return app
+
+
+def error_response(error: ApiError) -> Response:
+    headers = ERROR_HEADERS.get(error.status)
+    return Response(encode_json(error.body()), error.status, headers, "application/json")
 
 
 def is_loopback(host: str) -> bool:
@@ -46,12 +129,14 @@ def is_loopback(host: str) -> bool:
 
 
 class Guards:
+    """Checks the Host header and the API key before a request reaches its route."""
+
     def __init__(self, app: ASGIApp, checks_host: bool, api_key: str | None) -> None:
         self._app, self._checks_host, self._api_key = app, checks_host, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._refusal(scope["path"], Headers(scope=scope))
-        app = json_response(error.body(), error.status) if error else self._app
+        app = error_response(error) if error else self._app
         await app(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
@@ -75,167 +160,200 @@ def _host_name(header: str) -> str:
         return ""
 
 
-BODY_SECONDS = 60
-EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+class Endpoint:
+    """The ASGI app of the routes that generate. Each running request has a thread, and the model's
+    scheduler batches them.
 
+    A request counts against the queue from when its body has arrived until its answer has been
+    computed. So a client that is slow to send or to read keeps nobody else out.
+    """
 
-class Completions:
-    """An ASGI app for the routes that generate. Each running request has a thread, and the model's
-    scheduler batches them."""
+    def __init__(self, model: LoadedModel, options: ServerOptions) -> None:
+        self._model, self._name = model, options.name
+        self._threads = ThreadPoolExecutor(options.parallel)
+        self._capacity = options.parallel + options.queue
+        self._accepted: set[Cancellation] = set()
+        self._arriving_bytes = 0
 
-    def __init__(self, model: LoadedModel, name: str, parallel: int, queue: int) -> None:
-        self._model, self._name, self._threads = model, name, ThreadPoolExecutor(parallel)
-        self._most, self._open = parallel + queue, 0
+    def cancel_all(self) -> None:
+        for cancellation in self._accepted:
+            cancellation.cancel()
+
+    def close(self) -> None:
+        self._threads.shutdown()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            if self._open >= self._most:
-                raise ApiError(
-                    "the queue is full; try again soon", status=429, code="rate_limit_exceeded"
-                )
-            self._open += 1
+        request, cancellation = Request(scope, receive), Cancellation()
+        async with _reporting_errors(request, send):
             try:
-                with suppress(ClientDisconnect):
-                    await self._serve(scope, receive, send)
+                body = await asyncio.wait_for(self._read_body(request), BODY_SECONDS)
+            except asyncio.TimeoutError:
+                raise ApiError(f"the body took over {BODY_SECONDS} seconds", status=408) from None
+            if len(self._accepted) >= self._capacity:
+                message = "the queue is full; try again soon"
+                raise ApiError(message, status=429, code="rate_limit_exceeded")
+            self._accepted.add(cancellation)
+            answer = asyncio.create_task(self._answer(request, body, cancellation, send))
+            # With the body read, all that can still come is the end of the connection.
+            hang_up = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+                if answer.done():
+                    answer.result()
             finally:
-                self._open -= 1
-        except ApiError as error:
-            await json_response(error.body(), error.status)(scope, receive, send)
+                self._accepted.discard(cancellation)
+                cancellation.cancel()
+                answer.cancel()
+                hang_up.cancel()
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+    async def _read_body(self, request: Request) -> bytes:
+        body, declared = bytearray(), int(request.headers.get("content-length", 0))
         try:
-            body = await asyncio.wait_for(_read_body(request), BODY_SECONDS)
-        except asyncio.TimeoutError:
-            raise ApiError(f"the body took over {BODY_SECONDS} seconds", status=408) from None
-        job = await asyncio.to_thread(
-            lambda: prepare(self._model, self._name, scope["path"], parse_json(body))
-        )
-        answering = asyncio.create_task(self._answer(job, scope, receive, send))
-        # With the body read, all that can come is the end of the connection.
-        leaving = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
+            pieces = request.stream()
+            while max(declared, len(body)) <= MAX_BODY_BYTES:
+                if (piece := await anext(pieces, None)) is None:
+                    return bytes(body)
+                body += piece
+                self._arriving_bytes += len(piece)
+                if self._arriving_bytes > MAX_ARRIVING_BYTES:
+                    raise ApiError("too many large requests are arriving at once", status=503)
+            raise ApiError(f"the body is over the limit of {MAX_BODY_BYTES} bytes", status=413)
         finally:
-            job.abort()
-            answering.cancel()
-            leaving.cancel()
+            self._arriving_bytes -= len(body)
 
-    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        if not job.is_streamed:
-            async for response in self._computed(lambda: [job.whole()]):
-                await json_response(response)(scope, receive, send)
-            return
+    async def _answer(
+        self, request: Request, body: bytes, cancellation: Cancellation, send: Send
+    ) -> None:
+        def check() -> Job:
+            route = request.scope["path"]
+            return prepare(self._model, self._name, route, parse_json(body), cancellation)
 
-        async def event(data: str, more: bool = True) -> None:
-            await send(
-                {
-                    "type": "http.response.body",
-                    "body": f"data: {data}\n\n".encode(),
-                    "more_body": more,
-                }
-            )
+        # An error that left this task would keep the request in memory, in a reference cycle.
+        async with _reporting_errors(request, send):
+            job = await asyncio.to_thread(check)
+            if job.is_streamed:
+                await _send_events(send, self._compute(job.chunks(), cancellation))
+            else:
+                [response] = [data async for data in self._compute([job.response()], cancellation)]
+                await _send_json(send, response)
 
-        await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-        try:
-            async for chunk in self._computed(job.chunks):
-                await event(json.dumps(chunk))
-                # With chunks waiting, nothing else lets a disconnect be seen.
-                await asyncio.sleep(0)
-        except ApiError as error:
-            await event(json.dumps(error.body()))
-        await event("[DONE]", more=False)
-
-    async def _computed(self, produce: Callable[[], Iterable[Json]]) -> AsyncIterator[Json]:
-        """A slow reader never holds a thread up: what waits for it is bounded by max_tokens."""
-        loop, items = asyncio.get_running_loop(), asyncio.Queue[Json | None]()
+    async def _compute(
+        self, items: Iterable[Json], cancellation: Cancellation
+    ) -> AsyncIterator[bytes]:
+        """Generates and encodes the items on one of the threads, which never waits for a reader."""
+        loop, ready = asyncio.get_running_loop(), asyncio.Queue[bytes | None]()
 
         def work() -> None:
             with as_api_errors(500):
-                for item in produce():
-                    loop.call_soon_threadsafe(items.put_nowait, item)
+                for item in items:
+                    loop.call_soon_threadsafe(ready.put_nowait, encode_json(item))
+
+        def finish(done: asyncio.Future[None]) -> None:
+            self._accepted.discard(cancellation)
+            ready.put_nowait(None)
+            if not done.cancelled():
+                done.exception()  # Without this, asyncio would log an error that no client awaits.
 
         working = loop.run_in_executor(self._threads, work)
-        working.add_done_callback(lambda _: items.put_nowait(None))
+        working.add_done_callback(finish)
         try:
-            while (item := await items.get()) is not None:
-                yield item
+            while (data := await ready.get()) is not None:
+                yield data
             await working
         finally:
             working.cancel()
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(f"the body is over the limit of {MAX_BODY_BYTES} bytes", status=413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
-
-
-@dataclass(frozen=True)
-class Service:
-    name: str
-    parallel: int
-    queue: int
-    api_key: str | None
-    origins: tuple[str, ...]
-
-
-def listen(host: str, port: int) -> socket.socket:
+@asynccontextmanager
+async def _reporting_errors(request: Request, send: Send) -> AsyncIterator[None]:
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        with suppress(ClientDisconnect):
+            yield
+    except ApiError as error:
+        await error_response(error)(request.scope, request.receive, send)
+
+
+async def _send_json(send: Send, data: bytes) -> None:
+    headers = [(b"content-length", b"%d" % len(data)), (b"content-type", b"application/json")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await _send_body(send, data)
+    await send({"type": "http.response.body"})
+
+
+async def _send_events(send: Send, chunks: AsyncIterator[bytes]) -> None:
+    """Sends server-sent events. A stream that fails ends with its error in the place of [DONE]."""
+    await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+    last = b"[DONE]"
+    try:
+        async for chunk in chunks:
+            await _send_body(send, b"data: %s\n\n" % chunk)
+    except ApiError as error:
+        last = encode_json(error.body())
+    await send({"type": "http.response.body", "body": b"data: %s\n\n" % last})
+
+
+async def _send_body(send: Send, data: bytes) -> None:
+    """Sends in pieces, so that SEND_SECONDS limits a pause in reading, not the whole transfer."""
+    for start in range(0, len(data), SEND_BUFFER_BYTES):
+        piece = data[start : start + SEND_BUFFER_BYTES]
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await asyncio.sleep(0)  # This lets the event loop serve others, and see a hang-up.
+
+
+class Connection(H11Protocol):
+    """Adds the deadlines that uvicorn lacks: for a request's headers, and for a stalled reader."""
+
+    _header_timer: asyncio.TimerHandle
+    _send_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # Any byte that has to wait then starts the timer.
+        self._header_timer = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
+
+    def on_response_complete(self) -> None:
+        self._header_timer.cancel()
+        self._header_timer = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        self._send_timer = self.loop.call_later(SEND_SECONDS, self.transport.abort)
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._send_timer:
+            self._send_timer.cancel()
+        super().resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in filter(None, [self._header_timer, self._send_timer]):
+            timer.cancel()
+        super().connection_lost(exc)
+
+    def _close_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+
+
+class Server(uvicorn.Server):
+    """Stops within a bounded time, and tells the clients whose answers it cuts short."""
+
+    def __init__(self, app: ASGIApp, endpoint: Endpoint) -> None:
+        config = uvicorn.Config(
+            app, http=Connection, ws="none", lifespan="off", log_level="error", server_header=False
         )
-    except (OSError, TypeError) as error:
-        raise JModelsError(f"cannot listen on {host} port {port}: {error}") from None
+        super().__init__(config)
+        self._endpoint = endpoint
 
-
-def serve(model: LoadedModel, service: Service, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C, after which the requests that were accepted finish."""
-    app = _app(model, service, checks_host=is_loopback(listener.getsockname()[0]))
-    config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none", server_header=False)
-    # uvicorn raises the signal again once it is done, and a clean stop is no failure.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-    (server := uvicorn.Server(config)).run([listener])
-
-
-def _app(model: LoadedModel, service: Service, checks_host: bool) -> ASGIApp:
-    card = {
-        "id": service.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "jmodels",
-    }
-
-    def constant(path: str, body: object) -> Route:
-        async def respond(request: Request) -> Response:
-            return json_response(body)
-
-        return Route(path, respond)
-
-    async def refuse(request: Request, error: Exception) -> Response:
-        status = error.status_code if isinstance(error, HTTPException) else 500
-        reason = error.detail if isinstance(error, HTTPException) else "the server has a fault"
-        return json_response(
-            ApiError(f"{request.method} {request.url.path}: {reason}", status=status).body(), status
-        )
-
-    completions = Completions(model, service.name, service.parallel, service.queue)
-    routes = [
-        constant("/health", {"status": "ok"}),
-        constant("/v1/models", {"object": "list", "data": [card]}),
-        constant("/v1/models/{name:path}", card),
-        *(Route(path, completions, methods=["POST"]) for path in ROUTES),
-    ]
-    routed = Starlette(routes=routes, exception_handlers={HTTPException: refuse, Exception: refuse})
-    app: ASGIApp = Guards(routed, checks_host, service.api_key)
-    if service.origins:  # outermost, since a browser's preflight has no key
-        app = CORSMiddleware(app, service.origins, ["GET", "POST"], ["*"])
-    return app
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.create_task(super().shutdown(sockets))
+        deadline = time.monotonic() + STOP_SECONDS
+        # A second Ctrl-C sets force_exit.
+        while not (draining.done() or self.force_exit) and time.monotonic() < deadline:
+            await asyncio.wait([draining], timeout=0.1)
+        self._endpoint.cancel_all()
+        if handlers := self.server_state.tasks:
+            await asyncio.wait(handlers, timeout=2)  # They are sending their errors.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.gather(draining, *handlers)

@@ -9,17 +9,26 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from typing import Any
 
+START = """import os
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The command sets this before NumPy loads.
+from jmodels_cli.commands import main
+from jmodels_cli.serving import server
+for name, value in {}.items():
+    assert hasattr(server, name), name
+    setattr(server, name, value)
+main()"""
+
 
 @dataclass(frozen=True)
 class Server:
     process: "subprocess.Popen[str]"
     port: int
-    notices: str  # what it said before it listened
+    notices: str  # This is what it printed before it listened.
 
     def send(
         self, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> HTTPConnection:
-        """A POST if there is a body, which is JSON unless it is bytes already."""
+        """Sends a GET, or a POST if there is a body. A body that is not bytes goes as JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         connection = HTTPConnection("127.0.0.1", self.port, timeout=600)
         connection.request("GET" if data is None else "POST", path, data, headers or {})
@@ -34,8 +43,9 @@ class Server:
 
 
 @contextmanager
-def serving(model: object, *options: object) -> Iterator[Server]:
-    command = [sys.executable, "-m", "jmodels_cli", "serve", model, "--port", 0, *options]
+def serving(model: object, *options: object, **limits: float) -> Iterator[Server]:
+    """Runs a server until the block ends. `limits` replace constants of its module, by name."""
+    command = [sys.executable, "-c", START.format(limits), "serve", model, "--port", 0, *options]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             notices = ""

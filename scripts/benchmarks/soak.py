@@ -1,7 +1,7 @@
-"""Sends a server mixed requests, with disconnects and malformed bodies. For Linux.
+"""Sends a server mixed requests, with disconnects and malformed bodies. It needs Linux.
 
-Exits with 1 on any 5xx or word on its stderr, on an answer that differs from the same request's
-first, or if memory grew by more than 10% over the second half.
+It exits with 1 if the server gives a 5xx, prints anything, answers one request in two ways, or
+grows by more than 10% in memory over the second half of the run.
 """
 
 import json

@@ -1,7 +1,8 @@
 """Times eight requests to `jmodels serve` at once and in turn, beside llama.cpp's batched decode.
 
-Ours is tokens over the whole time of the requests, with HTTP and short prompts. llama.cpp's is its
-decode calls alone. They take turns, and figures are medians. Run nothing else meanwhile.
+The rate of jmodels counts the whole time of the requests, with HTTP and short prompts. That of
+llama.cpp counts its decode calls alone. The two take turns, and the figures are medians. Run
+nothing else meanwhile.
 """
 
 import subprocess
@@ -43,8 +44,8 @@ def peer_rate(python: str, model: Path, tokens: int, threads: int, together: int
 
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, type=click.Path(exists=True, path_type=Path))
-@click.option("--llama-cpp-python", "python", required=True, help="A Python that has it.")
-@click.option("--tokens", default=32, show_default=True, help="For each request.")
+@click.option("--llama-cpp-python", "python", required=True, help="A Python with llama_cpp.")
+@click.option("--tokens", default=32, show_default=True, help="Tokens in each answer.")
 @click.option("--threads", default=2, show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 def main(models: tuple[Path, ...], python: str, tokens: int, threads: int, rounds: int) -> None:

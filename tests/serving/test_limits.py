@@ -1,19 +1,30 @@
 """Who may ask, how much, and what happens when a client or the server goes away."""
 
+import json
+import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import closing
+import tracemalloc
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from jmodels_cli.serving.requests import MAX_BODY_BYTES
+from jmodels_cli.generation.loaded_model import LoadedModel
+from jmodels_cli.serving.openai_api import MAX_LOGPROBS, prepare
+from jmodels_cli.serving.protocol import MAX_BODY_BYTES, ApiError, Cancellation, encode_json
 from serving import serving
 from support import PROJECT, assert_refused, jmodels
 
 PATH, KEY = "/v1/completions", {"Authorization": "Bearer sesame"}
 QUICK = {"prompt": "a", "max_tokens": 1}
 ENDLESS = {"prompt": [[5]] * 100, "max_tokens": 8000, "ignore_eos": True}
+
+# This response is quick to compute, and far larger than a connection's buffers.
+BULKY = {"prompt": "a" * 7000, "max_tokens": 0, "n": 128, "echo": True, "stream": True}
+HEADERS = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 5000\r\n\r\n"
+ONE_SLOT = "--parallel", 1, "--queue", 0
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +117,175 @@ def test_sigterm_lets_a_running_request_finish(tiny):
         assert server.process.communicate(timeout=30)[1] == "" and server.process.returncode == 0
 
 
+def connect(server, data):
+    """Opens a connection with a small buffer, sends `data`, and reads nothing."""
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.settimeout(30)
+    client.connect(("127.0.0.1", server.port))
+    client.sendall(data)
+    return client
+
+
+def whole_request(body):
+    data = json.dumps(body).encode()
+    return HEADERS.replace(b"5000", b"%d" % len(data)) + data
+
+
+def read_until_closed(client):
+    received = b""
+    with client, suppress(ConnectionResetError):
+        while piece := client.recv(4096):
+            received += piece
+    return received
+
+
+@pytest.fixture(scope="module")
+def impatient(tiny):
+    deadlines = {"HEADER_SECONDS": 0.5, "BODY_SECONDS": 0.5, "SEND_SECONDS": 0.5}
+    with serving(tiny(), *ONE_SLOT, **deadlines, MAX_ARRIVING_BYTES=20_000) as server:
+        yield server
+
+
+def test_half_sent_requests_are_closed(impatient):
+    answered = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    starts = [b"", HEADERS[:30], HEADERS + b"{", HEADERS.replace(b"/v1", b"/v9"), answered]
+    clients = [connect(impatient, start) for start in starts]
+    assert clients[-1].recv(12) == b"HTTP/1.1 200"
+    clients[-1].sendall(HEADERS[:30])
+    statuses = [read_until_closed(client)[9:12] for client in clients]
+    assert statuses[:4] == [b"", b"", b"408", b"404"]
+
+
+def test_headers_that_trickle_in_do_not_put_the_deadline_off(impatient):
+    with connect(impatient, HEADERS[:30]) as client, pytest.raises(ConnectionError):
+        for _ in range(600):
+            client.sendall(b"a")
+            time.sleep(0.05)
+
+
+def test_bodies_that_are_arriving_have_a_limit_together(impatient):
+    assert impatient.ask(PATH, QUICK | {"user": "a" * 21_000})[0] == 503
+    assert [impatient.ask(PATH, QUICK | {"user": "a" * 15_000})[0] for _ in range(2)] == [200, 200]
+
+
+def test_a_reader_that_stalls_is_cut_off_and_its_work_stops(impatient):
+    endless = ENDLESS | {"stream": True, "logprobs": 3}
+    with connect(impatient, whole_request(endless)) as client:
+        assert client.recv(12) == b"HTTP/1.1 200"
+        assert status_soon(impatient, 200)
+        assert b"[DONE]" not in read_until_closed(client)
+
+
+def test_slow_clients_keep_nobody_out_and_do_not_hold_up_a_stop(tiny):
+    with serving(tiny(), *ONE_SLOT, STOP_SECONDS=0.2) as server, ExitStack() as clients:
+        for start in HEADERS[:30], HEADERS + b"{":
+            clients.enter_context(connect(server, start))
+        assert server.ask(PATH, QUICK)[0] == 200
+        for streams in True, False:
+            reader = clients.enter_context(
+                connect(server, whole_request(BULKY | {"stream": streams}))
+            )
+            assert reader.recv(12) == b"HTTP/1.1 200" and status_soon(server, 200)
+        server.process.terminate()
+        assert server.process.communicate(timeout=15)[1] == "" and server.process.returncode == 0
+        assert b"usage" not in read_until_closed(reader)
+
+
+@pytest.mark.parametrize(
+    ("signals", "seconds", "status"), [([signal.SIGTERM], 0.2, 0), ([signal.SIGINT] * 2, 600, 130)]
+)
+def test_what_a_stop_cuts_short_never_looks_finished(tiny, signals, seconds, status):
+    endless = {"max_tokens": 8000, "ignore_eos": True, "n": 100}
+    chat = endless | {"messages": [{"role": "user", "content": "a"}], "stream": True}
+    with serving(
+        tiny("gemma3-deep"), "--parallel", 2, "--queue", 1, STOP_SECONDS=seconds
+    ) as server:
+        stream = server.send("/v1/chat/completions", chat).getresponse()
+        running, waiting = server.send(PATH, ENDLESS), server.send(PATH, ENDLESS)
+        time.sleep(0.3)
+        assert status_soon(server, 429)
+        for number in signals:
+            server.process.send_signal(number)
+            time.sleep(0.2)
+        *chunks, last = map(json.loads, stream.read().split(b"data: ")[1:])
+        assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
+        assert "stopped before" in last["error"]["message"]
+        assert [running.getresponse().status, waiting.getresponse().status] == [503, 503]
+        assert server.process.communicate(timeout=30)[1].strip() == ""
+        assert server.process.returncode == status
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    with closing(LoadedModel.load(tiny(), threads=1)) as model:
+        yield model
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """Lists the lengths of the prompts that are tokenized."""
+    lengths, plain_prompt = [], LoadedModel.plain_prompt
+
+    def counting(model, prompt):
+        lengths.append(len(prompt))
+        return plain_prompt(model, prompt)
+
+    monkeypatch.setattr(LoadedModel, "plain_prompt", counting)
+    return lengths
+
+
+@pytest.mark.parametrize("huge", [[5] * 2_000_000, "a" * 2_000_000], ids=["ids", "letters"])
+def test_a_prompt_that_cannot_fit_is_refused_before_the_others_are_read(model, tokenized, huge):
+    with pytest.raises(ApiError, match="does not fit"):
+        prepare(model, "m", PATH, {"prompt": ["rain"] * 100 + [huge]}, Cancellation())
+    with pytest.raises(ApiError, match="128 choices"):
+        prepare(model, "m", PATH, {"prompt": [huge] * 2, "n": 65}, Cancellation())
+    assert tokenized == [2_000_000]
+
+
+def test_no_more_prompts_are_read_after_a_hang_up(model, tokenized, monkeypatch):
+    cancellation, counting = Cancellation(), LoadedModel.plain_prompt
+    monkeypatch.setattr(
+        LoadedModel, "plain_prompt", lambda *given: cancellation.cancel() or counting(*given)
+    )
+    with pytest.raises(ApiError):
+        prepare(model, "m", PATH, {"prompt": ["rain"] * 100}, cancellation)
+    assert tokenized == [4]
+
+
+def test_log_probabilities_have_a_bound(model):
+    chat = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20}
+    scoring = {"prompt": [[5] * 2048] * 128, "echo": True, "max_tokens": 1}
+    for path, accepted, too_much, field in [
+        (
+            "/v1/chat/completions",
+            chat | {"n": 128, "max_tokens": 1024},
+            {"max_tokens": None},
+            "top_",
+        ),
+        ("/v1/chat/completions", chat | {"max_tokens": 10**9}, {"n": 128}, "top_"),
+        (PATH, scoring | {"logprobs": 10}, {"logprobs": 20}, ""),
+    ]:
+        prepare(model, "m", path, accepted, Cancellation())
+        with pytest.raises(ApiError, match=f"the limit is {MAX_LOGPROBS}") as error:
+            prepare(model, "m", path, accepted | too_much, Cancellation())
+        assert (error.value.status, error.value.param) == (400, f"{field}logprobs")
+
+
+def test_a_response_takes_little_more_memory_than_its_text(model):
+    body = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20}
+    body |= {"n": 32, "max_tokens": 8, "ignore_eos": True, "temperature": 0}
+    encode_json(prepare(model, "m", "/v1/chat/completions", body, Cancellation()).response())
+    job = prepare(model, "m", "/v1/chat/completions", body, Cancellation())
+    tracemalloc.start()
+    try:
+        size = len(encode_json(job.response()))
+        assert tracemalloc.get_traced_memory()[1] < 4 * size
+    finally:
+        tracemalloc.stop()
+
+
 def test_starting_up(server, tiny):
     assert server.notices == ""
     with serving(tiny(), "--host", "0.0.0.0") as public:
@@ -123,6 +303,7 @@ def test_without_the_extra_it_says_how_to_install_it(tiny):
     assert_refused(subprocess.run(command, capture_output=True, text=True, check=False), "[server]")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_short_soak(tiny):
     command = [

@@ -12,7 +12,7 @@ from random_model import CHAT_TEMPLATE, as_type, write_model
 from serving import serving
 from tiny import TINY
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # /v1/completions, in the client
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client warns of completions.
 
 HI = [{"role": "user", "content": "Hi"}]
 SHORT = {"model": "any", "max_tokens": 12, "seed": 3, "extra_body": {"ignore_eos": True}}
@@ -101,7 +101,7 @@ def test_stop_strings_and_both_limits(client):
 
 def test_completions_echo_the_prompt_with_its_log_probabilities(client, model):
     client = client.with_options()
-    client._strict_response_validation = False  # its types leave out the nulls that OpenAI sends
+    client._strict_response_validation = False  # Its types lack the nulls that OpenAI sends.
     tokens = model.tokenize("the rain")
     [choice] = client.completions.create(prompt="the rain", echo=True, logprobs=1, **SHORT).choices
     rows = model.logits(tokens)[:-1].astype(np.float64)
@@ -191,6 +191,18 @@ def test_a_prompt_that_does_not_fit(client):
     with pytest.raises(openai.BadRequestError, match=r"401 tokens.* 400") as error:
         client.completions.create(model="", prompt=[5] * 401, stream=True)
     assert error.value.code == "context_length_exceeded"
+
+
+def test_the_template_sees_the_date_option(tmp_path):
+    def dated(keys, tensors):
+        keys["tokenizer.chat_template"] = "{{ raise_exception(strftime_now('%d %B %Y')) }}"
+
+    path = write_model(tmp_path / "m", TINY["llama"], as_type("F32"), dated)
+    with (
+        serving(path, "--date", "2001-02-03") as server,
+        pytest.raises(openai.BadRequestError, match="03 February 2001"),
+    ):
+        client_of(server).chat.completions.create(model="", messages=HI)
 
 
 def test_reasoning_and_tool_calls_come_apart(tmp_path):

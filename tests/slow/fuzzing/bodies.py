@@ -1,4 +1,4 @@
-"""Requests as `serve` and `batch` receive them."""
+"""Mutates requests as `serve` and `batch` receive them."""
 
 import json
 from functools import cache
@@ -6,11 +6,18 @@ from functools import cache
 from fuzzing.mutations import mutated_bytes, mutated_json, several
 from fuzzing.seeds import model_path, raw_model
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.serving.batch import Line, Worker
-from jmodels_cli.serving.requests import ApiError, as_api_errors, parse_json
-from jmodels_cli.serving.routes import prepare
+from jmodels_cli.serving.batch import Worker, WorkerOptions
+from jmodels_cli.serving.batch_files import Line
+from jmodels_cli.serving.openai_api import prepare
+from jmodels_cli.serving.protocol import (
+    ApiError,
+    Cancellation,
+    as_api_errors,
+    encode_json,
+    parse_json,
+)
 
-SETTINGS = {"threads": 1, "ctx_size": 200}
+SETTINGS = {"threads": 1, "ctx_size": 200, "policy": "packed", "date": "2025-01-01"}
 TEMPLATE = (
     "{% if tools %}<tool_call>{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role }}"
     "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}"
@@ -73,13 +80,14 @@ def requests(random, folder):
 
     model, worker = _models()
     if is_batch:
-        row = worker.answer(Line(1, data))
+        row = json.loads(worker.answer(Line(1, data), Cancellation()))
         assert "server_error" not in json.dumps(row, allow_nan=False)
         return
     try:
-        job = prepare(model, "name", route, parse_json(data))
+        job = prepare(model, "name", route, parse_json(data), Cancellation())
         with as_api_errors(500):
-            json.dumps(list(job.chunks()) if job.is_streamed else job.whole(), allow_nan=False)
+            for item in job.chunks() if job.is_streamed else [job.response()]:
+                json.dumps(json.loads(encode_json(item)), allow_nan=False)
     except ApiError as error:
         assert error.status == 400, error
         raise
@@ -90,4 +98,4 @@ def _models():
     model = raw_model("qwen2")
     model.keys["tokenizer.chat_template"] = TEMPLATE
     path = model.write(model_path("qwen2").with_name("with-tools"))
-    return LoadedModel.load(path, **SETTINGS), Worker(str(path), "name", SETTINGS)
+    return LoadedModel.load(path, **SETTINGS), Worker(WorkerOptions(str(path), "name", 1, SETTINGS))

@@ -1,5 +1,9 @@
-"""Reads the fields of a request, and turns what goes wrong into an error in OpenAI's shape."""
+"""What every API shares: errors, the fields of a request, cancellation, and JSON in and out.
 
+Requests and responses are plain data, and nothing here knows of HTTP or of files.
+"""
+
+import io
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,26 +11,36 @@ from typing import Any, TypeVar
 
 from jmodels_cli.chat.templates import ContextError
 from jmodels_cli.errors import JModelsError, check_flag, check_integer, check_number
-from jmodels_cli.generation.request import Options
+from jmodels_cli.generation.generation import Generation
 from jmodels_cli.generation.schemas import SchemaError
+
+MAX_BODY_BYTES = 16 << 20
+
+Json = dict[str, Any]
+T = TypeVar("T")
 
 
 class ApiError(JModelsError):
+    """An error for a client, with its HTTP status and the field that caused it."""
+
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+    @property
+    def type(self) -> str:
+        return "server_error" if self.status >= 500 else "invalid_request_error"
+
+    def body(self) -> Json:
+        details = {"message": str(self), "type": self.type, "param": self.param, "code": self.code}
+        return {"error": details}
 
 
 @contextmanager
 def as_api_errors(status: int) -> Iterator[None]:
+    """Turns failures into ApiErrors. Those of no known kind get `status`."""
     try:
         yield
     except ApiError:
@@ -35,12 +49,35 @@ def as_api_errors(status: int) -> Iterator[None]:
         raise ApiError(f"response_format: {error}", "response_format") from None
     except ContextError as error:
         raise ApiError(str(error), code="context_length_exceeded") from None
+    except MemoryError:
+        raise ApiError("out of memory", status=503) from None
+    except RecursionError:
+        raise ApiError("the request is nested too deeply") from None
     except JModelsError as error:
         raise ApiError(str(error), status=status) from None
 
 
-MAX_BODY_BYTES = 16 << 20
-T = TypeVar("T")
+class Cancellation:
+    """Lets any thread stop the work on a request, whether it is being checked or answered."""
+
+    def __init__(self) -> None:
+        self._is_cancelled = False
+        self._generation: Generation | None = None
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if generation := self._generation:
+            generation.abort()
+
+    def check(self) -> None:
+        # A client that has hung up gets no message, so only a stop needs to be explained.
+        if self._is_cancelled:
+            raise ApiError("the server stopped before the answer was finished", status=503)
+
+    def watch(self, generation: Generation) -> None:
+        """Makes `cancel` abort this generation, which is about to run."""
+        self._generation = generation
+        self.check()
 
 
 def parse_json(data: bytes) -> Any:
@@ -50,8 +87,21 @@ def parse_json(data: bytes) -> Any:
         raise ApiError(f"the request is not valid JSON: {error}") from None
 
 
+def encode_json(value: object) -> bytes:
+    """Returns ASCII, since an error may quote half of a surrogate pair.
+
+    A function within `value` stands for its result. It is called when its turn comes, so a large
+    response is never held whole as Python objects, which take ten times the room of their text.
+    """
+    with io.TextIOWrapper(encoded := io.BytesIO(), "ascii") as text:
+        # Unlike json.dumps, this lets other threads run meanwhile.
+        json.dump(value, text, default=lambda deferred: deferred())
+        text.flush()
+        return encoded.getvalue()
+
+
 class Fields:
-    """Null means absent."""
+    """Reads a JSON object field by field, and names the field in errors. Null counts as absent."""
 
     def __init__(self, body: object, prefix: str = "") -> None:
         if not isinstance(body, dict):
@@ -79,7 +129,7 @@ class Fields:
         return self._checked(name, check_number, least, most) if name in self._unread else default
 
     def choice(self, name: str, *choices: object) -> Any:
-        """The first is the default."""
+        """Takes a field that must be one of `choices`, of which the first is the default."""
         if (value := self.take(name, choices[0])) not in choices:
             offered = " or ".join(json.dumps(choice) for choice in choices if choice is not None)
             raise self.error(name, f"can only be {offered} here")
@@ -89,6 +139,7 @@ class Fields:
         return ApiError(f"{self._prefix}{name} {problem}", self._prefix + name)
 
     def finish(self) -> None:
+        """Refuses any field that was not read, so that none is ignored in silence."""
         for name in self._unread:
             raise self.error(name[:100], "is not supported")
 
@@ -97,66 +148,3 @@ class Fields:
             return check(self._prefix + name, self.take(name), *bounds)
         except JModelsError as error:
             raise ApiError(str(error), self._prefix + name) from None
-
-
-MAX_CHOICES = 128
-MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
-MAX_TOP_LOGPROBS = 20
-
-# Hints and bookkeeping. There is one model, and it answers to any name.
-WITHOUT_EFFECT = (
-    "metadata",
-    "model",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-)
-# Clients often send these, with the value that does nothing.
-ONLY_VALUES: dict[str, object] = {
-    "best_of": 1,
-    "frequency_penalty": 0,
-    "logit_bias": {},
-    "modalities": ["text"],
-    "presence_penalty": 0,
-    "suffix": "",
-    "verbosity": "medium",
-}
-
-
-def choice_options(fields: Fields, max_tokens: int, default_seed: int | None) -> list[Options]:
-    """The options of each of the `n` choices."""
-    for name in WITHOUT_EFFECT:
-        fields.take(name)
-    for name, value in ONLY_VALUES.items():
-        fields.choice(name, value)
-    options: Options = {
-        "max_tokens": fields.integer("max_tokens", max_tokens, 0),
-        "stop": _stops(fields),
-        "temp": fields.number("temperature", 1, 0, 2),
-        "top_p": fields.number("top_p", 1, 0, 1),
-        "top_k": max(0, fields.integer("top_k", 0, -1)),
-        "min_p": fields.number("min_p", 0, 0, 1),
-        "repeat_penalty": fields.number("repeat_penalty", 1, 0.01, 100),
-        "ignore_eos": fields.flag("ignore_eos", False),
-    }
-    seed = fields.integer("seed", default_seed, -(1 << 63), (1 << 64) - 1)
-    count = fields.integer("n", 1, 1, MAX_CHOICES)
-    return [
-        {**options, "seed": None if seed is None else (seed + n) % (1 << 64)} for n in range(count)
-    ]
-
-
-def _stops(fields: Fields) -> list[str]:
-    stop = fields.take("stop", [])
-    stops = stop if isinstance(stop, list) else [stop]
-    if len(stops) > MAX_STOPS or not all(
-        isinstance(text, str) and 0 < len(text) <= MAX_STOP_CHARACTERS for text in stops
-    ):
-        raise fields.error(
-            "stop", f"must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters"
-        )
-    return stops

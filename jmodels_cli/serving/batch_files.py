@@ -1,0 +1,343 @@
+"""The two files of a batch job: the requests, and the output, which records what is done.
+
+A row's id holds a hash of the line that it answers, and its `system_fingerprint` says what gave the
+answer. So a job needs no other file to go on from where it stopped.
+"""
+
+import codecs
+import datetime
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.serving.protocol import MAX_BODY_BYTES, ApiError, Json, encode_json, parse_json
+from jmodels_cli.system.files import lock, replacing
+
+_ROW_START = b'{"id": "batch_req_'
+_ERROR_FREE_END = b'"error": null}'
+
+
+class Fingerprint(NamedTuple):
+    """All that an answer depends on, beside its request."""
+
+    sha256: str  # This is the start of the hash of the model's file.
+    numerics: str
+    date: str
+
+    def __str__(self) -> str:
+        return ":".join(self)
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    content: bytes
+    duplicate_of: int | None = None  # This is the line that has the same custom_id.
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()[:16]
+
+    @property
+    def custom_id(self) -> str | None:
+        value = self.parsed()
+        custom_id = value.get("custom_id") if isinstance(value, dict) else None
+        return custom_id if isinstance(custom_id, str) else None
+
+    def parsed(self) -> Any:
+        """Returns the line's JSON value, or else the ApiError that says why it has none."""
+        if len(self.content) > MAX_BODY_BYTES:
+            return ApiError(f"it is over the limit of {MAX_BODY_BYTES} bytes")
+        try:
+            return parse_json(self.content)
+        except ApiError as error:
+            return error
+
+    def row(self, outcome: Json | ApiError) -> bytes:
+        """Encodes this line's row of the output, from a response's body or an error."""
+        row: Json = {"id": f"batch_req_{self.number}_{self.digest}", "custom_id": self.custom_id}
+        if isinstance(outcome, ApiError):
+            message = f"line {self.number}: {outcome}"
+            error = {"code": outcome.code or outcome.type, "message": message}
+            error_place = {"param": outcome.param, "line": self.number}
+            return encode_json(row | {"response": None, "error": error | error_place})
+        response = {"status_code": 200, "request_id": outcome["id"], "body": outcome}
+        return encode_json(row | {"response": response, "error": None})
+
+
+def is_error(row: bytes) -> bool:
+    return not row.endswith(_ERROR_FREE_END)
+
+
+class Input:
+    """The file of requests. It is read again as the job goes, and only hashes are kept."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():  # It is read more than once, so a pipe will not do.
+            raise JModelsError(f"{path} is not a file")
+        self._check_format()
+        self.digests = {line.number: line.digest for line in self._lines()}
+
+    def unanswered(self, answered: dict[int, bytes]) -> Iterator[Line]:
+        """Yields the lines that need a row, and stops early where the file has changed. `answered`
+        has the hash of the custom_id of each line that needs none."""
+        first_uses = {key: number for number, key in answered.items()}
+        for line in self._lines():
+            if self.digests.get(line.number) != line.digest:
+                return
+            if line.number not in answered:
+                if (custom_id := line.custom_id) is not None:
+                    first = first_uses.setdefault(_hash(custom_id), line.number)
+                    line = replace(line, duplicate_of=None if first == line.number else first)
+                yield line
+
+    def has_changed(self) -> bool:
+        return self.digests != {line.number: line.digest for line in self._lines()}
+
+    def _lines(self) -> Iterator[Line]:
+        """Yields the lines that are not blank. One that is too long is cut just past the limit."""
+        with _naming_the_file("read", self.path), self.path.open("rb") as file:
+            if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise JModelsError(f"{self.path} is not UTF-8 text; save it as UTF-8")
+            for number in count(1):
+                if not (raw := file.readline(MAX_BODY_BYTES + 1)):
+                    return
+                if len(raw) > MAX_BODY_BYTES:
+                    yield Line(number, raw)
+                    while raw and not raw.endswith(b"\n"):
+                        raw = file.readline(MAX_BODY_BYTES)
+                elif content := raw.removeprefix(codecs.BOM_UTF8).strip():
+                    yield Line(number, content)
+
+    def _check_format(self) -> None:
+        """Refuses a file in another format, whose every line would otherwise get an error row."""
+        lines = self._lines()
+        if not (first := next(lines, None)) or first.custom_id is not None:
+            return
+        last, has_request = first, False
+        for last in lines:
+            has_request = has_request or last.custom_id is not None
+        # Within a document that spans lines, the last element may look like a request.
+        is_document = (
+            isinstance(first.parsed(), ApiError)
+            and first.content.startswith((b"[", b"{"))
+            and (last.content.endswith(b"]") or last.content.startswith((b"]", b"}")))
+        )
+        if has_request and not is_document:
+            return
+        if first.content.startswith(b"["):
+            cause = "is a JSON array"
+        elif is_document:
+            cause = "is JSON that is spread over several lines"
+        elif first.content.startswith(b"{"):
+            cause = "has no line that is valid JSON with a string as its custom_id"
+        else:
+            cause = "is CSV or some other format that is not JSON"
+        raise JModelsError(
+            f"{self.path} {cause}; batch reads JSON Lines, with one whole request on each line"
+        )
+
+
+class Output:
+    """The file of rows, of which at most one belongs to each line of the input.
+
+    Answers are kept for good. Rows that were cut short and error rows are stale, and their lines
+    are run again, since an error's cause may have passed or been mended. Stale rows are removed
+    only just before the first write, so a job that is refused or finds nothing new changes nothing.
+    """
+
+    def __init__(self, path: Path, source: Input) -> None:
+        self.path = path
+        self.answered: dict[int, bytes] = {}  # It maps a line's number to its custom_id's hash.
+        self.rows = self.new_rows = self.errors = 0
+        self._stale: dict[int, int] = {}  # It maps a row's offset to its size.
+        self._old_errors: dict[bytes, int] = {}  # It maps a row's hash to its offset.
+        self._models: dict[Fingerprint | None, str] = {}
+        self._names: set[str] = set()
+        self._first_answer_time: float | None = None
+        self._size = 0
+        with _naming_the_file("write", path):
+            _check_is_plain_file(path)
+            self._file = self._open()
+            try:
+                self._read(source)
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        with suppress(OSError):  # Only what `add` has already failed to write can fail here.
+            self._file.close()
+
+    def choose_date(self, wanted: str | None) -> str:
+        """Returns the date that chat templates see, which stays the same for the whole job."""
+        for fingerprint in filter(None, self._models):
+            if wanted not in (None, fingerprint.date):
+                raise JModelsError(
+                    f"{self.path} holds answers for the date {fingerprint.date}, and --date is "
+                    f"{wanted}; leave --date out, or choose another --output"
+                )
+            return fingerprint.date
+        first_time = self._first_answer_time or datetime.datetime.now().timestamp()
+        return wanted or datetime.date.fromtimestamp(first_time).isoformat()
+
+    def check_model(self, name: str, fingerprint: Fingerprint) -> None:
+        """Refuses to put this model's answers beside another's."""
+        others = [
+            _described(old_name, old)
+            for old, old_name in self._models.items()
+            if old and old != fingerprint
+        ]
+        # Version 0.1.0 wrote no fingerprints, so until a row has one, the name must do.
+        if not any(self._models):
+            others = sorted(self._names - {name})
+        if others:
+            raise JModelsError(
+                f"{self.path} holds answers from {others[0]}, and this job uses "
+                f"{_described(name, fingerprint)}; choose another --output"
+            )
+
+    def add(self, row: bytes) -> None:
+        offset = self._old_errors.get(_hash(row)) if is_error(row) else None
+        if offset in self._stale:
+            del self._stale[offset]  # The line failed as it did before, so its row still holds.
+        else:
+            with _naming_the_file("write", self.path):
+                self._remove_stale_rows()
+                self._file.write(row + b"\n")
+                self._file.flush()
+            self._size += len(row) + 1
+        self.rows += 1
+        self.new_rows += offset is None
+        self.errors += is_error(row)
+
+    def finish(self) -> None:
+        """Makes sure that the file holds the rows that were counted, and no others."""
+        with _naming_the_file("write", self.path):
+            self._remove_stale_rows()
+            os.fsync(self._file.fileno())
+            self._check_unchanged()
+
+    def _open(self) -> BinaryIO:
+        file = self.path.open("a+b")
+        # The lock's last holder may have put a new file in the place of the one that we opened.
+        if lock(file, wait=False) and os.path.samestat(os.fstat(file.fileno()), self.path.stat()):
+            return file
+        file.close()
+        raise JModelsError(f"another process is writing {self.path}")
+
+    def _check_unchanged(self) -> None:
+        ours = os.fstat(self._file.fileno())
+        is_in_place = self.path.exists() and os.path.samestat(ours, self.path.stat())
+        if not is_in_place or ours.st_size != self._size:
+            raise JModelsError(
+                f"another program changed {self.path} during the job; run the same command again"
+            )
+
+    def _read(self, source: Input) -> None:
+        # Rows are matched by their lines' content, since a mended line may move those after it.
+        numbers = {digest: number for number, digest in reversed(source.digests.items())}
+        self._file.seek(0)
+        for position, raw in enumerate(self._file, 1):
+            try:
+                row = _parse_row(raw)
+                if row and row["error"]:
+                    self._old_errors[_hash(raw.rstrip())] = self._size
+                is_kept = row and not row["error"] and self._keep_answer(row, numbers, source.path)
+            except (LookupError, RecursionError, TypeError, ValueError):
+                raise JModelsError(
+                    f"line {position} of {self.path} is not a row that batch wrote; "
+                    "choose another --output"
+                ) from None
+            if not is_kept:
+                self._stale[self._size] = len(raw)
+            self._size += len(raw)
+        self.rows = len(self.answered)
+
+    def _keep_answer(self, row: Json, numbers: dict[str, int], source: Path) -> bool:
+        """Notes an answer's line and model. Returns False if the line has an answer already."""
+        if (number := numbers.get(row["id"][-16:])) is None:
+            raise JModelsError(
+                f"{self.path} holds an answer for {row['custom_id']!r}, whose line in {source} has "
+                "changed or gone; restore the line, delete the row, or choose another --output"
+            )
+        body = row["response"]["body"]
+        name, stored = str(body["model"]), body.get("system_fingerprint")
+        self._models.setdefault(Fingerprint(*str(stored).split(":")) if stored else None, name)
+        self._names.add(name)
+        self._first_answer_time = self._first_answer_time or float(body["created"])
+        is_first = number not in self.answered
+        self.answered[number] = _hash(row["custom_id"])
+        return is_first
+
+    def _remove_stale_rows(self) -> None:
+        """Leaves either the old file or the new one, whenever the process is killed."""
+        if not self._stale:
+            return
+        self._check_unchanged()
+        size = self._size - sum(self._stale.values())
+        if min(self._stale) == size:  # They are all at the end, so a full disk is no obstacle.
+            self._file.truncate(size)
+        else:
+            with replacing(self.path.resolve(), 0o600) as temporary, temporary.open("wb") as copy:
+                offset = self._file.seek(0)
+                for raw in self._file:
+                    if offset not in self._stale:
+                        copy.write(raw)
+                    offset += len(raw)
+                shutil.copymode(self.path, temporary)
+            self._file.close()
+            self._file = self._open()
+        self._stale, self._size = {}, size
+        self._check_unchanged()
+
+
+def _parse_row(raw: bytes) -> Json | None:
+    """Returns None for a row that was cut short, and raises ValueError for what never was a row."""
+    try:
+        row: Json = json.loads(raw)
+    except ValueError:
+        # The next row may follow a cut on the same line, and a power cut may leave zeros.
+        if _ROW_START.startswith(raw.strip(b"\0\r\n").partition(_ROW_START)[0]):
+            return None
+        raise
+    if not re.fullmatch(r"batch_req_\d+_[0-9a-f]{16}", row["id"]):
+        raise ValueError
+    return row if raw.endswith(b"\n") else None
+
+
+def _check_is_plain_file(path: Path) -> None:
+    if path.exists():
+        # /dev/stdout looks like a file when it is redirected to one.
+        is_stream = any(os.path.samestat(path.stat(), os.fstat(number)) for number in (1, 2))
+        if is_stream or not path.is_file():
+            raise JModelsError(
+                f"{path} is not a regular file, and batch must be able to read its output back; "
+                "choose another --output"
+            )
+
+
+def _described(name: str, fingerprint: Fingerprint) -> str:
+    return f"{name} ({fingerprint})"
+
+
+def _hash(value: str | bytes) -> bytes:
+    return hashlib.sha256(ascii(value).encode()).digest()[:16]
+
+
+@contextmanager
+def _naming_the_file(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JModelsError(f"cannot {action} {path}: {error.strerror or error}") from None
