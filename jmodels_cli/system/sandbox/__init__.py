@@ -1,7 +1,7 @@
-"""Runs strangers' programs, which chat templates and JSON schemas are, in a process of their own.
+"""Runs chat templates and JSON schemas, which are programs by strangers, in a separate process.
 
 `10 ** 10 ** 10` is a single step of Python's, and a long chain of `$ref` overflows the stack of
-llguidance's compiler. Only the system can stop those, and only with their process.
+llguidance's compiler. Only the operating system can stop those, by ending their process.
 """
 
 import json
@@ -28,11 +28,12 @@ _START = (
 
 
 class SandboxError(Exception):
-    """The message says why the task failed."""
+    """A task failed, or passed a limit. The message says which."""
 
 
 class Sandbox:
-    """`task` names a module beside this one, whose `run` takes and returns JSON's types."""
+    """A process for one of the tasks in worker.py. It starts on first use, and again after a
+    failure. Arguments and results must be of JSON's types."""
 
     def __init__(self, task: Literal["templates", "schemas"]) -> None:
         self._task = task
@@ -51,7 +52,7 @@ class Sandbox:
         given = json.dumps(arguments)
         limits = json.dumps([MAX_SECONDS, BASE_BYTES + BYTES_PER_CHARACTER * len(given)])
         with self._lock:
-            # One that fails or is interrupted is not used again.
+            # A worker that fails or is interrupted is not used again.
             worker, self._worker = self._worker, None
             try:
                 worker = worker or _Worker(self._task)
@@ -68,17 +69,17 @@ class Sandbox:
 class _Worker:
     def __init__(self, task: str) -> None:
         self._socket, theirs = socket.socketpair()
-        # Without `site` it starts sooner, but would not find an editable install.
+        # -S makes Python start sooner, but it must then be told where an editable install is.
         paths = [*map(str, sys.path), str(Path(__file__).parents[3])]
         with theirs:
             for end in self._socket, theirs:
-                end.settimeout(None)  # whatever the program's default is
+                end.settimeout(None)  # The program may have set a default time-out.
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-c", _START, task, *paths],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C in a terminal is for us alone
+                start_new_session=True,  # Ctrl-C in a terminal is meant for the parent alone.
             )
         self.stop = weakref.finalize(self, _stop, self._process, self._socket, os.getpid())
 

@@ -1,20 +1,37 @@
-"""The other process. It answers each line of JSON with another, within the limits in that line."""
+"""The sandbox's process, which renders chat templates and tries out grammars.
+
+Each line on stdin is JSON that gives limits and arguments, and each line on stdout is its answer.
+A prompt waits for this process to start, so it imports little.
+"""
 
 import json
+import re
 import resource
 import signal
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
+from datetime import datetime, timezone
+from functools import cache
 from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_REASON = 300
+# What a template may write grows with what it is given.
+BASE_CHARACTERS, CHARACTERS_PER_CHARACTER = 1 << 18, 16
+# This holds about 300 levels of schema. glibc's smallest default for a thread's stack is 2 MiB.
+STACK_BYTES = 1536 << 10
 
 
 def serve(task: str) -> None:
-    run = import_module(f"jmodels_cli.system.sandbox.{task}").run
-    # By default the alarm ends a process wherever it is, but a parent can hand down otherwise.
+    tasks: dict[str, Callable[..., object]] = {"templates": _render, "schemas": _try_grammar}
+    # The alarm must end this process, even if its parent ignored or blocked that signal.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -22,17 +39,17 @@ def serve(task: str) -> None:
         (seconds, memory), arguments = json.loads(line)
         try:
             with _limited(seconds, memory):
-                reply = json.dumps({"result": run(*arguments)})
+                reply = json.dumps({"result": tasks[task](*arguments)})
         except MemoryError:
             reply = json.dumps({"failure": f"it took more than {memory >> 20} MiB"})
-        except Exception as error:  # a template can raise whatever Python can
+        except Exception as error:  # A template can raise whatever Python can.
             reply = json.dumps({"failure": str(error)[:MAX_REASON]})
         print(reply, flush=True)
 
 
 @contextmanager
 def _limited(seconds: float, memory: int) -> Iterator[None]:
-    """Only Linux can limit memory. A lower limit that is already there stays."""
+    """Limits time, and on Linux also memory. A lower limit that is already set stays."""
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     with suppress(OSError):
         held = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
@@ -44,3 +61,79 @@ def _limited(seconds: float, memory: int) -> Iterator[None]:
     signal.setitimer(signal.ITIMER_REAL, 0)
     if resource.getrlimit(resource.RLIMIT_AS)[0] != soft:
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+
+
+def _try_grammar(grammar: str) -> None:
+    """Compiles a schema's grammar on a small stack. One that this process survives is safe for its
+    parent to compile, and from there on llguidance itself limits the work for each token."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from llguidance import LLMatcher, LLTokenizer
+
+    def first_step() -> None:
+        LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+
+    threading.stack_size(STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(first_step).result()
+
+
+class _RefusalError(Exception):
+    """A template called `raise_exception`, because it does not accept the messages."""
+
+
+def _render(source: str, variables: dict[str, Any], date: str | None) -> dict[str, str]:
+    """Returns the rendered `text`, or else the template's `refusal` of the messages."""
+    most = BASE_CHARACTERS + CHARACTERS_PER_CHARACTER * len(_to_json(variables))
+    variables["strftime_now"] = lambda pattern: _strftime(date, pattern)
+    parts, size = [], 0
+    try:
+        for part in _compile(source).generate(variables):
+            parts.append(part)
+            if (size := size + len(part)) > most:
+                raise TemplateError(f"it wrote more than {most} characters")
+    except _RefusalError as error:
+        return {"refusal": str(error)[:most]}
+    return {"text": "".join(parts)}
+
+
+@cache
+def _compile(source: str) -> Template:
+    """Compiles in Jinja's own sandbox, with the helpers that transformers gives a template."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    return environment.from_string(source)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Replaces Jinja's filter, which escapes HTML and sorts keys, unlike models' training data."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _strftime(date: str | None, pattern: str) -> str:
+    """Formats the present time, or else midnight UTC on `date`. Names are always English, because
+    this process never sets a locale."""
+    if date is None:
+        return datetime.now().strftime(pattern)
+    midnight = datetime.fromisoformat(date).replace(tzinfo=timezone.utc)
+    # The C library would take these three from the machine's zone.
+    fixed = {"s": str(int(midnight.timestamp())), "z": "+0000", "Z": "UTC"}
+    pattern = re.sub(r"%[-_^#+\d]*[EO]?(.)", lambda field: fixed.get(field[1], field[0]), pattern)
+    return midnight.strftime(pattern)
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise _RefusalError(reason)
