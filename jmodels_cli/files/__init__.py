@@ -1,1 +1,1 @@
-"""Finds, downloads, reads and checks model files."""
+"""Reads and checks GGUF and safetensors files."""

@@ -1,6 +1,5 @@
 """A GGUF model on disk: its metadata, and its tensors mapped from one file or several shards."""
 
-import mmap
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.ollama import standardize
 from jmodels_cli.files.reader import BulkReader, CutOffError
 from jmodels_cli.files.tensor import Tensor
-from jmodels_cli.system.files import check_regular
+from jmodels_cli.system.files import check_regular, drop_pages
 
 SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -104,5 +103,5 @@ def _tensors(reader: BulkReader) -> list[Tensor]:
         tensors.append(
             Tensor(stored.name, stored.tensor_type, shape, rows, mapping, stored.data_offset)
         )
-    mapping.madvise(mmap.MADV_DONTNEED)  # the header has been copied out
+    drop_pages(mapping, 0, len(mapping))  # The header has been copied out.
     return tensors

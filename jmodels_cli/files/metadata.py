@@ -13,7 +13,7 @@ MAX_FLOAT = float(np.finfo(np.float32).max)
 
 
 class Metadata:
-    """Without a default, a missing key is an error."""
+    """A file's keys, or those under a prefix. A missing key with no default is an error."""
 
     def __init__(
         self, values: dict[str, Any], prefix: str = "", read: set[str] | None = None
@@ -25,6 +25,7 @@ class Metadata:
         return Metadata(self._values, f"{self.prefix}{name}.", self._read)
 
     def unread(self) -> list[str]:
+        """Lists the keys under the prefix that nobody has asked for."""
         unread = sorted(self._values.keys() - self._read)
         return [key.removeprefix(self.prefix) for key in unread if key.startswith(self.prefix)]
 
@@ -42,7 +43,7 @@ class Metadata:
     def integer_at(
         self, key: str, index: int, count: int, default: int | None = None, least: int = 1
     ) -> int:
-        """One of an array of `count`, or the one number that stands for them all."""
+        """Returns one of an array of `count`, or the single number that stands for them all."""
         value = (
             self.integers(key, count)[index].item()
             if self.is_array(key)
@@ -53,7 +54,7 @@ class Metadata:
         )
 
     def is_among(self, key: str, choices: tuple[object, ...]) -> bool:
-        """Whether the value, or each one in an array, is one of the choices."""
+        """Says whether the value, or each one in an array, is one of the choices."""
         items = self.numbers(key, None).tolist() if self.is_array(key) else [self._get(key, None)]
         return all(item in choices for item in items)
 
@@ -76,7 +77,7 @@ class Metadata:
         return value
 
     def numbers(self, key: str, count: int | None, default: float | None = None) -> NDArray[Any]:
-        """An array of `count` numbers, or of any length if that is None."""
+        """Returns an array of `count` numbers, or of any length if that is None."""
         if default is not None and key not in self:
             return np.full(count or 0, default)
         value = self._get(key, None)
@@ -85,7 +86,7 @@ class Metadata:
         return value
 
     def integers(self, key: str, count: int | None, default: int | None = None) -> NDArray[Any]:
-        """As `numbers`, for whole numbers and flags."""
+        """Returns an array as `numbers` does, but of whole numbers or flags."""
         value = self.numbers(key, count, default)
         if value.dtype.kind == "f" and len(value):
             raise JModelsError(f"{self._label(key)} must be an array of whole numbers")

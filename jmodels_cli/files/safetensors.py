@@ -1,4 +1,4 @@
-"""A folder that holds a model as transformers saves it."""
+"""Reads a folder that holds a model as transformers saves it."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from jmodels_cli.system.files import check_regular
 
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 MAX_JSON_BYTES = 128 << 20
-# What reading JSON of the wrong form raises, in our code and in the gguf package's.
+# JSON of the wrong form raises one of these, in our code or in the gguf package's.
 MALFORMED = (
     ArithmeticError,
     AttributeError,
@@ -45,7 +45,7 @@ class SourceTensor:
     dtype: str
     shape: tuple[int, ...]
     data: NDArray[np.uint8]
-    by_column: bool = False  # a matrix whose data is transposed, as GPT-2's are
+    by_column: bool = False  # The matrix is stored transposed, as GPT-2's are.
 
     def check(self) -> None:
         if self.dtype not in FLOAT_BYTES:
@@ -57,7 +57,7 @@ class SourceTensor:
             raise JModelsError(f"the size of tensor {self.name!r} does not match its shape")
 
     def floats(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
-        """Some rows of a matrix, or some elements of a vector, once `check` has passed."""
+        """Returns some rows of a matrix, or elements of a vector. `check` must have passed."""
         if self.by_column:
             columns = self.data.reshape(self.shape[1], self.shape[0], -1)
             stored = columns[:, rows].swapaxes(0, 1).reshape(len(rows), -1)
@@ -69,6 +69,7 @@ class SourceTensor:
 
 
 def check_companion(path: Path) -> None:
+    """Refuses one of the files beside the weights, if it would be unsafe to read whole."""
     check_regular(path)
     if path.stat().st_size > MAX_JSON_BYTES:
         raise JModelsError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes")
@@ -105,7 +106,7 @@ def read_tensors(folder: Path) -> list[SourceTensor]:
 
 
 def _read_file(path: Path) -> list[SourceTensor]:
-    """The file is a header's length, the header as JSON, and the data."""
+    """Maps a file, which holds the header's length, the header as JSON, and then the data."""
     try:
         check_regular(path)
         data = np.asarray(np.memmap(path, mode="r"))

@@ -9,6 +9,7 @@ from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.system.files import drop_pages
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,6 @@ class Tensor:
 
     def release(self, first: int, end: int) -> None:
         """Drops rows from this process's memory. Reading them again still works."""
-        start = self.offset + first * self.rows.shape[1]
-        aligned = start - start % mmap.PAGESIZE
-        self.mapping.madvise(
-            mmap.MADV_DONTNEED, aligned, start - aligned + self.rows[first:end].nbytes
+        drop_pages(
+            self.mapping, self.offset + first * self.rows.shape[1], self.rows[first:end].nbytes
         )

@@ -1,4 +1,4 @@
-"""From what a user calls a model to something on disk."""
+"""Finds the file that a model's name stands for."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ ModelName = str | os.PathLike[str]
 
 
 def open_model(model: ModelName) -> GGUFFile:
-    """Downloads and converts as needed."""
+    """Opens a model, which is first downloaded and converted if need be."""
     path, name, quant = find_source(model)
     if path.is_dir():
         from jmodels_cli.store.convert import converted
@@ -22,7 +22,7 @@ def open_model(model: ModelName) -> GGUFFile:
 
 
 def find_source(model: ModelName, safetensors_only: bool = False) -> tuple[Path, str, str | None]:
-    """A file or folder, the model's name, and the quantization that was asked for."""
+    """Returns a file or folder, the model's name, and the quantization that was asked for."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise JModelsError(f"a model is a path or a Hugging Face name, not {model!r}")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises on an unknown ~user)

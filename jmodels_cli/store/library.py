@@ -1,9 +1,9 @@
-"""What has been downloaded, converted or cached, and how to delete it."""
+"""Lists and deletes what jmodels has downloaded, converted or cached."""
 
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,39 +11,31 @@ from typing import Literal
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import shard_names
 from jmodels_cli.options import CONVERT_TYPES
-from jmodels_cli.store.download import (
-    RECEIPT,
-    blob_name,
-    choice_file,
-    hub_folder,
-    own_blobs,
-    repository_folder,
-)
-from jmodels_cli.store.hub import HubName, gguf_models, pick, quant_of
+from jmodels_cli.store import hub
 from jmodels_cli.system.files import converted_folder, own_files, prompt_cache_entries
 
 PROMPT_CACHE = "prompt-cache"
 
 _CONVERTED = re.compile(rf"(.+)-[0-9a-f]{{16}}-({'|'.join(CONVERT_TYPES)})\.gguf")
-# The hub's client keeps its own records of a repository in these.
-_RECORDS = "refs", ".no_exist", "trees", RECEIPT
+# These are the receipt, and the records that the hub's client keeps beside the files.
+_RECORD = re.compile(rf"{re.escape(hub.RECEIPT)}|refs/main|(\.no_exist|trees)/[0-9a-f]{{40}}\b.*")
 
 
 @dataclass(frozen=True)
 class Item:
-    name: str  # as `rm` takes it
+    name: str  # `rm` takes this name.
     kind: Literal["gguf", "converted", "safetensors", "incomplete", "prompts"]
     paths: list[Path]
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.paths)
+        return sum(path.stat().st_size for path in {path.resolve() for path in self.paths})
 
 
 def items() -> list[Item]:
     """Lists the files that jmodels wrote, and no others."""
     found = list(_converted())
-    for folder in hub_folder().glob("models--*--*"):
+    for folder in hub.hub_folder().glob("models--*--*"):
         repository = folder.name.removeprefix("models--").replace("--", "/", 1)
         found += _downloaded(repository)
     if prompts := prompt_cache_entries():
@@ -52,7 +44,7 @@ def items() -> list[Item]:
 
 
 def remove(name: str) -> int:
-    """Returns the bytes that were freed."""
+    """Deletes the items that have this name, and returns the bytes that were freed."""
     chosen = [item for item in items() if _is_named(item, name)]
     if not chosen:
         reason = (
@@ -72,16 +64,16 @@ def remove(name: str) -> int:
 
 
 def _is_named(item: Item, name: str) -> bool:
-    if Path(name).is_dir():  # a folder of the user's stays, and its conversions go
+    if Path(name).is_dir():  # The user's folder stays, and only its conversions go.
         return item.kind == "converted" and item.name.partition(":")[0] == Path(name).resolve().name
     if Path(name).exists():
         return False
-    hub = HubName.parse(name)
+    parsed = hub.HubName.parse(name)
     owner, _, quant = name.partition(":")
-    owner, quant = hub.repository if hub else owner, quant.upper()
+    owner, quant = parsed.repository if parsed else owner, quant.upper()
     if item.name.partition(":")[0] != owner:
         return False
-    by_label = item.kind == "gguf" and pick([path.name for path in item.paths], [quant])
+    by_label = item.kind == "gguf" and hub.pick([path.name for path in item.paths], [quant])
     return not quant or item.name == f"{owner}:{quant}" or bool(by_label)
 
 
@@ -94,14 +86,14 @@ def _converted() -> Iterator[Item]:
 
 
 def _downloaded(repository: str) -> Iterator[Item]:
-    folder, ours = repository_folder(repository), own_blobs(repository)
+    folder, ours = hub.repository_folder(repository), hub.own_blobs(repository)
     files, parts = (
-        [path for path in _files(folder, pattern) if blob_name(path) in ours]
+        [path for path in _files(folder, pattern) if hub.blob_name(path) in ours]
         for pattern in ("snapshots/**/*", "blobs/*.incomplete")
     )
     by_quant = defaultdict(list)
-    for name in gguf_models([str(path) for path in files]):
-        by_quant[quant_of(shard_names(Path(name).name)[0])].append(Path(name))
+    for name in hub.gguf_models([str(path) for path in files]):
+        by_quant[hub.quant_of(shard_names(Path(name).name)[0])].append(Path(name))
     yield from (Item(f"{repository}:{quant}", "gguf", paths) for quant, paths in by_quant.items())
     if any(path.suffix == ".safetensors" for path in files):
         sources = [path for path in files if path.suffix in (".safetensors", ".json", ".jinja")]
@@ -111,15 +103,21 @@ def _downloaded(repository: str) -> Iterator[Item]:
 
 
 def _tidy(repository: str, blobs: set[Path]) -> None:
-    """Deletes those of the repository's own blobs that no snapshot links to any more."""
-    folder = repository_folder(repository)
-    linked = {path.resolve() for path in _files(folder, "snapshots/**/*")}
+    """Deletes the blobs that no snapshot links to any more, and the folder once it is empty."""
+    folder = hub.repository_folder(repository)
+    unused = blobs - {path.resolve() for path in _files(folder, "snapshots/**/*")}
     for path in _files(folder, "blobs/*"):
-        if path.resolve() in blobs - linked:
+        if path.resolve() in unused:
             path.unlink()
-    if all(path.relative_to(folder).parts[0] in _RECORDS for path in _files(folder, "**/*")):
-        shutil.rmtree(folder, ignore_errors=True)
-        choice_file(repository).unlink(missing_ok=True)
+    paths = sorted(folder.rglob("*"), reverse=True)  # A folder comes after all that it holds.
+    files = [path for path in paths if path.is_symlink() or not path.is_dir()]
+    if not all(_RECORD.fullmatch(path.relative_to(folder).as_posix()) for path in files):
+        hub.remove_from_receipt(repository, set(map(hub.blob_name, unused)))
+        return
+    for path in *paths, folder:
+        with suppress(OSError):
+            path.unlink() if path in files else path.rmdir()
+    hub.remove_note(repository)
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:

@@ -1,6 +1,7 @@
-"""The cache folder, and care in opening files: none is ever seen half written."""
+"""The cache folder, file locks, and writes that never leave a file half written."""
 
 import fcntl
+import mmap
 import os
 import re
 import stat
@@ -19,6 +20,7 @@ _PARTIAL = ".jmodels-{}.partial"
 
 
 def cache_folder() -> Path:
+    """Returns the same folder on every system, so macOS too has it under ~/.cache."""
     if folder := os.environ.get("JMODELS_CACHE_DIR"):
         return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jmodels"
@@ -44,7 +46,7 @@ def own_files(folder: Path, pattern: str) -> list[Path]:
 
 
 def prompt_cache_limit() -> int:
-    """In bytes."""
+    """Returns the most bytes that the prompt cache may take on disk."""
     mebibytes = os.environ.get("JMODELS_PROMPT_CACHE_MIB") or str(DEFAULT_PROMPT_CACHE_MIB)
     if not mebibytes.isdecimal():
         raise JModelsError(f"JMODELS_PROMPT_CACHE_MIB must be a whole number, not {mebibytes!r}")
@@ -52,9 +54,15 @@ def prompt_cache_limit() -> int:
 
 
 def check_regular(path: Path) -> None:
-    """A stranger's folder may link to a pipe or a device, which would never end."""
+    """Refuses a folder, a pipe or a device, to which a stranger's folder may hold a link."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise JModelsError(f"{path} is not a regular file")
+
+
+def drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
+    """Takes part of a mapped file out of this process's memory. It can still be read again."""
+    offset_in_page = start % mmap.PAGESIZE
+    mapping.madvise(mmap.MADV_DONTNEED, start - offset_in_page, offset_in_page + size)
 
 
 def lock(file: IO[Any], wait: bool) -> bool:
@@ -81,12 +89,14 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
     `durable`, a power cut may leave it damaged."""
     temporary = path.parent / _PARTIAL.format(uuid.uuid4().hex)
     try:
+        if path.exists():
+            check_regular(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_partial_files(path.parent)
         try:
             temporary.touch(mode)
             with temporary.open("r+b") as held:
-                with suppress(OSError):  # some file systems have no locks
+                with suppress(OSError):  # Some file systems have no locks.
                     lock(held, wait=True)
                 yield temporary
                 if durable:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -156,9 +157,13 @@ def test_list_and_rm(hub, tmp_path):
     assert chosen("acme/many") == "m-Q4_K_M.gguf"
 
 
+def fetched_by_another_program(repository, file):
+    fetch = f"import huggingface_hub as h; print(h.hf_hub_download({repository!r}, {file!r}))"
+    return Path(subprocess.check_output([sys.executable, "-c", fetch], text=True).strip())
+
+
 def test_what_others_put_in_the_hubs_cache_is_never_listed_or_deleted(hub, tmp_path):
-    fetch = "import huggingface_hub as h; print(h.hf_hub_download('acme/many', 'm-Q4_K_M.gguf'))"
-    theirs = Path(subprocess.check_output([sys.executable, "-c", fetch], text=True).strip())
+    theirs = fetched_by_another_program("acme/many", "m-Q4_K_M.gguf")
     assert chosen("acme/many") == theirs.name and listed() == []
     assert_refused(jmodels("rm", "acme/many"), "not in")
 
@@ -172,6 +177,35 @@ def test_what_others_put_in_the_hubs_cache_is_never_listed_or_deleted(hub, tmp_p
     notes = Path(jmodels("pull", "acme/one").stdout.strip()).parents[2] / "notes.md"
     notes.write_text("mine")
     assert jmodels("rm", "acme/one").returncode == 0 and notes.exists() and listed() == []
+
+
+def test_a_file_that_another_program_downloads_again_is_not_ours(hub):
+    folder = Path(jmodels("pull", "acme/many").stdout.strip()).parents[2]
+    (folder / "refs" / "notes.md").write_text("mine")
+    assert jmodels("rm", "acme/many").returncode == 0 and (folder / "refs" / "notes.md").exists()
+    fetched_by_another_program("acme/many", "m-Q4_K_M.gguf")
+    assert listed() == []
+
+    shutil.rmtree(folder)  # Our note of the bare name outlives the folder.
+    fetched_by_another_program("acme/many", "m-Q4_K_M.gguf")
+    assert listed() == []
+
+
+def test_a_users_link_and_a_file_with_a_notes_name_are_kept(hub, tmp_path):
+    theirs = tmp_path / "jmodels" / "names" / "acme--one"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("mine")
+    link = Path(jmodels("pull", "acme/one").stdout.strip()).with_name("data")
+    link.symlink_to(tmp_path)
+    assert jmodels("rm", "acme/one").returncode == 0
+    assert link.is_symlink() and theirs.read_text() == "mine"
+
+
+def test_a_download_is_kept_in_a_cache_that_has_no_links(hub):
+    theirs = fetched_by_another_program("acme/floats", "config.json")
+    theirs.resolve().replace(theirs)
+    jmodels("pull", "acme/floats")
+    assert jmodels("rm", "acme/floats").returncode == 0 and theirs.exists()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Ctrl-C, a kill or a full disk in the middle of a write leaves nothing half-written in use."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def test_a_conversion_that_is_stopped(tmp_path, cache, number, status):
     assert visible(cache / "models") == [] and json.loads(
         jmodels("run", source, "hi", "-n", 1, "--json").stdout
     )
-    assert len(list((cache / "models").iterdir())) == 1  # a killed writer's leavings are gone too
+    assert len(list((cache / "models").iterdir())) == 1  # The partial file is gone too.
 
 
 @pytest.mark.parametrize(("number", "status"), ENDINGS)
@@ -75,12 +76,22 @@ def test_a_full_disk_keeps_the_file_that_was_there(tmp_path):
     )
 
 
+def test_a_conversion_replaces_neither_a_pipe_nor_a_link(tmp_path):
+    source = RawFolder.make().write(tmp_path / "source")
+    pipe, link, target = (tmp_path / f"{name}.gguf" for name in ("pipe", "link", "target"))
+    os.mkfifo(pipe)
+    assert_refused(jmodels("convert", source, pipe), "not a regular file")
+    link.symlink_to(target)
+    assert jmodels("convert", source, link).returncode == 0
+    assert pipe.is_fifo() and link.is_symlink() and target.read_bytes().startswith(b"GGUF")
+
+
 def test_a_full_disk_costs_a_prompt_only_its_saving(tiny, cache):
     done = jmodels("run", tiny(), "-p", "x " * 300, "-n", 1, "-q", limits=SMALL_DISK)
     assert (done.returncode, done.stderr, list((cache / "prompts").iterdir())) == (0, "", [])
 
 
-def test_a_live_writers_file_is_not_taken_for_leavings(tmp_path):
+def test_a_live_writers_file_is_not_taken_for_a_killed_ones(tmp_path):
     with replacing(tmp_path / "slow") as slow:
         slow.write_text("first")
         with replacing(tmp_path / "quick") as quick:

@@ -12,16 +12,16 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
-Bytes = NDArray[Any]  # of uint8, which the stubs lose in arithmetic
+Bytes = NDArray[Any]  # These hold uint8, but NumPy's stubs lose that in arithmetic.
 
 SUPERBLOCK = 256
-PIECE_VALUES = 1 << 16  # so that the search stays in the second-level cache
+PIECE_VALUES = 1 << 16  # The search over so many stays in the second-level cache.
 
 
 def quantize(values: Floats, kind: GGMLQuantizationType) -> Bytes:
     encode = {"Q4_K": _q4_k, "Q5_K": _q5_k, "Q6_K": _q6_k}[kind.name]
     superblocks, step = values.reshape(-1, SUPERBLOCK), PIECE_VALUES // SUPERBLOCK
-    with np.errstate(all="ignore"):  # a grid that does not fit gives NaN, and loses
+    with np.errstate(all="ignore"):  # A grid that does not fit gives NaN, and is never the best.
         pieces = [encode(superblocks[at : at + step]) for at in range(0, len(superblocks), step)]
     return np.concatenate(pieces).reshape(len(values), -1)
 
@@ -49,10 +49,10 @@ def _q6_k(superblocks: Floats) -> Bytes:
 
 
 def _with_minimums(superblocks: Floats, top: int, stretches: range) -> tuple[Bytes, Bytes]:
-    """The 16 bytes of scales that Q4_K and Q5_K share, and a code for each value."""
+    """Returns the 16 bytes of scales that Q4_K and Q5_K share, and a code for each value."""
     blocks = superblocks.reshape(-1, 32)
     scales, minimums = _fit_line(np.ascontiguousarray(blocks.T), top, stretches)
-    # [superblock][scale or depth][block], in six bits under a float16 unit.
+    # The axes are superblock, scale or depth, and block. Each is six bits times a float16 unit.
     pairs = np.stack([scales.reshape(-1, 8), -minimums.reshape(-1, 8)], axis=1)
     units = pairs.max(axis=2, keepdims=True) / np.float32(63)
     steps, stored_units = _rounded(pairs, units, 0, 63), units.astype("<f2")
@@ -66,7 +66,7 @@ def _with_minimums(superblocks: Floats, top: int, stretches: range) -> tuple[Byt
 
 
 def _fit_line(x: Floats, top: int, stretches: range) -> tuple[Floats, Floats]:
-    """x = scale * code + minimum, for codes from 0 to `top` and a minimum of at most 0."""
+    """Fits x = scale * code + minimum, for codes from 0 to `top` and a minimum of at most 0."""
     weights = np.sqrt((x * x).sum(axis=0) / np.float32(len(x))) + np.abs(x)
     w, wx = weights.sum(axis=0), (weights * x).sum(axis=0)
     highest, minimum = x.max(axis=0), np.minimum(x.min(axis=0), 0)
@@ -78,16 +78,16 @@ def _fit_line(x: Floats, top: int, stretches: range) -> tuple[Floats, Floats]:
         wq, wqq, wqx = (terms.sum(axis=0) for terms in (weighted, weighted * codes, weighted * x))
         offset = np.minimum((wqq * wx - wq * wqx) / (w * wqq - wq * wq), 0)
         slope = (wqx - offset * wq) / wqq
-        explained = slope * wqx + offset * wx  # the error is a constant less this
+        explained = slope * wqx + offset * wx  # The error is a constant less this.
         better = explained > best
         best, scale, minimum = np.where(better, [explained, slope, offset], [best, scale, minimum])
     return scale, minimum
 
 
 def _fit_centred(x: Floats) -> Floats:
-    """x = scale * code, for codes from -32 to 31. The largest magnitude goes to the longer side."""
+    """Fits x = scale * code, for codes from -32 to 31. The largest magnitude goes towards -32."""
     extreme = _extreme(x)
-    ratios = x / extreme  # squares of tiny weights would vanish
+    ratios = x / extreme  # The squares of tiny weights would vanish.
     weights = ratios * ratios
     best, scale = np.zeros((2, x.shape[1]), np.float32)
     for stretch in range(-9, 10):
@@ -100,7 +100,7 @@ def _fit_centred(x: Floats) -> Floats:
 
 
 def _extreme(x: Floats) -> Floats:
-    """Each column's value of the largest magnitude."""
+    """Returns the value of the largest magnitude in each column."""
     highest, lowest = x.max(axis=0), x.min(axis=0)
     return np.asarray(np.where(highest > -lowest, highest, lowest))
 
@@ -110,7 +110,7 @@ def _rounded(values: Floats, unit: Floats, lowest: int, highest: int) -> Floats:
 
 
 def _interleave(codes: Bytes, bits: int, run: int) -> Bytes:
-    """Consecutive runs of codes share `run` bytes, from the lowest bits up."""
+    """Packs codes so that consecutive runs of them share `run` bytes, from the lowest bits up."""
     fields = codes.reshape(len(codes), -1, 8 // bits, run)
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return np.asarray(np.bitwise_or.reduce(fields << shifts, axis=2)).reshape(len(codes), -1)
