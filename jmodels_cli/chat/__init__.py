@@ -1,1 +1,1 @@
-"""From a conversation to a prompt, and from tokens to a reply with its thinking and tool calls."""
+"""Turns a conversation into a prompt, and tokens into a reply with thinking and tool calls."""

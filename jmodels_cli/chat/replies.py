@@ -9,16 +9,16 @@ from jmodels_cli.chat.tools import Call, ToolCall, Tools
 
 
 class Cutter:
-    """Lets text through up to the first mark."""
+    """Passes streamed text on until the first of some marks, such as stop strings, appears."""
 
     def __init__(self, marks: Sequence[str]) -> None:
         self._marks = marks
         self._longest = max(map(len, marks), default=0)
         self._held = ""
-        self.rest: str | None = None  # once a mark has come: that mark, and what came with it
+        self.rest: str | None = None  # This is the text from the mark on, once there is one.
 
     def push(self, text: str, last: bool = False) -> str:
-        """The text that is now certain. What may yet become a mark is held back."""
+        """Returns the text that is now certain, and holds back what may yet become a mark."""
         if self.rest is not None:
             return ""
         text = self._held + text
@@ -43,6 +43,8 @@ Part = tuple[Literal["reasoning", "text"], str]
 
 @dataclass(frozen=True)
 class Thinking:
+    """The marks that a family of models puts around its thinking."""
+
     opener: str
     closer: str
 
@@ -54,13 +56,13 @@ THINKING_STYLES = Thinking("<think>", "</think>"), Thinking("<|channel>thought",
 class Syntax:
     """What a prompt leads us to expect of the reply. The default is plain text."""
 
-    strips_space: bool = False  # the reply opens a text of its own, and the tokenizer adds one
+    strips_space: bool = False  # The tokenizer adds a space before a text, which is dropped.
     thinking: Thinking | None = None
-    starts_thinking: bool = False  # the prompt has the opener
+    starts_thinking: bool = False  # The prompt ends with the opener.
     tools: Tools | None = None
 
     def marks(self) -> set[bytes]:
-        """The spellings that must reach the parser, even if they are control tokens."""
+        """Returns the spellings that must reach the parser, even if they are control tokens."""
         marks = list(self.tools.format.tokens) if self.tools else []
         if self.thinking:
             marks += [self.thinking.opener.partition(">")[0] + ">", self.thinking.closer]
@@ -68,11 +70,13 @@ class Syntax:
 
 
 class Reply:
+    """Parses one reply, a token's bytes at a time."""
+
     def __init__(self, syntax: Syntax, stops: Sequence[str]) -> None:
         self._syntax, self._strips_space = syntax, syntax.strips_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.thinking = syntax.starts_thinking
-        # The start of the reply, for as long as it may be the opener.
+        # The start of the reply is held here for as long as it may become the opener.
         self._opening: str | None = "" if syntax.thinking and not self.thinking else None
         self._skips_spaces = self.thinking
         self._thought = Cutter([syntax.thinking.closer] if syntax.thinking else [])
@@ -94,7 +98,7 @@ class Reply:
         ]
 
     def push(self, piece: bytes, last: bool = False) -> list[Part]:
-        """What is now certain, in whole characters and with no stop string."""
+        """Returns the parts that are now certain, in whole characters and with no stop string."""
         if self._strips_space and piece:
             piece, self._strips_space = piece.removeprefix(b" "), False
         text, thought = self._after_opener(self._decoder.decode(piece, last), last), ""
@@ -119,14 +123,14 @@ class Reply:
         return text
 
     def _unpadded(self, text: str) -> str:
-        """Templates put line breaks around the thinking, and put them back in the next turn."""
+        """Drops the line breaks around the thinking, which a template puts back next turn."""
         if self._skips_spaces:
             text = text.lstrip()
             self._skips_spaces = not text
         return text
 
     def _without_calls(self, text: str, last: bool) -> str:
-        """From the first call on, text is held to the end. Whatever is no call comes out then."""
+        """Holds text back from the first call to the end, and then returns what was no call."""
         tools = self._syntax.tools
         if not tools or (self._has_prose and tools.format.whole_reply):
             return text

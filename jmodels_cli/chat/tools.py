@@ -1,4 +1,4 @@
-"""How each family of models writes a call to a tool."""
+"""Reads tool calls, in the form in which each family of models writes them."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 from jmodels_cli.errors import JModelsError
 
 Tool = Mapping[str, Any]
-Schemas = Mapping[str, Any]  # the `parameters` of each tool, by its name
+Schemas = Mapping[str, Any]  # It maps each tool's name to its `parameters`.
 
 
 class Call(TypedDict):
@@ -27,16 +27,18 @@ class ToolCall(TypedDict):
 
 @dataclass(frozen=True)
 class Format:
-    sign: str  # found in the chat templates that use it
+    """One way of writing calls."""
+
+    sign: str  # A chat template that uses the format holds this text.
     opener: str
     closer: str
-    read: Callable[[str, Schemas], Call]  # what lies between them; it may raise ValueError
-    tokens: tuple[str, ...] = ()  # that it is made of, and that some files mark as control tokens
-    ending: str = ""  # with which the model hands over to the tools, without ending its turn
+    read: Callable[[str, Schemas], Call]  # It parses the text between them, or raises ValueError.
+    tokens: tuple[str, ...] = ()  # The parser needs these, even if they are control tokens.
+    ending: str = ""  # With this, the model hands over to the tools without ending its turn.
 
     @property
     def whole_reply(self) -> bool:
-        """With nothing to close it, a call is bare JSON, and counts only if it is all there is."""
+        """Says whether a call is bare JSON, which counts only if it is the whole reply."""
         return not self.closer
 
 
@@ -54,7 +56,7 @@ def _read_json(text: str, schemas: Schemas) -> Call:
 
 
 def _read_tags(text: str, schemas: Schemas) -> Call:
-    """Strings are not quoted, so only the schema tells "1" from 1."""
+    """Reads a call in XML tags. Strings are not quoted, so only the schema tells "1" from 1."""
     if not (function := re.fullmatch(r"\s*<function=([^>]+)>(.*)</function>\s*", text, re.DOTALL)):
         raise ValueError("it has no function")
     arguments = {}
@@ -71,7 +73,7 @@ def _read_tags(text: str, schemas: Schemas) -> Call:
 
 
 def _read_gemma(quote: str, text: str, schemas: Schemas) -> Call:
-    """JSON, but with bare keys, and strings between two tokens that need no escaping within."""
+    """Reads Gemma's variant of JSON, with bare keys, and unescaped strings between two tokens."""
     name, brace, body = text.strip().removeprefix("call:").partition("{")
     parts = [
         json.dumps(part)
@@ -113,7 +115,7 @@ class Tools:
             self._schemas[function["name"]] = function.get("parameters")
 
     def parse(self, text: str) -> tuple[list[Call], str]:
-        """The calls in a text that starts with one, and what is left without them."""
+        """Returns the calls in a text that starts with one, and the text that is left over."""
         format, calls = self.format, []
 
         def take(match: re.Match[str]) -> str:

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import sys
+from collections import Counter
 from typing import Any
 
 import click
@@ -13,7 +14,6 @@ from jmodels_cli.commands import (
     batch,
     bench,
     chat,
-    convert,
     info,
     models,
     perplexity,
@@ -29,13 +29,24 @@ INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, context: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(context, args)
+        if command and not context.resilient_parsing:
+            _check_repeats(click.Context(command, context, name), rest)
+        return name, command, rest
+
     def invoke(self, context: click.Context) -> Any:
+        """Runs a command, and turns each failure that a user can cause into one line."""
+        log.handlers = [_Notices()]
+        log.setLevel(logging.WARNING)
         try:
             return super().invoke(context)
         except JModelsError as error:
             raise click.ClickException(str(error)) from error
         except BrokenPipeError:
-            raise  # click ends quietly, as `| head` wants
+            raise  # click then ends quietly, which `| head` expects.
         except OSError as error:
             raise click.ClickException(one_line(str(error))) from error
         except MemoryError:
@@ -45,7 +56,26 @@ class _Commands(click.Group):
             sys.exit(INTERRUPTED)
 
 
+def _check_repeats(context: click.Context, args: list[str]) -> None:
+    """Of an option that is given twice, click keeps the last value in silence. That is a usual way
+    to override a setting, which gets a notice, but it would lose a text or a path."""
+    values, _, given = context.command.make_parser(context).parse_args(list(args))
+    for option, count in Counter(given).items():
+        if (
+            count > 1
+            and isinstance(option, click.Option)
+            and not (option.multiple or option.is_flag)
+        ):
+            repeat = f"{max(option.opts, key=len)} was given {count} times"
+            if option.type.name in ("text", "path", "file", "directory"):
+                raise click.UsageError(f"{repeat}; give it once", context)
+            if not values.get("quiet"):
+                log.warning("%s, and only the last value is used", repeat)
+
+
 class _Notices(logging.Handler):
+    """Shows each notice once, because some commands load the same model several times."""
+
     def __init__(self) -> None:
         super().__init__()
         self._shown: set[str] = set()
@@ -71,7 +101,7 @@ class _Notices(logging.Handler):
         perplexity.perplexity,
         tokenize.tokenize,
         info.info,
-        convert.convert,
+        models.convert,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
@@ -88,7 +118,5 @@ def main() -> None:
     """
     # We never call BLAS, whose threads would spin on our cores as NumPy starts.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Imports make many objects and no garbage.
+    # Imports make many objects and no garbage, so collecting often would only slow the start.
     gc.set_threshold(100_000)
-    log.handlers = [_Notices()]
-    log.setLevel(logging.WARNING)

@@ -1,12 +1,14 @@
-"""`pull`, `list` and `rm`."""
+"""The commands that manage model files: `pull`, `list`, `rm` and `convert`."""
 
 import json
 import sys
+from pathlib import Path
 
 import click
 
 from jmodels_cli.commands.helpers.options import json_option
-from jmodels_cli.errors import one_line
+from jmodels_cli.errors import JModelsError, one_line
+from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
 from jmodels_cli.reporting import mebibytes
 
 
@@ -15,8 +17,8 @@ from jmodels_cli.reporting import mebibytes
 def pull(model: str) -> None:
     """Download a model, and convert it if need be.
 
-    It prints the GGUF file's path. The name then works offline. A download that was stopped goes on
-    from where it was.
+    It prints the GGUF file's path, and the name works offline from then on. A download that was
+    interrupted continues from where it stopped.
 
     \b
     Example:
@@ -24,7 +26,8 @@ def pull(model: str) -> None:
     """
     from jmodels_cli.store import open_model
 
-    path = open_model(model).path  # the repository chose its name
+    path = open_model(model).path
+    # The repository chose the file's name, which may hold a terminal's control characters.
     click.echo(one_line(str(path)) if sys.stdout.isatty() else bytes(path))
 
 
@@ -60,10 +63,10 @@ def list_models(as_json: bool) -> None:
 @click.command()
 @click.argument("names", metavar="MODEL...", nargs=-1, required=True)
 def rm(names: tuple[str, ...]) -> None:
-    """Delete what `list` shows.
+    """Delete downloads, conversions or the prompt cache.
 
-    A name with no :QUANT means all that there is of that model. A file or folder of your own is
-    never deleted.
+    It takes the names that `jmodels list` shows. A name without :QUANT deletes every quantization
+    of that model. Only files that jmodels wrote are ever deleted.
 
     \b
     Examples:
@@ -74,3 +77,37 @@ def rm(names: tuple[str, ...]) -> None:
 
     for name in names:
         click.echo(f"removed {name}: {mebibytes(remove(name))}", err=True)
+
+
+@click.command()
+@click.argument("source")
+@click.argument("out", metavar="OUT.gguf", type=click.Path(dir_okay=False, path_type=Path))
+@click.option(
+    "--type",
+    "type_name",
+    type=click.Choice(CONVERT_TYPES, case_sensitive=False),
+    metavar="TYPE",
+    help=f"The type of the weights: {', '.join(CONVERT_TYPES)}. Default: {DEFAULT_CONVERT_TYPE}.",
+)
+def convert(source: str, out: Path, type_name: str | None) -> None:
+    """Convert a safetensors model to GGUF.
+
+    SOURCE is a folder or a Hugging Face name. The result is a standard file, which llama.cpp can
+    also run.
+
+    \b
+    Example:
+      jmodels convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type Q5_1
+    """
+    from jmodels_cli.store import convert as converter
+    from jmodels_cli.store import find_source
+
+    if out.exists() and out.suffix != ".gguf":
+        raise JModelsError(f"{out} exists and is not a .gguf file; choose another name")
+    folder, name, quant = find_source(source, safetensors_only=True)
+    if not folder.is_dir():
+        raise JModelsError(f"{source} is a file; name a folder that holds a safetensors model")
+    if type_name and quant not in (None, type_name):
+        raise click.UsageError(f"{source} and --type {type_name} name different types; give one")
+    converter.convert(folder, out.resolve(), type_name or quant or DEFAULT_CONVERT_TYPE, name)
+    click.echo(f"wrote {out}: {mebibytes(out.stat().st_size)}", err=True)

@@ -1,3 +1,5 @@
+"""The `perplexity` command."""
+
 import json
 from typing import Any
 
@@ -16,7 +18,7 @@ DEFAULT_WINDOW = 512
 @click.option(
     "--against",
     metavar="POLICY|MODEL",
-    help="Also measure the distance from this policy, or from another file of the same model.",
+    help="Compare with a reference: another policy, or another file of the same model.",
 )
 @click.option(
     "--chunks", type=click.IntRange(1), metavar="N", help="Score only the first N windows."

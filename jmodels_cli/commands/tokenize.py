@@ -1,3 +1,5 @@
+"""The `tokenize` command."""
+
 import json
 
 import click
@@ -9,15 +11,17 @@ from jmodels_cli.commands.helpers.terminal import TEXT, file_option, read_inputs
 @click.argument("model")
 @click.argument("text", type=TEXT, required=False)
 @file_option
-@click.option("--special", is_flag=True, help="Parse control tokens that are spelled out.")
+@click.option(
+    "--special", is_flag=True, help="Turn the spelling of a control token into that token."
+)
 @click.option("--no-bos", is_flag=True, help="Add no BOS token, even if the model wants one.")
 def tokenize(
     model: str, text: str | None, files: tuple[str, ...], special: bool, no_bos: bool
 ) -> None:
     """Print the token ids of a text.
 
-    The ids are one JSON array. The text is TEXT, --file or piped stdin, and a file that holds only
-    a vocabulary is enough.
+    It prints one JSON array. The text comes from TEXT, from --file or from piped stdin, and several
+    files are joined as `cat` joins them. MODEL may be a file that holds only a vocabulary.
 
     \b
     Example:

@@ -43,6 +43,27 @@ def test_a_mistake_costs_one_line_and_nothing_else(tiny, tmp_path):
     assert done.stdout == chat(tiny(), "hi").stdout
 
 
+def test_each_reply_that_is_cut_short_gets_a_notice(tiny):
+    assert chat(tiny(), "a", "b", "/retry").stderr.count("Note: stopped after 6 tokens") == 3
+
+
+def test_text_after_a_command_that_takes_none_is_not_dropped_in_silence(tiny):
+    done = chat(tiny(), "hi", "/retry but shorter", "/clear the table", "/bye now")
+    assert done.stderr.count("takes no text") == 3 and done.stderr.count("prefill") == 1
+
+
+def test_saving_replaces_only_a_saved_conversation(tiny, tmp_path):
+    request, pipe, link, target = (
+        tmp_path / name for name in ("request", "pipe", "link", "target")
+    )
+    request.write_text(body := '{"messages": [{"role": "user", "content": "a"}], "seed": 1}')
+    os.mkfifo(pipe)
+    link.symlink_to(target)
+    done = chat(tiny(), f"/load {request}", *(f"/save {path}" for path in (request, pipe, link)))
+    assert done.stderr.count("Error: ") == 2 and request.read_text() == body and pipe.is_fifo()
+    assert link.is_symlink() and json.loads(target.read_text()) == json.loads(body)["messages"]
+
+
 @pytest.fixture
 def terminal():
     def start(*arguments):
@@ -75,6 +96,14 @@ def test_editing_pasting_and_history(tiny, tmp_path, terminal):
     assert child.wait() == 0
     asked = [message["content"] for message in json.loads((tmp_path / "c.json").read_bytes())[::2]]
     assert asked == ["one\ntwo", "hello", "hello!"]
+    enter(terminal(tiny(), *SHORT), "\x1b[A", "saved 0")  # The history outlives the process.
+
+
+def test_a_users_file_with_the_historys_name_is_left_alone(tiny, tmp_path, terminal, monkeypatch):
+    monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path))
+    (tmp_path / "chat_history").write_text("mine")
+    enter(terminal(tiny(), *SHORT), "hi", "tokens/s")
+    assert (tmp_path / "chat_history").read_text() == "mine"
 
 
 def test_thinking_is_dim_and_ctrl_c_keeps_the_conversation(tmp_path, terminal):

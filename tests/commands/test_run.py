@@ -1,4 +1,6 @@
+import datetime
 import json
+import os
 import re
 import signal
 import subprocess
@@ -7,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jmodels_cli import Model
+from jmodels_cli import JModelsError, Model
 from random_model import as_type, write_model
 from support import COMMAND, assert_refused, jmodels
 from tiny import TINY
@@ -65,6 +67,99 @@ def test_a_file_or_a_pipe_comes_before_the_prompt(tiny, tmp_path, content):
             expected.prompt_tokens,
         )
         assert (result.keys(), done.stderr) == (vars(expected).keys(), "")
+
+
+def test_every_file_is_read_in_order(tiny, tmp_path):
+    (a := tmp_path / "a").write_text("one two three\n" * 3)
+    (b := tmp_path / "b").write_text("four five")
+    files, middle = ("-f", a, "-f", "-", "-f", b), b"six\n"
+    content = f"{a.read_text()}\nsix\n\nfour five\n\nhi"
+    expected = reply(tiny(), [{"role": "user", "content": content}])
+    result = json.loads(jmodels("run", tiny(), *files, "hi", "--json", *SHORT, stdin=middle).stdout)
+    assert (result["prompt_tokens"], result["text"]) == (expected.prompt_tokens, expected.text)
+    for command in ["run", "--raw", *SHORT], ["tokenize"], ["perplexity", "-c", 8]:
+        joined = jmodels(*command, tiny(), stdin=a.read_bytes() + middle + b.read_bytes())
+        assert jmodels(*command, tiny(), *files, stdin=middle).stdout == joined.stdout != ""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["run", "-n", 1, "-p", "hi"],
+        ["run", "-n", 1, "-f", "FILE"],
+        ["tokenize", "hi"],
+        ["perplexity", "-c", 8, "-f", "FILE"],
+    ],
+)
+def test_unused_piped_text_gets_a_notice_and_stays_in_the_pipe(tiny, tmp_path, command):
+    (tmp_path / "FILE").write_text("the rain " * 9)
+    reader, writer = os.pipe()  # It stays open, so reading to its end would wait for ever.
+    os.write(writer, b"piped")
+    assert "stdin was not used" in stderr_of(tmp_path, reader, command[0], tiny(), *command[1:])
+    assert os.read(reader, 99) == b"piped"
+    os.close(reader), os.close(writer)
+
+
+def stderr_of(folder, stdin, *arguments):
+    command = [*COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, stdin=stdin, cwd=folder, capture_output=True, check=True)
+    return done.stderr.decode()
+
+
+def test_stdin_that_is_empty_or_used_gets_no_notice(tiny, tmp_path):
+    reader, writer = os.pipe()
+    for stdin in reader, subprocess.DEVNULL:
+        assert stderr_of(tmp_path, stdin, "tokenize", tiny(), "hi") == ""
+    os.close(reader), os.close(writer)
+    (tmp_path / "text").write_text("the rain")
+    with (tmp_path / "text").open() as file:
+        assert stderr_of(tmp_path, file, "tokenize", tiny(), "-f", "text") == ""
+        assert "stdin was not used" in stderr_of(tmp_path, file, "tokenize", tiny(), "hi")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run m -p a --prompt=b",
+        "run m a --system a --system b",
+        "chat m --json-schema a --json-schema b",
+        "perplexity m --against a --against b",
+        "batch m in --output a --output b",
+    ],
+)
+def test_a_text_or_a_path_that_is_given_twice_is_refused(arguments):
+    done = jmodels(*arguments.split())
+    assert done.returncode == 2 and "was given 2 times; give it once" in done.stderr
+
+
+def test_a_setting_that_is_given_twice_gets_a_notice(tiny):
+    done = jmodels("run", tiny(), "hi", *SHORT, "-n", 2, "--stop", "§", "--stop", "¶", "--json")
+    assert len(json.loads(done.stdout)["token_ids"]) == 2
+    assert re.findall(r"(\S+) was given 2 times", done.stderr) == ["--max-tokens"]
+
+
+def test_a_date_fixes_all_that_a_template_can_print(tmp_path):
+    clock = "strftime_now('%F %T %a %B %z %Z %-z %s %%s')"
+    path = edited(tmp_path, {"tokenizer.chat_template": f"{{{{ raise_exception({clock}) }}}}"})
+    expected = "2024-02-29 00:00:00 Thu February +0000 UTC +0000 1709164800 %s"
+    for command, zone in ("run", "AAA-14"), ("chat", "BBB12"):
+        done = jmodels(command, path, "--date", "2024-02-29", stdin=b"hi", env={"TZ": zone})
+        assert expected in done.stderr
+
+    def seen(model, **date):
+        with pytest.raises(JModelsError) as refusal:
+            model.chat([{"role": "user", "content": "hi"}], **date)
+        return str(refusal.value)
+
+    with Model.load(path, date=datetime.date(2001, 2, 3)) as model:
+        assert "2001-02-03 00:00:00" in seen(model)
+        assert expected in seen(model, date=datetime.datetime(2024, 2, 29, 23, 59))
+        for bad in "2023-02-29", "20240229", "29/02/2024", "", 2024:
+            assert "YYYY-MM-DD" in seen(model, date=bad)
+    with Model.load(path) as model:
+        before, shown, after = datetime.date.today(), seen(model), datetime.date.today()
+        assert str(before) in shown or str(after) in shown
+    assert_refused(jmodels("run", path, "hi", "--date", "tomorrow"), "YYYY-MM-DD", "tomorrow")
 
 
 def test_raw_works_when_the_template_is_broken(tmp_path):

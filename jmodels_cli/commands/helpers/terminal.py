@@ -30,11 +30,11 @@ file_option = click.option(
 )
 
 
-class _Text(click.ParamType):  # type: ignore[type-arg]  # generic only in recent versions
+class _Text(click.ParamType):  # type: ignore[type-arg]  # Only recent versions are generic.
     name = "text"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        """Bytes that the locale could not decode are UTF-8, as files are."""
+        """Decodes as UTF-8 any bytes of an argument that the locale could not decode."""
         return value.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
@@ -46,7 +46,7 @@ def stdin_is_piped() -> bool:
 
 
 def read_text(path: str) -> str:
-    """A byte order mark and Windows line ends make no difference."""
+    """Reads a UTF-8 file, or stdin for `-`. A byte order mark and CRLF make no difference."""
     name = "stdin" if path == "-" else path
     try:
         with click.open_file(path, encoding="utf-8-sig") as file:
@@ -98,7 +98,7 @@ def _note_unused_stdin() -> None:
         log.warning("the text on stdin was not used; --file - reads it")
 
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and line feed
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # Tab and line feed are harmless.
 
 
 class ReplyPrinter:
@@ -134,13 +134,14 @@ def show_reply(parts: Iterable["Part"], quiet: bool) -> None:
 
 def show_ending(result: "Result", max_tokens: int, quiet: bool) -> None:
     """Says why a reply was cut short, and how fast it came."""
-    if result.finish_reason == "length":
-        cause = (
-            "the context is full" if len(result.token_ids) < max_tokens else "that is --max-tokens"
-        )
-        log.warning("stopped after %d tokens: %s", len(result.token_ids), cause)
-    if not quiet:
-        click.echo(_closing_line(result), err=True)
+    if quiet:
+        return
+    count = len(result.token_ids)
+    limit = "the context is full" if count < max_tokens else "that is --max-tokens"
+    if cause := {"length": limit, "abort": "it was interrupted"}.get(result.finish_reason):
+        # The log shows a notice only once, and each reply needs its own.
+        click.echo(f"Note: stopped after {count} tokens: {cause}", err=True)
+    click.echo(_closing_line(result), err=True)
 
 
 def _closing_line(result: "Result") -> str:
@@ -159,6 +160,6 @@ def _closing_line(result: "Result") -> str:
 
 
 def _harmless(text: str) -> str:
-    """A model's file chooses what its tokens spell, and a terminal would obey an escape sequence.
-    A carriage return could hide a line, and is no loss."""
+    """Escapes control characters, because a model's file chooses what its tokens spell, and a
+    terminal would obey them. Carriage returns, which could hide a line, are dropped."""
     return _CONTROLS.sub(lambda match: one_line(match[0]), text.replace("\r", ""))
