@@ -7,14 +7,13 @@ from jmodels_cli.errors import JModelsError
 
 if TYPE_CHECKING:
     from jmodels_cli.generation.result import Result
-    from jmodels_cli.generation.stream import Stream
-    from jmodels_cli.model import Model
+    from jmodels_cli.model import Model, Stream
 
 __version__ = "0.1.0"
 __all__ = ["JModelsError", "Model", "Result", "Stream"]
 
-# Imported on first use, so that `jmodels --help` does not wait for NumPy.
-_LAZY = {"Model": "model", "Result": "generation.result", "Stream": "generation.stream"}
+# These are imported on first use, so that `jmodels --help` does not wait for NumPy.
+_LAZY = {"Model": "model", "Result": "generation.result", "Stream": "model"}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,10 @@ class JModelsError(Exception):
         super().__init__(one_line(message))
 
 
+class OutOfMemoryError(JModelsError):
+    """The same request may succeed later, or on another machine."""
+
+
 def one_line(message: str) -> str:
     """Messages quote files from strangers, who must not get to send a terminal commands."""
     if len(message) > MAX_MESSAGE:
@@ -22,11 +26,11 @@ def one_line(message: str) -> str:
 
 
 def first_line(error: object) -> str:
-    """Of another library's exception."""
+    """Shortens another library's exception to its first line."""
     return next((line for line in str(error).splitlines() if line), type(error).__name__)
 
 
-def check_integer(name: str, value: object, least: int, most: float = math.inf) -> int:
+def check_integer(name: str, value: object, least: float, most: float = math.inf) -> int:
     if (
         isinstance(value, bool)
         or not isinstance(value, Integral)

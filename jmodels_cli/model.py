@@ -1,24 +1,58 @@
-"""The public face of a loaded model."""
+"""The public faces of a loaded model and of a generation."""
 
 import datetime
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jmodels_cli.chat.replies import Part
 from jmodels_cli.chat.templates import Message
 from jmodels_cli.chat.tools import Tool
 from jmodels_cli.errors import JModelsError, check_integer
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.generation.request import Options
-from jmodels_cli.generation.scheduler import Client
-from jmodels_cli.generation.stream import Stream
-from jmodels_cli.options import DEFAULT_BATCH_SIZE
+from jmodels_cli.generation.loop import Generation
+from jmodels_cli.generation.result import Result
+from jmodels_cli.options import DEFAULT_BATCH_SIZE, Options
 from jmodels_cli.store import ModelName
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+class Stream(Iterator[str]):
+    """The answer as it is generated. Nothing is computed until it is asked for."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+
+    def __next__(self) -> str:
+        while (part := next(self._generation))[0] != "text":
+            pass
+        return part[1]
+
+    def with_reasoning(self) -> Iterator[Part]:
+        """Returns the rest of the stream as pairs of "reasoning" or "text", and a piece of it."""
+        return self._generation
+
+    def close(self) -> None:
+        """Stops generating now, from any thread. `result` then covers what there was so far."""
+        self._generation.close()
+
+    def abort(self) -> None:
+        """Makes the stream end soon for the thread that reads it, and does not wait for that."""
+        self._generation.abort()
+
+    def result(self) -> Result:
+        """Generates whatever is left, and describes the whole."""
+        return self._generation.result()
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 class Model:
@@ -76,19 +110,17 @@ class Model:
         return self._loaded.chat_format.available
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
-        """With BOS if the model wants it. `special` parses control tokens that are spelled out."""
+        """Returns ids, with BOS if the model wants it. `special` parses control tokens."""
         return self._loaded.tokenizer.encode(text, special)
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        """Control tokens print nothing."""
+        """Returns the text of some ids. Control tokens print nothing."""
         return self._loaded.tokenizer.decode(ids)
 
     def logits(
         self, ids: Iterable[int], *, rows: Iterable[int] | None = None
     ) -> NDArray[np.float32]:
-        """For each token, the scores of the next. `rows` picks some, indexed as in a list."""
-        scheduler, client = self._loaded.scheduler, Client()
-        runner = scheduler.runner
+        """Returns each token's scores for the next. `rows` picks some, indexed as in a list."""
         tokens = self._loaded.tokenizer.checked(ids, self._loaded.context.size)
         self._loaded.context.room_after(tokens, needs_reply=False)
         count = len(tokens)
@@ -99,16 +131,14 @@ class Model:
             for row in (range(count) if rows is None else rows)
         ]
         wanted = sorted(set(picked))
-        result, done = np.empty((len(wanted), runner.graph.logits.width), np.float32), 0
-        with scheduler.admitted(client, count):
-            for span in runner.batches(runner.new_sequence(), tokens, wanted):
-                result[done : done + len(span.wanted)] = scheduler.forward(client, span)
-                done += len(span.wanted)
+        result = np.empty((len(wanted), self._loaded.vocabulary_size), np.float32)
+        for index, logits in enumerate(self._loaded.logits(tokens, wanted)):
+            result[index] = logits
         return result if picked == wanted else result[np.searchsorted(wanted, picked)]
 
     def generate(self, prompt: str | Iterable[int], **options: "Unpack[Options]") -> Stream:
         """Continues a text, or token ids, with no chat template."""
-        return Stream(self._loaded.start(self._loaded.plain_prompt(prompt), options))
+        return Stream(Generation(self._loaded, self._loaded.plain_prompt(prompt), options))
 
     def chat(
         self,
@@ -119,10 +149,10 @@ class Model:
         date: datetime.date | str | None = None,
         **options: "Unpack[Options]",
     ) -> Stream:
-        """The assistant's reply to messages, which like the tools are in OpenAI's form."""
+        """Starts the assistant's reply. The messages and the tools are in OpenAI's form."""
         constrained = options.get("json_schema") is not None
         prompt = self._loaded.chat_prompt(messages, tools, think, constrained, date)
-        return Stream(self._loaded.start(prompt, options))
+        return Stream(Generation(self._loaded, prompt, options))
 
     @property
     def _loaded(self) -> LoadedModel:

@@ -1,4 +1,13 @@
-"""The names and limits that options accept. Light enough for `--help` to import."""
+"""Each option, declared once with its range, default and help, for the commands and for Python.
+
+It is light enough for `--help` to import.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict, cast
+
+from jmodels_cli.errors import JModelsError, check_flag, check_integer, check_number, check_text
 
 POLICIES = ("packed", "precise", "dequantize", "per-channel")
 ISAS = ("auto", "scalar", "avx2", "avx-vnni", "avx512-vnni", "neon", "neon-i8mm")
@@ -22,5 +31,78 @@ CONVERT_TYPES = (
 DEFAULT_CONVERT_TYPE = "Q8_0"
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_MAX_TOKENS = 4096
-MAX_BATCH_SIZE = 16384
-MAX_THREADS = 1024
+
+
+class Number(NamedTuple):
+    kind: type[int] | type[float]
+    default: float | None
+    least: float
+    most: float
+    help: str
+
+
+NUMBERS = {
+    "threads": Number(int, None, 1, 1024, "Threads. Default: one for each big physical core."),
+    "decode_threads": Number(
+        int, None, 1, 1024, "Threads while generating, if they should differ."
+    ),
+    "batch_size": Number(int, DEFAULT_BATCH_SIZE, 1, 16384, "The most prompt tokens in one pass."),
+    "ctx_size": Number(int, None, 1, math.inf, "The most tokens in the context."),
+    "kv_memory": Number(
+        int, None, 1, math.inf, "Memory for the KV caches of running requests. Further ones wait."
+    ),
+    "max_tokens": Number(int, DEFAULT_MAX_TOKENS, 0, math.inf, "The most tokens to generate."),
+    "temp": Number(float, 0, 0, 100, "The sampling temperature. At 0, the likeliest token wins."),
+    "top_k": Number(int, 0, 0, math.inf, "Sample from the N likeliest tokens, or at 0 from all."),
+    "top_p": Number(float, 1, 0, 1, "Sample from the fewest tokens that have probability X."),
+    "min_p": Number(
+        float, 0, 0, 1, "Skip tokens that are less than X times as likely as the best."
+    ),
+    "repeat_penalty": Number(float, 1, 0.01, 100, "Penalize the last 64 tokens. 1 is no penalty."),
+    "seed": Number(int, None, 0, (1 << 64) - 1, "The same seed samples the same tokens anywhere."),
+    "logprobs": Number(int, None, 0, 100, "Report log-probabilities, with N alternatives."),
+}
+FLAGS = {"prompt_logprobs": False, "speculate": True, "prompt_cache": True}
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that `generate` and `chat` share."""
+
+    max_tokens: int
+    stop: str | Sequence[str]
+    ignore_eos: bool
+    temp: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repeat_penalty: float
+    seed: int | None
+    json_schema: Mapping[str, Any] | str | None
+    logprobs: int | None
+    prompt_logprobs: bool
+    speculate: bool
+    prompt_cache: bool
+
+
+def checked(name: str, value: object) -> Any:
+    """Returns a number that is within its option's range, or None where that is the default."""
+    kind, default, least, most, _ = NUMBERS[name]
+    if value is None and default is None:
+        return None
+    return (check_integer if kind is int else check_number)(name, value, least, most)
+
+
+def checked_options(given: Options) -> Options:
+    """Returns every option, with defaults for those not given, and `stop` as a list."""
+    if unknown := given.keys() - Options.__optional_keys__:
+        raise JModelsError(f"unknown option {min(unknown)!r}")
+    stop = given.get("stop") or ()
+    stops = [check_text("stop", s) for s in (stop if isinstance(stop, list | tuple) else [stop])]
+    if "" in stops:
+        raise JModelsError("a stop string must not be empty")
+    options = {"ignore_eos": False, "json_schema": None, **given, "stop": stops}
+    for name in sorted(NUMBERS.keys() & Options.__optional_keys__):
+        options[name] = checked(name, options.get(name, NUMBERS[name].default))
+    for name, default in FLAGS.items():
+        options[name] = check_flag(name, options.get(name, default))
+    return cast(Options, options)

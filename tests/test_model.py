@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -85,6 +87,39 @@ def test_closing_a_stream_keeps_what_there_was(model):
     first = next(stream)
     stream.close()
     assert (list(stream), stream.result().text) == ([], first)
+    assert stream.result().finish_reason == "abort"
+
+
+@pytest.mark.parametrize("pieces", [0, 2])
+@pytest.mark.parametrize("end", ["abort", "close"])
+def test_a_stream_that_is_ended_early_says_so(model, end, pieces):
+    stream = model.generate("the", **LONG)
+    [next(stream) for _ in range(pieces)]
+    getattr(stream, end)()
+    assert stream.result().finish_reason == "abort"
+
+
+@pytest.mark.parametrize("end", ["abort", "close"])
+def test_another_thread_may_end_a_stream_that_is_being_read(model, monkeypatch, end):
+    def pick(*arguments):
+        reading.set()
+        time.sleep(0.05)
+        return original(*arguments)
+
+    original, reading, stream = Sampler.pick, threading.Event(), model.generate("the", **LONG)
+    monkeypatch.setattr(Sampler, "pick", pick)
+    with ThreadPoolExecutor(1) as thread:
+        text = thread.submit("".join, stream)
+        reading.wait()
+        getattr(stream, end)()
+    assert (text.result(), stream.result().finish_reason) == (stream.result().text, "abort")
+
+
+def test_ending_a_finished_stream_changes_nothing(model):
+    with model.generate("the", **LONG) as stream:
+        list(stream)
+        stream.abort()
+    assert stream.result().finish_reason == "length"
 
 
 def test_threads_that_share_a_model_get_their_own_answers(model):

@@ -24,7 +24,7 @@ BUILDERS = {
 # Encoders of images and sound, their projectors, and heads that draft tokens.
 NOT_FOR_TEXT = "v.", "a.", "mm.", "mtp.", "model.vision_tower."
 LEAST_WORKING_MEMORY = 128 << 20
-LOGIT_ROWS = 32  # of the longest draft
+LOGIT_ROWS = 32  # The longest draft has this many.
 
 
 def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> Network:
@@ -51,7 +51,7 @@ def _check_proportions(network: Network, file_size: int) -> None:
     Trained models stay far below their own size."""
     graph, allowed = network.graph, max(file_size, LEAST_WORKING_MEMORY)
     needed = buffer_bytes(graph, DEFAULT_BATCH_SIZE) + graph.cache.size(1)
-    needed += network.weights.padding + LOGIT_ROWS * 4 * graph.logits.width
+    needed += network.weights.padding + LOGIT_ROWS * 4 * network.vocabulary_size
     if needed > allowed:
         raise JModelsError(
             f"the model's shapes call for {mebibytes(needed)} of working memory, and the limit for "

@@ -10,7 +10,7 @@ from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
 from jmodels_cli.architectures.layers.network import Layer, Network
 from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count, sliding_rotation
-from jmodels_cli.engine.graph import Value
+from jmodels_cli.engine.ops import Value
 from jmodels_cli.errors import JModelsError
 
 

@@ -4,8 +4,7 @@ from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
 from jmodels_cli.architectures.layers.network import Layer, Network
 from jmodels_cli.architectures.layers.rope import declared_rotation
-from jmodels_cli.engine.graph import Value
-from jmodels_cli.engine.ops.recurrent import convolve
+from jmodels_cli.engine.ops import Value
 
 
 def build(network: Network) -> None:
@@ -25,5 +24,5 @@ def _convolution(layer: Layer, x: Value, add_to: Value) -> Value:
     linears = layer.fused_linears("shortconv.in_proj", [width] * 3, width)
     gate_in, gate_out, y = graph.matmul(x, *linears, label="shortconv.in_proj")
     kernels = layer.floats("shortconv.conv.weight", width, layer.size("shortconv.l_cache"))
-    y = convolve(graph, graph.multiply(gate_in, factor=y), kernels, "identity")
+    y = graph.convolve(graph.multiply(gate_in, factor=y), kernels, "identity")
     return layer.project(graph.multiply(gate_out, factor=y), "shortconv.out_proj", add_to)

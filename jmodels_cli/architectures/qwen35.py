@@ -4,8 +4,8 @@ from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
 from jmodels_cli.architectures.layers.network import Layer, Network
 from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count
-from jmodels_cli.engine.graph import Linear, Value
-from jmodels_cli.engine.ops.recurrent import DeltaHeads, convolve, delta
+from jmodels_cli.engine.graph import DeltaHeads
+from jmodels_cli.engine.ops import Projection, Value
 from jmodels_cli.errors import JModelsError
 
 
@@ -39,14 +39,14 @@ def _delta_net(layer: Layer, x: Value, add_to: Value) -> Value:
         x,
         layer.linear("attn_qkv", heads.channels, x.width),
         layer.linear("attn_gate", count * heads.size, x.width),
-        Linear(steps, layer.vector("ssm_dt.bias", count)),
+        Projection(steps, layer.vector("ssm_dt.bias", count)),
         layer.linear("ssm_beta", count, x.width),
         label="ssm_in",
     )
     kernels = layer.floats("ssm_conv1d.weight", heads.channels, keys.integer("conv_kernel"))
-    y = convolve(graph, y, kernels, "silu")
+    y = graph.convolve(y, kernels, "silu")
     log_decays, norm = layer.vector("ssm_a", count), layer.vector("ssm_norm.weight", heads.size)
-    y = delta(graph, heads, [y, *controls], log_decays, norm, layer.network.epsilon)
+    y = graph.delta(heads, [y, *controls], log_decays, norm, layer.network.epsilon)
     return layer.project(y, "ssm_out", add_to)
 
 

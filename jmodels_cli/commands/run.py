@@ -1,18 +1,26 @@
 import json
-from contextlib import closing
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import click
 
-from jmodels_cli.commands.helpers import options as generating
-from jmodels_cli.commands.helpers.options import compute_options, date_option, json_option
+from jmodels_cli.commands.helpers.options import (
+    compute_options,
+    date_option,
+    generation_options,
+    json_option,
+    load,
+)
 from jmodels_cli.commands.helpers.terminal import (
     TEXT,
+    ReplyPrinter,
     file_option,
     gather_prompt,
     show_ending,
-    show_reply,
 )
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
@@ -24,7 +32,7 @@ from jmodels_cli.reporting import log
 @click.option("-p", "--prompt", type=TEXT, help="The prompt, instead of PROMPT.")
 @file_option
 @click.option("--raw", is_flag=True, help="Use no chat template, and parse control tokens.")
-@generating.generation_options
+@generation_options
 @date_option
 @json_option
 @compute_options()
@@ -54,22 +62,45 @@ def run(
         raise click.UsageError("--system and --think need the chat template, which --raw turns off")
     whole_prompt = gather_prompt(text, prompt, files, raw)
     options["caches_on_disk"] = options["prompt_cache"]
-    loaded, wishes = generating.load(model, quiet, options)
-    with closing(loaded):
+    loaded, chosen = load(model, quiet, options)
+
+    from jmodels_cli.generation.loop import Generation
+
+    with _unwinding_on_sigterm(), closing(loaded):
         is_chat = loaded.chat_format.available and not raw
         if is_chat:
             messages = [] if system is None else [{"role": "system", "content": system}]
             messages.append({"role": "user", "content": whole_prompt})
-            start = loaded.chat_prompt(messages, None, think, wishes["json_schema"] is not None)
+            start = loaded.chat_prompt(messages, None, think, chosen["json_schema"] is not None)
         elif system is not None:
             raise JModelsError("--system needs a chat template, and the model has none")
         else:
             start = loaded.plain_prompt(whole_prompt, special=raw)
-        generation = loaded.start(start, wishes)
+        generation = Generation(loaded, start, chosen)
         if not (is_chat or raw):
             log.warning("the model has no chat template, so it continues the prompt")
-        if not as_json:
-            show_reply(generation.parts, quiet)
+
+        printer = ReplyPrinter(quiet)
+        generation.prefill()
+        while not generation.finish_reason:
+            for part in generation.step():
+                if not as_json:
+                    printer.show(part)
+        printer.finish()
         result = generation.result()
     click.echo(json.dumps(asdict(result)) if as_json else "")
-    show_ending(result, wishes["max_tokens"], quiet)
+    show_ending(result, chosen["max_tokens"], quiet)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Lets a prompt that `timeout` cuts short reach the prompt cache before the process ends."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except SystemExit:
+        signal.signal(signal.SIGTERM, before)
+        signal.raise_signal(signal.SIGTERM)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
@@ -7,6 +8,8 @@ import click
 from jmodels_cli.commands.helpers.options import chosen_settings, compute_options, json_option
 from jmodels_cli.errors import JModelsError
 
+PROMPT_TOKENS = 18
+
 
 @click.command()
 @click.argument("model")
@@ -14,9 +17,7 @@ from jmodels_cli.errors import JModelsError
     "--prompt-tokens",
     type=click.IntRange(1),
     metavar="N",
-    default=18,
-    show_default=True,
-    help="The length of the fixed prompt.",
+    help=f"The prompt's length. Default: {PROMPT_TOKENS}, and a second prompt that crosses a page.",
 )
 @click.option(
     "--decode-tokens",
@@ -24,51 +25,45 @@ from jmodels_cli.errors import JModelsError
     metavar="N",
     default=3,
     show_default=True,
-    help="Greedy steps after it.",
+    help="The greedy steps that follow the prompt.",
 )
 @json_option
 @compute_options()
 def verify(
-    model: str, prompt_tokens: int, decode_tokens: int, as_json: bool, **compute: Any
+    model: str, prompt_tokens: int | None, decode_tokens: int, as_json: bool, **compute: Any
 ) -> None:
     """Check that the logits never change.
 
-    Runs a fixed prompt on each instruction set of this CPU, and with several thread counts and
-    batch sizes. Every machine must print the same hash for the same file, policy and lengths.
-    Instruction sets past the chosen one are left out.
+    Runs fixed prompts on each instruction set of this CPU, with several thread counts and batch
+    sizes, and through the prompt cache and speculation. Every machine must print the same hashes
+    for the same file, policy and lengths. Instruction sets past the chosen one are left out.
 
     \b
     Example:
       jmodels verify model.gguf --prompt-tokens 600
     """
-    from jmodels_cli.engine.isa import isas_up_to
+    from jmodels_cli.engine.device import Device
+    from jmodels_cli.generation.loaded_model import LoadedModel
     from jmodels_cli.measure import verify as check
-    from jmodels_cli.measure.workload import load_network
     from jmodels_cli.store import open_model
 
-    settings = chosen_settings(compute)
-    isas = isas_up_to(settings.isa)
-    length = prompt_tokens + decode_tokens
-    network = load_network(
-        open_model(model), compute["policy"], settings.threads, length, compute["ctx_size"]
-    )
-    runs = []
-    for run in check.verify(
-        network, check.variations(settings, isas), prompt_tokens, decode_tokens
-    ):
-        runs.append(run)
-        if not as_json:
-            click.echo(
-                f"{run.isa:12}threads {run.threads:<4}batch {run.batch_size:<5}{run.logits_sha256}"
-            )
+    count, device, runs = prompt_tokens or PROMPT_TOKENS, Device(chosen_settings(compute)), []
+    needs = compute["policy"], compute["ctx_size"], count + decode_tokens
+    with closing(LoadedModel(open_model(model), device, *needs)) as loaded:
+        for run in check.verify(loaded, count, decode_tokens, with_pages=prompt_tokens is None):
+            runs.append(run)
+            if not as_json:
+                how = f"{run.isa:12}threads {run.threads:<4}batch {run.batch_size:<5}"
+                click.echo(how + run.logits_sha256)
 
-    identical = len({run.logits_sha256 for run in runs}) == 1
-    digest = runs[0].logits_sha256
+    identical = len({(run.logits_sha256, run.paged_logits_sha256) for run in runs}) == 1
     if as_json:
-        report = {"identical": identical, "logits_sha256": digest if identical else None}
-        click.echo(json.dumps({**report, "runs": [asdict(run) for run in runs]}))
+        hashes = {k: v if identical else None for k, v in asdict(runs[0]).items() if "sha256" in k}
+        click.echo(json.dumps({"identical": identical, **hashes, "runs": list(map(asdict, runs))}))
     elif identical:
-        click.echo(f"identical: {digest}")
+        if runs[0].paged_logits_sha256:
+            click.echo(f"across a page: {runs[0].paged_logits_sha256}")
+        click.echo(f"identical: {runs[0].logits_sha256}")
     if not identical:
         raise JModelsError(
             "the logits differ between runs; please report this, with `jmodels info`"

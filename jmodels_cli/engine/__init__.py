@@ -1,1 +1,1 @@
-"""Packs weights and runs forward passes. The only part that touches the native library."""
+"""A device runs programs, and a program is a graph of native operations over packed weights."""

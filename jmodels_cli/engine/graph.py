@@ -1,54 +1,19 @@
-"""A model as a flat list of the native library's operations. native/jmodels.h defines each one.
+"""Builds a flat list of operations from named inputs to named outputs.
 
 Shapes are checked as the list is built, so C never sees a pointer with too little behind it.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jmodels_cli.engine.kv_cache import CacheLayout
-from jmodels_cli.engine.matrix import Matrix
-from jmodels_cli.engine.native import lib, padded
+from jmodels_cli.engine import ops
+from jmodels_cli.engine.kv_cache import CacheLayout, LayerCache
+from jmodels_cli.engine.native import STRIP, Floats, lib, padded
+from jmodels_cli.engine.ops import Activation, Form, Op, Projection, Routes, Value
+from jmodels_cli.engine.weights import Matrix
+from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.tensor import Tensor
-
-Floats = NDArray[np.float32]
-Activation = Literal["identity", "silu", "gelu", "sigmoid"]
-
-
-@dataclass(eq=False)
-class Value:
-    """A vector for each row of a batch. Its readers say which forms its writer must produce."""
-
-    width: int
-    floats: bool = False
-    blocks: bool = False
-    row_blocks: bool = False
-    copies: int = 1  # slots for each row: one for each expert that it chose
-
-
-class Routes(Value):
-    """As jm_routes. Its width is the number of experts that a row chooses."""
-
-
-@dataclass(frozen=True)
-class Linear:
-    matrix: Matrix
-    bias: Floats | None = None
-
-
-@dataclass(frozen=True)
-class Op:
-    kind: str  # as in jm_op_kind
-    fields: dict[str, Any]  # of its struct
-    label: str = ""  # for profiles
-    remembers: bool = False  # it leaves something in the sequence, so it needs every row
-
-    def values(self) -> Iterator[Value]:
-        return (leaf for leaf in _leaves(self.fields) if isinstance(leaf, Value))
 
 
 @dataclass(frozen=True)
@@ -57,34 +22,109 @@ class Lookup:
 
     table: Tensor
     scale: float
-    outs: list[Value]  # equal parts of a row
+    outs: list[Value]  # These are equal parts of a row.
 
 
-@dataclass
+@dataclass(frozen=True)
+class Rotation:
+    angles: Value
+    rotated: int
+    adjacent: bool
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """The weights that normalize each head. Values are normalized without any."""
+
+    query_norm: Floats | None = None
+    key_norm: Floats | None = None
+    normalize_values: bool = False
+    epsilon: float = 0
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    key_heads: int
+    value_heads: int
+    size: int
+
+    def __post_init__(self) -> None:
+        if self.size % STRIP or self.size > lib.JM_MAX_HEAD:
+            raise JModelsError(
+                f"a DeltaNet head has {self.size} dimensions, "
+                f"and jmodels needs a multiple of {STRIP} up to {lib.JM_MAX_HEAD}"
+            )
+
+    @property
+    def channels(self) -> int:
+        """The width of the queries, keys and values together."""
+        return (2 * self.key_heads + self.value_heads) * self.size
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    activation: Activation
+    used: int  # Each row chooses this many.
+    scales: Floats | None = None  # Each expert's result has a factor of its own.
+
+
 class Graph:
-    int8_activations: bool
-    ops: list[Op] = field(default_factory=list)
-    inputs: list[Lookup] = field(default_factory=list)
-    cache: CacheLayout = field(default_factory=CacheLayout)
-    token_limit: int = 1 << 31
-    position_limit: int = 1 << 31
+    """Token ids and positions are always inputs, since every row of a batch has them."""
+
+    def __init__(self, int8_activations: bool) -> None:
+        self.ops: list[Op] = []
+        self.labels: dict[Op, str] = {}  # Profiles add times up under these.
+        self.inputs: dict[str, Value] = {}
+        self.lookups: list[Lookup] = []
+        self.outputs: dict[str, Value] = {}
+        self.cache = CacheLayout()
+        self.token_limit = self.position_limit = 1 << 31
+        self._int8_activations = int8_activations
+
+    def input(self, name: str, width: int) -> Value:
+        """Declares floats that the caller gives for each row."""
+        self.inputs[name] = _given(width)
+        return self.inputs[name]
+
+    def output(self, name: str, value: Value) -> None:
+        """Declares floats that the caller gets for each wanted row."""
+        self.outputs[name] = self.read(value)
+
+    def add(self, op: Op, label: str = "") -> None:
+        self.ops.append(op)
+        self.labels[op] = label or op.KIND
+        for value in op.results():
+            value.written = op.WRITES
+            if op.WRITES == ops.FLOATS:
+                value.forms.add("floats")
+
+    def read(self, value: Value, form: Form = "floats") -> Value:
+        """Asks for a value in one form, and converts it if its writer cannot give that one."""
+        if form not in value.written:
+            assert form != "floats"
+            written = self.read(value).written
+            self.add(_conversion(value, form))
+            value.written |= written
+        value.forms.add(form)
+        return value
 
     def embed(self, table: Matrix, scale: float = 1) -> Value:
         self.token_limit = min(self.token_limit, table.rows)
-        out = Value(table.columns, floats=True)
-        self.ops.append(Op("embed", {"table": table, "out": out, "scale": scale}))
+        self.add(ops.Embed(table, out := Value(table.columns), scale))
         return out
 
     def look_up(self, table: Tensor, scale: float = 1, parts: int = 1) -> list[Value]:
         self.token_limit = min(self.token_limit, len(table.rows))
-        outs = [Value(table.shape[-1] // parts, floats=True) for _ in range(parts)]
-        self.inputs.append(Lookup(table, scale, outs))
+        outs = [_given(table.shape[-1] // parts) for _ in range(parts)]
+        self.lookups.append(Lookup(table, scale, outs))
         return outs
 
     def add_positions(self, table: Matrix, x: Value) -> None:
         self.position_limit = min(self.position_limit, table.rows)
-        fields = {"table": table, "out": target(table.columns, x), "scale": 1}
-        self.ops.append(Op("embed", {**fields, "adds_position": True}))
+        self.add(ops.Embed(table, self._target(table.columns, x), adds_position=True))
 
     def norm(
         self,
@@ -95,120 +135,189 @@ class Graph:
         sum_scale: float = 1,
     ) -> Value:
         assert len(weight) == padded(x.width)
-        out = target(x.width, add_to)
-        fields = {"in": as_floats(x), "out": out, "weight": weight, "epsilon": epsilon}
-        accumulation = {"accumulate": add_to is not None, "sum_scale": sum_scale}
-        self.ops.append(Op("norm", fields | accumulation))
+        out = self._target(x.width, add_to)
+        self.add(ops.Norm(self.read(x), out, weight, epsilon, add_to is not None, sum_scale))
         return out
 
     def layer_norm(self, x: Value, weight: Floats, bias: Floats, epsilon: float) -> Value:
-        assert len(bias) == len(weight)
-        out = as_floats(self.norm(x, weight, epsilon))
-        self.ops[-1].fields["bias"] = bias
-        return out
+        assert len(bias) == len(weight) == padded(x.width)
+        self.add(ops.Norm(self.read(x), out := Value(x.width), weight, epsilon, bias=bias))
+        return self.read(out)
 
     def matmul(
         self,
         x: Value,
-        *linears: Linear,
+        *projections: Projection,
         add_to: Value | None = None,
         softcap: float = 0,
         label: str = "",
         routes: Routes | None = None,
     ) -> list[Value]:
-        assert len(linears) <= (1 if add_to else lib.JM_MAX_PARTS)
-        outs = [target(linear.matrix.rows, add_to, x.copies) for linear in linears]
-        parts = [
-            {**self._projection(x, linear), "out": out}
-            for linear, out in zip(linears, outs, strict=True)
-        ]
-        fields = {"in": x, "parts": parts, "part_count": len(parts), "softcap": softcap}
-        self.ops.append(
-            Op("matmul", {**fields, "accumulate": add_to is not None, "routes": routes}, label)
-        )
-        return outs
+        assert len(projections) <= (1 if add_to else lib.JM_MAX_PARTS)
+        self._feed(x, *projections)
+        parts = [replace(p, out=self._target(p.matrix.rows, add_to, x.copies)) for p in projections]
+        self.add(op := ops.Matmul(x, parts, len(parts), add_to is not None, softcap, routes), label)
+        return op.results()
 
     def gated(
         self,
         x: Value,
-        gate: Linear,
-        up: Linear,
+        gate: Projection,
+        up: Projection,
         activation: Activation,
         label: str = "ffn_gate_up",
         routes: Routes | None = None,
     ) -> Value:
         assert gate.matrix.rows == up.matrix.rows and activation in ("silu", "gelu")
-        out = Value(up.matrix.rows, copies=x.copies)
-        parts = {"gate": self._projection(x, gate), "up": self._projection(x, up)}
-        fields = {"in": x, "out": out, "activation": activation, "routes": routes}
-        self.ops.append(Op("gated", {**fields, **parts}, label))
+        out = Value(up.matrix.rows, x.copies)
+        self.add(ops.Gated(self._feed(x, gate, up), out, gate, up, activation, routes), label)
         return out
 
     def multiply(
         self, x: Value, activation: Activation = "identity", factor: Value | None = None
     ) -> Value:
-        """activation(x) * factor. With neither, it is a copy."""
+        """Computes activation(x) * factor. With neither, it copies."""
         assert factor is None or factor.width == x.width
         out = Value(x.width)
-        fields = {"in": as_floats(x), "factor": factor and as_floats(factor), "out": out}
-        self.ops.append(Op("multiply", {**fields, "activation": activation}))
+        self.add(ops.Multiply(self.read(x), out, activation, factor and self.read(factor)))
+        return out
+
+    def rotation(self, frequencies: list[int], adjacent: bool, magnitude: float = 1) -> Rotation:
+        """`frequencies` has one for each pair of dimensions, in 2^-64 turns per position."""
+        forward = np.array([frequency % (1 << 64) for frequency in frequencies], np.uint64)
+        signed = np.stack([-forward, forward], axis=int(adjacent)).ravel()
+        table = np.zeros(padded(len(signed)), np.uint64)
+        table[: len(signed)] = signed
+        self.add(ops.Angles(table, angles := Value(2 * len(table)), magnitude))
+        return Rotation(angles, len(signed), adjacent)
+
+    def attend(
+        self,
+        cache: LayerCache,
+        projections: list[Value],
+        rotation: Rotation | None,
+        scale: float,
+        norms: HeadNorms,
+    ) -> Value:
+        """`projections` are the queries, and then the keys and values unless the cache has them."""
+        queries, *stored = map(self.read, projections)
+        widths = [cache.kv_heads * cache.key_size, cache.kv_heads * cache.value_size]
+        assert queries.width == cache.heads * cache.key_size
+        assert [x.width for x in stored] in (widths, [])
+        assert rotation is None or rotation.rotated <= cache.key_size
+        for weight in norms.query_norm, norms.key_norm:
+            assert weight is None or len(weight) == padded(cache.key_size)
+        keys, values = stored or (None, None)
+        steps = vars(norms) | (vars(rotation) if rotation else {})
+        self.cache.partial_floats = max(self.cache.partial_floats, cache.partial_floats)
+        out = Value(cache.heads * cache.value_size)
+        self.add(ops.PrepareHeads(cache, queries, keys, values, scale, **steps))
+        self.add(ops.Attend(cache, queries, out))
+        self.add(ops.Merge(cache, queries, out))
+        return out
+
+    def convolve(self, x: Value, kernels: Floats, activation: Activation) -> Value:
+        """`kernels` has a row for each channel, which ends with the weight of the present token."""
+        channels, taps = kernels.shape
+        assert channels == x.width
+        weights = np.zeros((taps, padded(channels)), np.float32)
+        weights[:, :channels] = kernels.T
+        out, state = Value(channels), self.cache.add_state(weights[1:].size)
+        self.add(ops.Convolve(self.read(x), out, weights, taps, activation, state))
+        return out
+
+    def delta(
+        self,
+        heads: DeltaHeads,
+        projections: list[Value],
+        log_decays: Floats,
+        norm: Floats,
+        epsilon: float,
+    ) -> Value:
+        """`projections` are jm_delta's `in`, `gate`, `steps` and `rates`."""
+        count, size = heads.value_heads, heads.size
+        assert [x.width for x in projections] == [heads.channels, count * size, count, count]
+        assert len(log_decays) >= count and len(norm) == size
+        x, gate, steps, rates = map(self.read, projections)
+        out, state = Value(count * size), self.cache.add_state(count * size * size)
+        self.add(
+            ops.Delta(x, gate, steps, rates, out, log_decays, norm, epsilon, state, **vars(heads))
+        )
+        return out
+
+    def mixture(
+        self,
+        x: Value,
+        scores: Value,
+        experts: Experts,
+        shared: tuple[Value, Value] | None = None,
+        add_to: Value | None = None,
+    ) -> Value:
+        """`shared` is the result of an expert for all rows, and its gate before the sigmoid."""
+        gate, up, down = map(Projection, (experts.gate, experts.up, experts.down))
+        assert 0 < experts.used <= scores.width <= lib.JM_MAX_EXPERTS
+        assert {part.matrix.stack for part in (gate, up, down)} == {scores.width}
+        assert experts.scales is None or len(experts.scales) >= scores.width
+        routes, slots = Routes(experts.used), Value(x.width, experts.used)
+        self.add(ops.Route(self.read(scores), experts.scales, experts.used, routes))
+        self.add(ops.Scatter(self._feed(x, gate, up), slots, routes))
+        hidden = self.gated(slots, gate, up, experts.activation, "ffn_gate_up_exps", routes)
+        [results] = self.matmul(hidden, down, label="ffn_down_exps", routes=routes)
+
+        out = self._target(results.width, add_to)
+        assert not shared or shared[0].width == out.width
+        extra = map(self.read, shared or ())
+        self.add(ops.Mix(self.read(results), out, routes, add_to is not None, *extra))
         return out
 
     def finish(self) -> None:
-        """The last operation gives the logits. Once the last keys or states are stored, only rows
-        whose logits are wanted matter, so the others are dropped there."""
-        cut = 1 + max(index for index, op in enumerate(self.ops) if op.remembers)
-        written = [out for lookup in self.inputs for out in lookup.outs]
-        written += [value for op in self.ops[:cut] for value in op.values()]
-        live = {value for op in self.ops[cut:] for value in op.values()}
-        carried = [as_floats(value) for value in dict.fromkeys(written) if value in live]
-        moves = [Op("select", {"value": value, "last": value is carried[-1]}) for value in carried]
+        """Drops the rows that are not wanted, from where the last keys or states are stored."""
+        cut = max((at + 1 for at, op in enumerate(self.ops) if op.needs_every_row()), default=0)
+        before = [*self.given(), *(value for op in self.ops[:cut] for value in op.find(Value))]
+        after = {value for op in self.ops[cut:] for value in op.find(Value)}
+        carried = [self.read(value) for value in dict.fromkeys(before) if value in after]
+        assert carried and set(before).isdisjoint(self.outputs.values())
+        self.ops, rest = self.ops[:cut], self.ops[cut:]
+        for value in carried:
+            self.add(ops.Select(value, last=value is carried[-1]))
         # Where a block lies depends on the number of rows, so blocks are made again.
-        moves += [Op("multiply", {"in": value, "out": value}) for value in carried if value.blocks]
-        moves += [Op("quantize_rows", {"value": value}) for value in carried if value.row_blocks]
-        self.ops[cut:cut] = moves
+        for value in carried:
+            for form in sorted(value.forms):
+                self.read(value, form)
+        self.ops += rest
+
+    def given(self) -> list[Value]:
+        """Lists the values that Python fills before a forward pass."""
+        return [*self.inputs.values(), *(out for lookup in self.lookups for out in lookup.outs)]
 
     def multiplied_bytes(self) -> int:
-        """Of the matrices that one token reads from end to end."""
-        total = 0
-        for op in self.ops:
-            used = op.fields["routes"].width if op.fields.get("routes") else 1
-            matrices = [leaf for leaf in _leaves(op.fields) if isinstance(leaf, Matrix)]
-            total += sum(m.size // m.stack * used for m in matrices if op.kind != "embed")
-        return total
+        """Adds up the matrices that one token reads from end to end."""
+        return sum(
+            matrix.size // matrix.stack * (op.routes.width if op.routes else 1)
+            for op in self.ops
+            if isinstance(op, ops.Matmul | ops.Gated)
+            for matrix in op.find(Matrix)
+        )
 
-    @property
-    def logits(self) -> Value:
-        out: Value = self.ops[-1].fields["parts"][0]["out"]
-        return out
+    def _feed(self, x: Value, *projections: Projection) -> Value:
+        """Reads `x` in the form that each of the matrices multiplies."""
+        for matrix, bias in ((part.matrix, part.bias) for part in projections):
+            assert matrix.columns == x.width
+            assert bias is None or len(bias) == padded(matrix.rows)
+            is_int8 = matrix.format.quantized and self._int8_activations
+            self.read(x, "row_blocks" if matrix.per_channel else "blocks" if is_int8 else "floats")
+        return x
 
-    def _projection(self, x: Value, linear: Linear) -> dict[str, Any]:
-        assert linear.matrix.columns == x.width
-        assert linear.bias is None or len(linear.bias) == padded(linear.matrix.rows)
-        if linear.matrix.row_scales is not None:
-            if not x.row_blocks:
-                self.ops.append(Op("quantize_rows", {"value": as_floats(x)}))
-            x.row_blocks = True
-        elif linear.matrix.format.quantized and self.int8_activations:
-            x.blocks = True
-        else:
-            x.floats = True
-        return {"matrix": linear.matrix, "bias": linear.bias}
+    def _target(self, width: int, add_to: Value | None, copies: int = 1) -> Value:
+        assert add_to is None or (add_to.width, add_to.copies) == (width, copies)
+        return Value(width, copies) if add_to is None else self.read(add_to)
 
 
-def as_floats(value: Value) -> Value:
-    value.floats = True
-    return value
+def _given(width: int) -> Value:
+    return Value(width, forms={"floats"}, written=ops.FLOATS)
 
 
-def target(width: int, add_to: Value | None, copies: int = 1) -> Value:
-    assert add_to is None or (add_to.width, add_to.copies) == (width, copies)
-    return Value(width, copies=copies) if add_to is None else as_floats(add_to)
-
-
-def _leaves(tree: object) -> Iterator[object]:
-    if isinstance(tree, dict | list):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from _leaves(branch)
-    else:
-        yield tree
+def _conversion(value: Value, form: Form) -> Op:
+    """Copying a value onto itself quantizes it on the way."""
+    assert value.copies == 1
+    return ops.QuantizeRows(value) if form == "row_blocks" else ops.Multiply(value, value)

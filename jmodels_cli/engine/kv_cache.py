@@ -4,10 +4,8 @@ behind its windows, and the state of its recurrent layers."""
 from dataclasses import asdict, dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jmodels_cli.engine.memory import address
-from jmodels_cli.engine.native import PAGE, allocate, lib, padded
+from jmodels_cli.engine.native import PAGE, Bytes, allocate, lib, padded
 from jmodels_cli.errors import JModelsError
 
 
@@ -36,13 +34,13 @@ class Heads:
 
     @property
     def partial_floats(self) -> int:
-        """Of one row's attention over one page."""
+        """The size of one row's attention over one page, before pages are merged."""
         return int(self.heads * (lib.JM_PARTIAL_HEAD + padded(self.value_size)))
 
 
 @dataclass(frozen=True)
 class LayerCache(Heads):
-    """As jm_cache."""
+    """A jm_cache: the shape, and where in which page table the layer's keys and values lie."""
 
     table: int = 0
     offset: int = 0
@@ -63,27 +61,37 @@ class CacheLayout:
         return LayerCache(**asdict(heads), table=table, offset=offset)
 
     def add_state(self, floats: int) -> int:
-        """Returns the offset, in floats."""
+        """Makes room for a recurrent layer's state, and returns its offset in floats."""
         self.state_bytes += 4 * floats
         return self.state_bytes // 4 - floats
 
     def size(self, length: int) -> int:
-        """Of a sequence that holds `length` tokens, in bytes."""
+        """Returns the bytes of a sequence that holds `length` tokens."""
         return 2 * self.state_bytes + sum(
             size * (_pages(length) - _first_page(window, length))
             for window, size in self.page_bytes.items()
         )
 
-    def reach(self, length: int, wanted: int) -> int:
-        """How many of its first `wanted` tokens a sequence of `length` can go on from: all or none,
-        since a state cannot rewind, and nor can a window whose pages are gone."""
+    def growth(self, count: int) -> int:
+        """Returns the most bytes that a sequence allocates for `count` more tokens."""
+        return _pages(count) * sum(self.page_bytes.values())
+
+    def snapshot_bytes(self) -> int:
+        """Returns the most that a fork holds beside a sequence that goes on: a state, the last
+        page, and the pages that the sequence's windows leave behind."""
+        pages = (size * (1 + _pages(window)) for window, size in self.page_bytes.items())
+        return self.state_bytes + sum(pages)
+
+    def reusable(self, length: int, wanted: int) -> int:
+        """Says how many of its first `wanted` tokens a sequence of `length` can go on from. It is
+        all or none, since a state cannot rewind, and nor can a window whose pages are gone."""
         if wanted >= length:
             return length
         has_pages = all(_first_page(w, wanted) == _first_page(w, length) for w in self.page_bytes)
         return wanted if has_pages and not self.state_bytes else 0
 
     def bytes_seen(self, position: int) -> int:
-        """Of the keys and values that a token attends to, and the state, read and written."""
+        """Adds up the keys and values that a token attends to, and the state, read and written."""
         return 2 * self.state_bytes + sum(
             size // PAGE * min(position + 1, window or position + 1)
             for window, size in self.page_bytes.items()
@@ -91,47 +99,60 @@ class CacheLayout:
 
 
 class Sequence:
-    """The state of one text: what its tokens so far have left in the cache."""
+    """What the tokens of one text have left in the KV cache."""
 
     def __init__(self, layout: CacheLayout, length: int = 0) -> None:
         """With a `length`, it has blank pages for that many tokens, which the caller fills."""
         self.layout = layout
-        self.length = length
         self.addresses = np.zeros((0, len(layout.page_bytes)), np.uint64)  # [page][table]
-        self.pages: dict[tuple[int, int], NDArray[np.uint8]] = {}
-        # A state cannot rewind, so a forward pass reads the first of these and writes the second.
-        self.states = [allocate(layout.state_bytes) for _ in range(2)]
+        self.pages: dict[tuple[int, int], Bytes] = {}
+        # The length and the states change in one assignment, which Ctrl-C cannot leave half done.
+        self._committed = length, (allocate(layout.state_bytes), allocate(layout.state_bytes))
         self.reserve(0)
 
+    @property
+    def length(self) -> int:
+        return self._committed[0]
+
+    @property
+    def states(self) -> tuple[Bytes, Bytes]:
+        """A state cannot rewind, so a forward pass reads the first and writes the second."""
+        return self._committed[1]
+
+    def allocations(self) -> list[Bytes]:
+        """Lists the memory that it has written."""
+        return [*self.states, *self.pages.values()] if self.length else []
+
+    def has_room(self, count: int) -> bool:
+        return self.length + count <= len(self.addresses) * PAGE
+
     def reserve(self, count: int) -> None:
-        """Makes room for `count` more tokens."""
+        """Allocates the pages for `count` more tokens."""
         for page in range(len(self.addresses), _pages(self.length + count)):
             row = np.zeros((1, len(self.layout.page_bytes)), np.uint64)
             for table, (window, size) in enumerate(self.layout.page_bytes.items()):
                 if page >= _first_page(window, self.length):
                     self.pages[page, table] = allocate(size)
-                    row[0, table] = address(self.pages[page, table])
+                    row[0, table] = self.pages[page, table].ctypes.data
             self.addresses = np.vstack([self.addresses, row])
 
     def commit(self, count: int) -> None:
         """Keeps the tokens of a finished forward pass. Until then, the next one overwrites them."""
+        start, (before, after) = self._committed
+        self._committed = start + count, (after, before)
         for table, window in enumerate(self.layout.page_bytes):
-            for page in range(
-                _first_page(window, self.length), _first_page(window, self.length + count)
-            ):
+            for page in range(_first_page(window, start), _first_page(window, start + count)):
                 self.addresses[page, table] = 0
                 del self.pages[page, table]
-        self.states.reverse()
-        self.length += count
 
     def fork(self, length: int | None = None) -> "Sequence":
-        """A copy of the first `length` tokens, which must be within `CacheLayout.reach`, that goes
-        on independently. Full pages never change, so they are shared."""
-        twin = Sequence(self.layout)
-        twin.length = self.length if length is None else length
-        assert self.layout.reach(self.length, twin.length) == twin.length
+        """Copies the first `length` tokens, which must be reusable, to go on independently. Full
+        pages never change, so they are shared."""
+        length = self.length if length is None else length
+        assert self.layout.reusable(self.length, length) == length
+        twin, full = Sequence(self.layout), length // PAGE
+        twin._committed = length, twin.states
         twin.states[0][:] = self.states[0]
-        full = twin.length // PAGE
         twin.addresses = self.addresses[:full].copy()
         twin.pages = {key: memory for key, memory in self.pages.items() if key[0] < full}
         twin.reserve(0)

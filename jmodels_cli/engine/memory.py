@@ -1,78 +1,124 @@
-"""Anonymous memory, on huge pages where the system has them. It imports nothing slow."""
+"""One account of a device's weights, KV caches and prompt caches, against what is really free.
 
-import contextlib
-import mmap
+The system knows only of pages that have been written. The account adds what running requests have
+been promised and not yet used, and what the prompt caches could give back.
+
+It imports nothing slow, so that a command can fault memory in while Python imports NumPy.
+"""
+
 import threading
+from collections.abc import Callable, Iterable, Sized
+from contextlib import suppress
+from typing import Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 from jmodels_cli.engine._native import ffi, lib
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.reporting import mebibytes
-from jmodels_cli.system.resources import free_memory
+from jmodels_cli.system import forks
+from jmodels_cli.system.resources import free_memory, map_zeros, physical_memory
 
-HUGE_PAGE = 2 << 20
-# About what one thread can fault in before packing starts.
-MOST_HEAD_START = 1 << 30
-
-
-def map_zeros(size: int) -> memoryview:
-    """It takes up memory only once it is written."""
-    slack = HUGE_PAGE if size >= HUGE_PAGE else 0
-    try:
-        mapping = mmap.mmap(-1, max(size + slack, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except (OSError, OverflowError):
-        raise JModelsError(f"out of memory: the system refused {mebibytes(size)}") from None
-    start = -address(memoryview(mapping)) % HUGE_PAGE if slack else 0
-    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel may be built without them
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
-    return memoryview(mapping)[start : start + size]
+# Working buffers, logits and Python's own objects come out of this.
+HEADROOM = 256 << 20
+# One thread can fault in about this much before packing starts.
+MOST_PREFAULTED = 1 << 30
 
 
-def address(buffer: object) -> int:
-    return int(ffi.cast("uintptr_t", ffi.from_buffer(buffer)))
+class Holder(Protocol):
+    def allocations(self) -> Iterable[Sized]:
+        """Yields its KV pages and recurrent states, which other holders may share."""
 
 
-class _HeadStart:
-    def __init__(self, file_size: int) -> None:
-        # Packed weights are up to a few percent larger than their file, and hardly ever half of it.
-        self._memory = _map_if_it_fits(file_size + file_size // 16)
-        self._stop = ffi.new("int32_t *")
-        start = ffi.from_buffer("uint8_t[]", self._memory)
-        size = min(file_size // 2, MOST_HEAD_START)
-        self._thread = threading.Thread(
-            target=lib.jm_fault_in, args=(start, size, self._stop), daemon=True
-        )
-        self._thread.start()
-
-    def finish(self) -> memoryview:
-        self._stop[0] = 1
-        self._thread.join()
-        return self._memory
+class Cache(Holder, Protocol):
+    def evict(self) -> bool:
+        """Drops the entry that was used longest ago, and says whether there was one."""
 
 
-_head_starts: list[_HeadStart] = []
+class MemoryAccount:
+    def __init__(self) -> None:
+        self.caches: WeakSet[Cache] = WeakSet()
+        self.kv_limit: int | None = None  # It bounds the sum of all reservations, in bytes.
+        self._weights: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self._take_prefaulted: Callable[[], memoryview] | None = None
+        self.after_fork()
+        forks.register(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()  # The garbage collector may close a stream at any time.
+        self.reservations: dict[Holder, int] = {}
+
+    def reserve(self, holder: Holder, size: int) -> bool:
+        """Promises a request the bytes that it may come to hold, if they fit beside the promises to
+        others. One that is alone always gets them, since waiting would gain it nothing."""
+        with self._lock:
+            promised = size + sum(self.reservations.values())
+            if self.reservations:
+                if self.kv_limit is not None and promised > self.kv_limit:
+                    return False
+                # Whatever is allocated already either serves a promise or can be evicted.
+                if promised + HEADROOM > self._free() + self._held(holder):
+                    return False
+            self.reservations[holder] = size
+            return True
+
+    def release(self, holder: Holder) -> None:
+        with self._lock:
+            self.reservations.pop(holder, None)
+
+    def make_room(self, size: int) -> bool:
+        """Evicts cache entries until `size` more bytes are free, and says whether they are."""
+        while size + HEADROOM > self._free():
+            if not any(cache.evict() for cache in list(self.caches)):
+                return False
+        return True
+
+    def allocate_weights(self, size: int) -> memoryview:
+        take, self._take_prefaulted = self._take_prefaulted, None
+        memory = take() if take else None
+        if memory is None or len(memory) < size:
+            memory = take = None  # Prefaulted memory that is too small counts as free again.
+            memory = self._map_if_it_fits(size)
+        self._weights[memory.obj] = size
+        return memory[:size]
+
+    def prefault(self, file_size: int) -> None:
+        """Faults memory in for the next model's weights, on a core that would idle while Python
+        reads the header. In a virtual machine, fresh pages can cost more than packing does."""
+        with suppress(OutOfMemoryError):  # Loading will say so, once it knows the real size.
+            # Packed weights are up to a few percent larger than the file, and hardly ever half.
+            memory = self._map_if_it_fits(file_size + file_size // 16)
+            size, stop = min(file_size // 2, MOST_PREFAULTED), ffi.new("int32_t *")
+            arguments = ffi.from_buffer("uint8_t[]", memory), size, stop
+            thread = threading.Thread(target=lib.jm_fault_in, args=arguments, daemon=True)
+            thread.start()
+
+            def take() -> memoryview:
+                stop[0] = 1
+                thread.join()
+                return memory
+
+            self._take_prefaulted = take
+
+    def _map_if_it_fits(self, size: int) -> memoryview:
+        """The system would grant more than it has, and kill the process as it loads."""
+        with self._lock:
+            unused = sum(self.reservations.values()) - held_bytes(self.reservations)
+        self.make_room(size + unused)
+        if size > (free := max(0, self._free() - max(0, unused))):
+            raise OutOfMemoryError(
+                f"the model needs {mebibytes(size)} of memory, and {mebibytes(free)} is available; "
+                "use a smaller model or quantization"
+            )
+        return map_zeros(size)
+
+    def _free(self) -> int:
+        """Where the system does not say what is in use, what this account holds still counts."""
+        return min(free_memory(), physical_memory() - sum(self._weights.values()) - self._held())
+
+    def _held(self, *others: Holder) -> int:
+        return held_bytes([*self.reservations, *self.caches, *others])
 
 
-def expect_weights(file_size: int) -> None:
-    """Faults memory in for the next model, on a core that would idle while Python imports NumPy and
-    reads the header. In a virtual machine, fresh pages can cost more than packing them does."""
-    # Loading will say what is wrong, once it knows the real size.
-    with contextlib.suppress(JModelsError):
-        _head_starts.append(_HeadStart(file_size))
-
-
-def map_for_weights(size: int) -> memoryview:
-    if _head_starts and len(ready := _head_starts.pop().finish()) >= size:
-        return ready[:size]
-    ready = memoryview(b"")  # a head start that was too small counts as free again
-    return _map_if_it_fits(size)
-
-
-def _map_if_it_fits(size: int) -> memoryview:
-    """The system would grant more than it has, and kill the process part-way through loading."""
-    if size > (free := free_memory()):
-        raise JModelsError(
-            f"the model needs {mebibytes(size)} of memory, and {mebibytes(free)} is available; "
-            "use a smaller model or quantization"
-        )
-    return map_zeros(size)
+def held_bytes(holders: Iterable[Holder]) -> int:
+    shared_once = {id(item): item for holder in holders for item in holder.allocations()}
+    return sum(map(len, shared_once.values()))

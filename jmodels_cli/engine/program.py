@@ -1,86 +1,218 @@
-"""Lowers a graph to C structs, with buffers for batches of up to a given size."""
+"""Lowers a graph to C structs, and runs batches of rows through it on a device."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.engine.graph import Graph, Op, Routes, Value
-from jmodels_cli.engine.kv_cache import LayerCache
-from jmodels_cli.engine.matrix import Matrix
-from jmodels_cli.engine.native import CHUNK, allocate, ffi, lib, padded, pointer, round_up
+from jmodels_cli.engine.device import Device
+from jmodels_cli.engine.graph import Graph
+from jmodels_cli.engine.kv_cache import CacheLayout, LayerCache, Sequence
+from jmodels_cli.engine.native import (
+    CHUNK,
+    Bytes,
+    DefaultFloatMode,
+    Floats,
+    allocate,
+    ffi,
+    lib,
+    padded,
+    pointer,
+    round_up,
+)
+from jmodels_cli.engine.ops import Op, Projection, Routes, Value
+from jmodels_cli.engine.weights import Matrix, Store
+from jmodels_cli.errors import JModelsError
 
-Buffers = dict[tuple[Value, str], NDArray[np.uint8]]
+Buffers = dict[tuple[Value, str], Bytes]
 Buffer = TypeVar("Buffer")
 
-_STRUCT_NAMES = {"merge": "attend"}
-_ELEMENT_TYPES = {"float32": "float", "uint64": "uint64_t"}
+_C_NAMES = {"merge": "attend", "x": "in"}
+_C_TYPES = {"float32": "float", "uint64": "uint64_t"}
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tokens that continue a sequence, which must have room for them.
+
+    A prompt may be split between passes. A draft is the last token and guesses at the next, and is
+    committed only as far as the guesses turn out right.
+    """
+
+    kind: Literal["prompt", "token", "draft"]
+    sequence: Sequence
+    tokens: list[int]
+    wanted: list[int]  # These tokens' outputs are needed, by ascending index.
 
 
 class Program:
-    def __init__(self, graph: Graph, rows: int) -> None:
-        self.graph = graph  # owns what the structs point to
-        self.buffers = _share_buffers(graph, rows, allocate)
-        self.ops = lower(graph.ops, self.buffers)
+    """A graph with its weights and buffers. It runs one batch at a time, and commits nothing."""
 
-    def floats(self, value: Value) -> NDArray[np.float32]:
-        return self.buffers[value, "floats"].view(np.float32).reshape(-1, padded(value.width))
+    def __init__(self, device: Device, graph: Graph, store: Store) -> None:
+        self.device, self.graph, self.store = device, graph, store
+        batch_size = device.settings.batch_size
+        self.profile: NDArray[np.int64] | None = None  # Set it to collect each op's nanoseconds.
+        self._buffers = _share_buffers(graph, batch_size, allocate)
+        self._ops = lower(graph.ops, self._buffers, store)
+        self._calls = Calls(graph.cache, batch_size, device.most_threads)
+        self._output_structs = {
+            name: list(_structs_of(value, graph.ops, self._ops))
+            for name, value in graph.outputs.items()
+        }
 
-    def direct_logits_to(self, logits: NDArray[np.float32]) -> None:
-        assert logits.shape[1] == padded(self.graph.logits.width)
-        self.ops[len(self.ops) - 1].matmul.parts[0].out.floats = pointer(logits, "float")
+    def run(
+        self,
+        segments: list[Segment],
+        cancelled: Callable[[], bool] = bool,
+        inputs: Mapping[str, Floats] | None = None,
+    ) -> dict[str, Floats]:
+        """Makes one forward pass. Inputs have a row for each token, and outputs for each wanted."""
+        graph, tokens = self.graph, [token for segment in segments for token in segment.tokens]
+        assert min(tokens) >= 0 and max(tokens) < graph.token_limit
+        assert all(s.sequence.length + len(s.tokens) <= graph.position_limit for s in segments)
+        call = self._calls.make(segments, self.device.threads_for(len(tokens)))
+        call.nanoseconds = pointer(self.profile, "int64_t")
+        self._fill_inputs(tokens, inputs or {})
+
+        # C writes straight into new arrays, since a copy of the logits would be a megabyte a token.
+        outputs = {}
+        for name, value in graph.outputs.items():
+            rows = np.empty((call.wanted_count, padded(value.width)), np.float32)
+            for struct in self._output_structs[name]:
+                struct.floats = pointer(rows, "float")
+            outputs[name] = rows[:, : value.width]
+        self.device.run(self._ops, call, cancelled)
+        for name, rows in outputs.items():
+            if not np.isfinite(rows).all():
+                raise JModelsError(f"the model's {name} are not finite; its file may be damaged")
+        return outputs
+
+    def _fill_inputs(self, tokens: list[int], inputs: Mapping[str, Floats]) -> None:
+        given = [(value, inputs[name]) for name, value in self.graph.inputs.items()]
+        for lookup in self.graph.lookups:
+            with DefaultFloatMode():
+                rows = lookup.table.dequantize(np.array(tokens)) * np.float32(lookup.scale)
+            parts = rows.reshape(len(tokens), len(lookup.outs), -1).swapaxes(0, 1)
+            given += zip(lookup.outs, parts, strict=True)
+        for value, rows in given:
+            floats = self._buffers[value, "floats"].view(np.float32)
+            floats = floats.reshape(-1, padded(value.width))[: len(tokens)]
+            floats[:, : value.width], floats[:, value.width :] = rows, 0
 
 
-def buffer_sizes(value: Value, rows: int) -> dict[str, int]:
-    """In bytes, for each form that the value needs."""
-    if isinstance(value, Routes):
-        return {"routes": ffi.sizeof("jm_routes") + rows * value.width * ffi.sizeof("jm_choice")}
-    rows *= value.copies
-    chunks = round_up(value.width, CHUNK) // CHUNK
-    blocks = (chunks * rows + lib.JM_TILE_SLACK) * (CHUNK // lib.JM_BLOCK) * ffi.sizeof("jm_block")
-    sizes = {"floats": rows * padded(value.width) * 4, "blocks": blocks, "row_blocks": blocks}
-    return {form: size for form, size in sizes.items() if getattr(value, form)}
+class Calls:
+    """Makes the jm_call for each batch, and owns the scratch memory that it points to."""
+
+    def __init__(self, layout: CacheLayout, rows: int, threads: int) -> None:
+        self._layout, self._rows, self._threads = layout, rows, threads
+        # Each thread gets whole pages, so that no two write to one cache line.
+        self._scratch_bytes = round_up(lib.jm_scratch_bytes(rows), 4096)
+        self._scratch = allocate(self._scratch_bytes * threads)
+        self._partials = allocate(0)
+        self._alive: object = None
+
+    def make(self, segments: list[Segment], threads: int) -> Any:
+        """Returns a jm_call, which is valid until the next one is made."""
+        rows: list[tuple[int, int, int]] = []
+        wanted: list[int] = []
+        for index, segment in enumerate(segments):
+            sequence, tokens = segment.sequence, segment.tokens
+            assert sequence.layout is self._layout and sequence.has_room(len(tokens))
+            assert segment.wanted == sorted(set(segment.wanted).intersection(range(len(tokens))))
+            wanted += [len(rows) + at for at in segment.wanted]
+            rows += [(token, index, at) for at, token in enumerate(tokens, sequence.length)]
+        sequences = [segment.sequence for segment in segments]
+        assert len(rows) <= self._rows and threads <= self._threads
+        assert len(set(sequences)) == len(sequences)
+
+        tables = [sequence.addresses for sequence in sequences]
+        states = [[pointer(state, "float") for state in s.states] for s in sequences]
+        arrays = {
+            "rows": ffi.new("jm_row[]", rows),
+            "wanted": ffi.new("int32_t[]", wanted),
+            "wanted_rows": ffi.new("jm_row[]", [rows[at] for at in wanted]),
+            "sequences": ffi.new("uint64_t *[]", [pointer(table, "uint64_t") for table in tables]),
+            "states": ffi.new("jm_state[]", states),
+        }
+        self._alive = arrays, tables
+        size = max(map(len, tables)) * lib.JM_SPLIT_ROWS * self._layout.partial_floats * 4
+        if size > len(self._partials):
+            self._partials = allocate(2 * size)
+        fields = {
+            "row_count": len(rows),
+            "wanted_count": len(wanted),
+            "table_count": len(self._layout.page_bytes),
+            "partials": pointer(self._partials, "float"),
+            "scratch": pointer(self._scratch, "uint8_t"),
+            "scratch_bytes": self._scratch_bytes,
+            "threads": threads,
+        }
+        return ffi.new("jm_call *", arrays | fields)
 
 
-def lower(ops: list[Op], buffers: Buffers) -> Any:
-    """A jm_op array."""
+def lower(ops: list[Op], buffers: Buffers, store: Store) -> Any:
+    """Returns a jm_op array."""
     structs = [
         {
-            "kind": _lowered(op.kind, buffers),
-            _STRUCT_NAMES.get(op.kind, op.kind): _lowered(op.fields, buffers),
+            "kind": _lowered(op.KIND, buffers, store),
+            _C_NAMES.get(op.KIND, op.KIND): _lowered(op, buffers, store),
         }
         for op in ops
     ]
     return ffi.new("jm_op[]", structs)
 
 
-def _lowered(item: Any, buffers: Buffers) -> Any:
-    if isinstance(item, dict):
-        return {key: _lowered(value, buffers) for key, value in item.items() if value is not None}
+def _lowered(item: Any, buffers: Buffers, store: Store) -> Any:
+    if isinstance(item, Op | Projection | LayerCache):
+        fields = vars(item).items()
+        return {_C_NAMES.get(k, k): _lowered(v, buffers, store) for k, v in fields if v is not None}
     if isinstance(item, list):
-        return [_lowered(value, buffers) for value in item]
+        return [_lowered(part, buffers, store) for part in item]
     if isinstance(item, str):
         return getattr(lib, f"JM_{item.upper()}")
     if isinstance(item, Routes):
         return pointer(buffers[item, "routes"], "jm_routes")
     if isinstance(item, Value):
         floats = pointer(buffers.get((item, "floats")), "float")
-        blocks = pointer(buffers.get((item, "blocks")), "jm_block")
-        row_blocks = pointer(buffers.get((item, "row_blocks")), "jm_block")
-        return floats, blocks, row_blocks, item.width, padded(item.width)
+        blocks = (pointer(buffers.get((item, f)), "jm_block") for f in ("blocks", "row_blocks"))
+        return floats, *blocks, item.width, padded(item.width)
     if isinstance(item, Matrix):
-        assert item.panels is not None
-        panels, scales = pointer(item.panels, "uint8_t"), pointer(item.row_scales, "float")
-        return panels, item.format.index, item.rows, item.columns, scales
-    if isinstance(item, np.ndarray):
-        return pointer(item, _ELEMENT_TYPES[item.dtype.name])
-    return vars(item) if isinstance(item, LayerCache) else item
+        panels, scales = item.split(store[item])
+        shape = item.format.index, item.rows, item.columns
+        return pointer(panels, "uint8_t"), *shape, pointer(scales, "float")
+    return pointer(item, _C_TYPES[item.dtype.name]) if isinstance(item, np.ndarray) else item
+
+
+def _structs_of(value: Value, item: object, struct: Any) -> Iterator[Any]:
+    """Yields each jm_value that stands for `value` within `item`, whose C form is `struct`."""
+    if item is value:
+        yield struct
+    elif isinstance(item, list):
+        for part, lowered in zip(item, struct, strict=False):
+            yield from _structs_of(value, part, lowered)
+    elif isinstance(item, Projection) or (isinstance(item, Op) and value in item.find(Value)):
+        if isinstance(item, Op):
+            struct = getattr(struct, _C_NAMES.get(item.KIND, item.KIND))
+        for name, part in vars(item).items():
+            yield from _structs_of(value, part, getattr(struct, _C_NAMES.get(name, name)))
+
+
+def buffer_sizes(value: Value, rows: int) -> dict[str, int]:
+    """Returns the bytes of each form that the value needs."""
+    if isinstance(value, Routes):
+        return {"routes": ffi.sizeof("jm_routes") + rows * value.width * ffi.sizeof("jm_choice")}
+    rows *= value.copies
+    chunks = round_up(value.width, CHUNK) // CHUNK
+    blocks = (chunks * rows + lib.JM_TILE_SLACK) * (CHUNK // lib.JM_BLOCK) * ffi.sizeof("jm_block")
+    floats = rows * padded(value.width) * 4
+    return {form: floats if form == "floats" else blocks for form in sorted(value.forms)}
 
 
 def buffer_bytes(graph: Graph, rows: int) -> int:
-    """What a Program would allocate."""
+    """Returns what a Program would allocate."""
     sizes: list[int] = []
     _share_buffers(graph, rows, sizes.append)
     return sum(sizes)
@@ -90,21 +222,21 @@ def _share_buffers(
     graph: Graph, rows: int, make: Callable[[int], Buffer]
 ) -> dict[tuple[Value, str], Buffer]:
     """A buffer is free again after its value's last use, so all layers work in the same few."""
-    steps = [[out for lookup in graph.inputs for out in lookup.outs]]
-    steps += [list(op.values()) for op in graph.ops]
+    steps = [graph.given(), *(list(op.find(Value)) for op in graph.ops)]
     last_use = {value: index for index, step in enumerate(steps) for value in step}
     buffers: dict[tuple[Value, str], Buffer] = {}
     free: defaultdict[int, list[Buffer]] = defaultdict(list)
     for index, step in enumerate(steps):
-        forms = {
+        sizes = {
             (value, form): size
             for value in step
             for form, size in buffer_sizes(value, rows).items()
+            if form != "floats" or value not in graph.outputs.values()
         }
-        for key, size in forms.items():
+        for key, size in sizes.items():
             if key not in buffers:
                 buffers[key] = free[size].pop() if free[size] else make(size)
-        for key, size in forms.items():
+        for key, size in sizes.items():
             if last_use[key[0]] == index:
                 free[size].append(buffers[key])
     return buffers

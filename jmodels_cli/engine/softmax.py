@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.engine.graph import Floats
-from jmodels_cli.engine.native import CHUNK, lib, pointer
+from jmodels_cli.engine.native import CHUNK, Floats, lib, pointer
 
 _DOUBLE_PRECISION = Context(prec=17, rounding="ROUND_HALF_EVEN", traps=[])
 # For each of jm_sum_by_size's bins: its smallest weight, and the worth of a significand's last bit.
@@ -17,7 +16,7 @@ _BIN_UNITS = (_BIN_BITS & 0x7F800000).view(np.float32).astype(np.float64) / (1 <
 
 
 def softmax_weights(kernels: Any, logits: Floats, temperature: float = 1) -> Floats:
-    """In proportion to the probabilities. The largest is 1."""
+    """Returns weights in proportion to the probabilities. The largest is 1."""
     assert logits.dtype == np.float32 and logits.ndim == 1
     weights = np.empty_like(logits)
     source, target = pointer(logits, "float"), pointer(weights, "float")
@@ -26,14 +25,14 @@ def softmax_weights(kernels: Any, logits: Floats, temperature: float = 1) -> Flo
 
 
 def chunk_bounds(weights: Floats, floor: float = 0) -> NDArray[np.float64]:
-    """The total up to the end of each CHUNK of weights, without those below `floor`."""
+    """Returns the total up to the end of each CHUNK of weights, without those below `floor`."""
     sums = np.empty(-(-len(weights) // CHUNK))
     lib.jm_sum_by_chunk(pointer(weights, "float"), len(weights), floor, pointer(sums, "double"))
     return sums.cumsum()  # a running sum has one order, which NumPy's other sums do not promise
 
 
 def largest(values: Floats, count: int) -> NDArray[np.intp]:
-    """The indices of the `count` largest values, in ascending order. Ties go to the lowest."""
+    """Returns the ascending indices of the `count` largest values. Ties go to the lowest."""
     # As many values reach the count-th largest of the columns' maxima, and few more do.
     maxima = values[: len(values) // CHUNK * CHUNK].reshape(CHUNK, len(values) // CHUNK).max(axis=0)
     floor = np.partition(maxima, -count)[-count] if count <= len(maxima) else -np.inf
@@ -64,7 +63,7 @@ def cut_nucleus(weights: Floats, share: float) -> float:
 
 
 def draw(weights: Floats, floor: float, uniform: float) -> int:
-    """The index at which the running sum of the weights passes that share of their total."""
+    """Returns the index at which the running sum of the weights passes that share of all."""
     bounds = chunk_bounds(weights, floor)
     target = uniform * bounds[-1]
     chunk = int(bounds.searchsorted(target, side="right"))
@@ -89,7 +88,7 @@ class Distribution:
         return sorted(tokens, key=lambda token: -self.logits[token])
 
     def divergence_from(self, reference: "Distribution") -> float:
-        """KL(reference || self), in nats."""
+        """Returns KL(reference || self), in nats."""
         terms = reference._weights * (reference.logits - self.logits)
         mean = float(terms.cumsum(dtype=np.float64)[-1]) / reference._total
         return max(0, mean + self._log_total - reference._log_total)

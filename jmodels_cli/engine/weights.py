@@ -1,19 +1,32 @@
-"""Checks a file's tensors against the shapes that a model needs, and packs its matrices."""
+"""From a file's tensors to packed matrices.
+
+`Weights` is the layout: which matrices there are, and at which offset each lies. A store is memory
+in that layout. It holds no pointers and is the same for every instruction set, so it does not
+matter whether it was just filled or is mapped from a file.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.engine.matrix import MAX_PER_CHANNEL_COLUMNS, Matrix
-from jmodels_cli.engine.memory import map_for_weights
-from jmodels_cli.engine.native import FORMATS, PANEL, STRIP, padded, round_up
+from jmodels_cli.engine.native import (
+    FORMATS,
+    PANEL,
+    STRIP,
+    Bytes,
+    Floats,
+    Format,
+    lib,
+    padded,
+    pointer,
+    round_up,
+)
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.metadata import MAX_SIZE
@@ -21,27 +34,110 @@ from jmodels_cli.files.tensor import Tensor
 from jmodels_cli.options import POLICIES
 from jmodels_cli.reporting import log, mebibytes, progress
 
+# Raise it with any change to a logit's bits, or to the layout of a KV page or a recurrent state.
+NUMERICS_VERSION = 1
 # A piece is both mapped and packed for a moment, so this bounds what loading adds to the peak.
 PIECE_BYTES = 8 << 20
+# A per-channel row sums in int32.
+MAX_PER_CHANNEL_COLUMNS = (1 << 31) // (127 * 127)
+CACHE_LINE = 64
 
-Rows = range | NDArray[np.intp]  # ascending
+Rows = range | NDArray[np.intp]  # They ascend.
+Store = Mapping["Matrix", Bytes]
 
 
 @dataclass(frozen=True)
-class _Source:
+class Numerics:
+    """All that a model's logits depend on, beside its file and NUMERICS_VERSION."""
+
+    policy: str = "packed"
+    rope_factors: str | None = None  # LongRoPE picks this tensor by the context size.
+
+    def __post_init__(self) -> None:
+        if self.policy not in POLICIES:
+            raise JModelsError(f"unknown policy {self.policy!r}; choose from {', '.join(POLICIES)}")
+
+    @property
+    def key(self) -> list[str]:
+        """What stored results are tied to."""
+        return [self.policy, *filter(None, [self.rope_factors])]
+
+    @property
+    def int8_activations(self) -> bool:
+        return self.policy in ("packed", "per-channel")
+
+    @property
+    def dequantizes(self) -> bool:
+        return self.policy == "dequantize"
+
+    def packs(self, kind: str) -> bool:
+        """Says whether a tensor type keeps its format in memory, or else becomes float32."""
+        return kind in FORMATS and not self.dequantizes
+
+    def requantizes(self, kind: str, columns: int) -> bool:
+        fits = kind == "Q8_0" and columns <= MAX_PER_CHANNEL_COLUMNS
+        return fits and self.policy == "per-channel"
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """The shape and format of a matrix in panels. Its bytes are in a store."""
+
+    rows: int
+    columns: int
+    format: Format
+    stack: int = 1  # A mixture has one matrix for each expert, one after another.
+    per_channel: bool = False  # Each weight is a byte, and the rows' scales follow the panels.
+
+    @property
+    def panel_bytes(self) -> int:
+        if self.per_channel:
+            return self.columns * PANEL
+        return self.columns // self.format.columns * self.format.packed_bytes
+
+    @property
+    def size(self) -> int:
+        rows = self.stack * padded(self.rows)
+        return rows // PANEL * self.panel_bytes + 4 * rows * self.per_channel
+
+    def split(self, memory: Bytes) -> tuple[Bytes, Floats | None]:
+        """Returns the panels, and the rows' scales if it has any."""
+        assert len(memory) == self.size
+        if not self.per_channel:
+            return memory, None
+        return memory, memory[-4 * self.stack * padded(self.rows) :].view(np.float32)
+
+    def pack(self, memory: Bytes, stored: Bytes, first_row: int = 0, expert: int = 0) -> bool:
+        """Packs some rows, given as GGUF stores them. Returns False if a weight is not finite."""
+        row_bytes = self.columns // self.format.columns * self.format.stored_bytes
+        assert stored.shape[1] == row_bytes and first_row + len(stored) <= self.rows
+        assert first_row % PANEL == 0 and 0 <= expert < self.stack
+        first_row += expert * padded(self.rows)
+        panels, scales = self.split(memory)
+        target = pointer(panels[first_row // PANEL * self.panel_bytes :], "uint8_t")
+        rows = pointer(stored, "uint8_t"), len(stored), self.columns
+        if scales is None:
+            return bool(lib.jm_pack(self.format.index, *rows, target))
+        scales = scales[first_row : first_row + len(stored)]
+        lib.jm_pack_per_channel(*rows, target, pointer(scales, "float"))
+        return bool(np.isfinite(scales).all())
+
+
+@dataclass(frozen=True)
+class _Placement:
+    offset: int  # in the store
     tensor: Tensor
-    rows: Rows  # of each expert's share of the tensor
+    rows: Rows  # The matrix takes these rows of each expert's share of the tensor.
 
 
 class Weights:
-    """An architecture asks for its tensors first. Nothing large is read until `packing`."""
+    """An architecture asks for its tensors first. Nothing large is read until `filling`."""
 
-    def __init__(self, file: GGUFFile, policy: str) -> None:
-        if policy not in POLICIES:
-            raise JModelsError(f"unknown policy {policy!r}; choose from {', '.join(POLICIES)}")
-        self.policy = policy
-        self._sources: dict[Matrix, _Source] = {}
-        self._whole: dict[str, Matrix] = {}  # so that a tied embedding is held once
+    def __init__(self, file: GGUFFile, numerics: Numerics) -> None:
+        self.size = 0  # of a store
+        self._numerics = numerics
+        self._placements: dict[Matrix, _Placement] = {}
+        self._whole: dict[str, Matrix] = {}  # A tied embedding is held once.
         self._tensors = file.tensors
         self._unused = set(file.tensors)
 
@@ -49,13 +145,9 @@ class Weights:
         return name in self._tensors
 
     @property
-    def size(self) -> int:
-        return sum(matrix.size for matrix in self._sources)
-
-    @property
     def padding(self) -> int:
         """The part of `size` that only fills strips up."""
-        return sum(m.size - m.size // padded(m.rows) * m.rows for m in self._sources)
+        return sum(m.size - m.size // padded(m.rows) * m.rows for m in self._placements)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:
@@ -64,7 +156,7 @@ class Weights:
         return self._tensors[name].shape
 
     def mapped(self, name: str, *shape: int) -> Tensor:
-        """A tensor as it lies in the file."""
+        """Returns a tensor as it lies in the file."""
         if _squeezed(self.shape(name)) != _squeezed(shape):
             raise JModelsError(
                 f"tensor {name} has the shape {self.shape(name)}, but the metadata implies {shape}"
@@ -74,8 +166,8 @@ class Weights:
         self._unused.discard(name)
         return self._tensors[name]
 
-    def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
-        """A copy of a small tensor."""
+    def floats(self, name: str, *shape: int) -> Floats:
+        """Returns a copy of a small tensor."""
         tensor = self.mapped(name, *shape)
         values = tensor.dequantize().reshape(shape).copy()
         tensor.release(0, len(tensor.rows))
@@ -89,15 +181,16 @@ class Weights:
         if part is None and name in self._whole:
             return self._whole[name]
         *experts, rows, columns = shape
-        kind, source = tensor.type.name, _Source(tensor, range(rows) if part is None else part)
-        packs = kind in FORMATS and self.policy != "dequantize"
+        kind, picked = tensor.type.name, range(rows) if part is None else part
         matrix = Matrix(
-            len(source.rows), columns, FORMATS[kind if packs else "F32"], math.prod(experts)
+            len(picked),
+            columns,
+            FORMATS[kind if self._numerics.packs(kind) else "F32"],
+            math.prod(experts),
+            not experts and self._numerics.requantizes(kind, columns),
         )
-        requantizes = self.policy == "per-channel" and kind == "Q8_0" and not experts
-        if requantizes and columns <= MAX_PER_CHANNEL_COLUMNS:
-            matrix.row_scales = np.zeros(padded(matrix.rows), np.float32)
-        self._sources[matrix] = source
+        self._placements[matrix] = _Placement(self.size, tensor, picked)
+        self.size += round_up(matrix.size, CACHE_LINE)
         if part is None:
             self._whole[name] = matrix
         return matrix
@@ -114,19 +207,24 @@ class Weights:
                 "which belongs to a feature that jmodels lacks"
             )
 
+    def store(self, memory: memoryview) -> Store:
+        """Finds each matrix in memory that has this layout."""
+        whole = np.frombuffer(memory, np.uint8)
+        assert len(whole) == self.size
+        return {m: whole[at.offset : at.offset + m.size] for m, at in self._placements.items()}
+
     @contextmanager
-    def packing(self, threads: int) -> Iterator[None]:
-        """Packs every matrix on other threads while the body runs, and waits for them after it."""
+    def filling(self, store: Store, threads: int) -> Iterator[None]:
+        """Packs every matrix into a zeroed store, on other threads while the body runs."""
         self._notice_fallbacks()
-        memory, offset = np.frombuffer(map_for_weights(self.size), np.uint8), 0
-        for matrix in self._sources:
-            matrix.panels = memory[offset : offset + matrix.size]
-            offset += matrix.size
         executor = ThreadPoolExecutor(threads)
         try:
             with progress("loading", self.size, "B") as advance:
                 pieces = [
-                    executor.submit(job) for item in self._sources.items() for job in _jobs(*item)
+                    executor.submit(_pack_piece, matrix, store[matrix], placement, expert, rows)
+                    for matrix, placement in self._placements.items()
+                    for expert in range(matrix.stack)
+                    for rows in _pieces(matrix)
                 ]
                 yield
                 for piece in pieces:
@@ -136,11 +234,11 @@ class Weights:
 
     def _notice_fallbacks(self) -> None:
         sizes: Counter[str] = Counter()
-        for matrix, source in self._sources.items():
-            if (kind := source.tensor.type.name) not in FORMATS:
-                source.tensor.dequantize(slice(1))  # fails now if the gguf package cannot
+        for matrix, placement in self._placements.items():
+            if (kind := placement.tensor.type.name) not in FORMATS:
+                placement.tensor.dequantize(slice(1))  # This fails now if the gguf package cannot.
                 sizes[kind] += matrix.size
-        if sizes and self.policy != "dequantize":
+        if sizes and not self._numerics.dequantizes:
             log.warning(
                 "%s tensors have no packed kernel and run as float32, which is slower and takes %s",
                 ", ".join(sorted(sizes)),
@@ -160,21 +258,21 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape[:-1] if size != 1] + [shape[-1]]
 
 
-def _jobs(matrix: Matrix, source: _Source) -> Iterator[Callable[[], int]]:
+def _pieces(matrix: Matrix) -> Iterator[slice]:
     step = round_up(PIECE_BYTES * PANEL // matrix.panel_bytes + 1, STRIP)
-    for expert in range(matrix.stack):
-        for first in range(0, matrix.rows, step):
-            yield partial(_pack_piece, matrix, source, expert, first, step)
+    return (slice(first, first + step) for first in range(0, matrix.rows, step))
 
 
-def _pack_piece(matrix: Matrix, source: _Source, expert: int, first: int, most: int) -> int:
-    tensor, rows = source.tensor, source.rows[first : first + most]
+def _pack_piece(
+    matrix: Matrix, memory: Bytes, source: _Placement, expert: int, piece: slice
+) -> int:
+    tensor, rows = source.tensor, source.rows[piece]
     offset = expert * len(tensor.rows) // matrix.stack
     span = slice(offset + rows[0], offset + rows[-1] + 1)
     picked = span if isinstance(rows, range) else offset + rows
     as_stored = matrix.format == FORMATS.get(tensor.type.name)
     stored = tensor.rows[picked] if as_stored else tensor.dequantize(picked).view(np.uint8)
-    if not matrix.pack(stored, first, expert):
+    if not matrix.pack(memory, stored, piece.start, expert):
         raise _not_finite(tensor)
     tensor.release(span.start, span.stop)
     return len(rows) * matrix.panel_bytes // PANEL

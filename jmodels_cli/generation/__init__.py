@@ -1,1 +1,1 @@
-"""Generating text: requests, the decoding loop, and the streams that hand its results out."""
+"""From a prompt to a reply: the loop, with its sampling, drafters, scheduler and caches."""

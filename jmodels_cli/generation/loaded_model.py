@@ -1,32 +1,63 @@
 """A model in memory, as this package's own code uses it. `Model` is its public face."""
 
+import copy
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from jmodels_cli.architectures import build_network
 from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.templates import ChatFormat, Context, Message, Prompt, check_date
 from jmodels_cli.chat.tools import Tool
-from jmodels_cli.engine.runner import Runner
-from jmodels_cli.engine.settings import Settings
-from jmodels_cli.errors import JModelsError, check_flag, check_integer
-from jmodels_cli.generation.generation import Engine, Generation
-from jmodels_cli.generation.prefix_cache import MemoryCache, PromptCache
-from jmodels_cli.generation.request import Options, Request
-from jmodels_cli.generation.scheduler import Scheduler
+from jmodels_cli.engine import kv_cache
+from jmodels_cli.engine.device import Device, Settings
+from jmodels_cli.engine.memory import MemoryAccount
+from jmodels_cli.engine.native import DefaultFloatMode, Floats
+from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.errors import JModelsError, check_flag
+from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.generation.prompt_cache import DiskCache, MemoryCache, PromptCache
+from jmodels_cli.generation.scheduler import Request, Scheduler
 from jmodels_cli.generation.schemas import SchemaCompiler
+from jmodels_cli.options import checked
 from jmodels_cli.store import ModelName, open_model
-from jmodels_cli.system.resources import free_memory
 from jmodels_cli.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class LoadedModel(Engine):
-    context: Context
-    chat_format: ChatFormat
-    schemas: SchemaCompiler
+class LoadedModel:
+    """Weights and a program on a device, with the scheduler and prompt cache of its requests."""
+
+    def __init__(
+        self,
+        file: GGUFFile,
+        device: Device,
+        policy: str = "packed",
+        ctx_size: int | None = None,
+        needs_tokens: int = 1,
+        reads_text: bool = False,
+        date: str | None = None,
+    ) -> None:
+        """Unless it `reads_text`, it takes token ids alone, and any tokenizer will do."""
+        with DefaultFloatMode():
+            network = build_network(file, policy, ctx_size)
+            if needs_tokens > network.ctx_size:
+                raise JModelsError(
+                    f"the test needs {needs_tokens} tokens, "
+                    f"which does not fit a context of {network.ctx_size}"
+                )
+            self.file, self.numerics, self.kv_layout = file, network.numerics, network.graph.cache
+            self.architecture, self.vocabulary_size = network.architecture, network.vocabulary_size
+            self.context, self.load_s = Context(network.ctx_size), 0.0
+            self._reads_text, weights = reads_text, network.weights
+            store = weights.store(device.memory.allocate_weights(weights.size))
+            with weights.filling(store, device.settings.threads):
+                if reads_text:
+                    self.tokenizer = Tokenizer(file.metadata)
+                    network.check_vocabulary(len(self.tokenizer.vocabulary))
+                    self.chat_format = ChatFormat(file.metadata, self.tokenizer, self.context, date)
+                    self.schemas = SchemaCompiler(self.tokenizer)
+                self._run_on(Program(device, network.graph, store))
 
     @staticmethod
     def load(
@@ -34,35 +65,51 @@ class LoadedModel(Engine):
         policy: str = "packed",
         ctx_size: int | None = None,
         kv_memory: int | None = None,
-        caches_on_disk: bool = False,
         date: object = None,
-        **choices: Any,
+        caches_on_disk: bool = False,
+        memory: MemoryAccount | None = None,
+        **settings: Any,
     ) -> "LoadedModel":
-        """`choices` are those of `Settings.choose`. A process that makes one request has no use for
-        a prompt cache in memory, and `caches_on_disk` instead."""
-        start, settings = time.perf_counter(), Settings.choose(**choices)
-        budget = None if kv_memory is None else check_integer("kv_memory", kv_memory, 1) << 20
-        day = check_date(date)
-        file = open_model(model)
-        network = build_network(file, policy, ctx_size)
-        cache: PromptCache = MemoryCache(network.graph.cache)
-        if caches_on_disk:
-            from jmodels_cli.generation.disk_cache import DiskCache
+        """Loads a model for text, on a device of its own. `settings` are `Settings.choose`'s.
 
-            cache = DiskCache(network.graph.cache, (file.identity, network.conditions))
-        with network.weights.packing(settings.threads):
-            tokenizer, context = Tokenizer(file.metadata), Context(network.ctx_size)
-            network.check_vocabulary(len(tokenizer.vocabulary))
-            chat_format = ChatFormat(file.metadata, tokenizer, context, day)
-            runner = Runner(network.graph, settings)
-        scheduler = Scheduler(runner, budget or free_memory() // 2)
-        load_s, schemas = time.perf_counter() - start, SchemaCompiler(tokenizer)
-        return LoadedModel(scheduler, tokenizer, cache, load_s, context, chat_format, schemas)
+        A process that makes one request has no use for a prompt cache in memory, and
+        `caches_on_disk` instead.
+        """
+        start, memory, day = time.perf_counter(), memory or MemoryAccount(), check_date(date)
+        if limit := checked("kv_memory", kv_memory):
+            memory.kv_limit = limit << 20
+        device = Device(Settings.choose(**settings), memory)
+        with DefaultFloatMode():  # A folder is converted as it is opened.
+            file = open_model(model)
+        loaded = LoadedModel(file, device, policy, ctx_size, reads_text=True, date=day)
+        if caches_on_disk:
+            identity = file.identity, loaded.numerics.key
+            loaded.prompt_cache = DiskCache(loaded.kv_layout, memory, identity)
+        loaded.load_s = time.perf_counter() - start
+        return loaded
+
+    def on(self, device: Device) -> "LoadedModel":
+        """Returns a twin that runs the same weights on another device."""
+        twin = copy.copy(self)
+        twin._run_on(Program(device, self.program.graph, self.program.store))
+        return twin
+
+    @property
+    def program(self) -> Program:
+        if self.scheduler.program is None:
+            raise JModelsError("the model is closed")
+        return self.scheduler.program
 
     def close(self) -> None:
-        self.scheduler.runner.close()
-        self.chat_format.close()
-        self.schemas.close()
+        """Frees the weights, the file and the device, even if some stream still refers to it."""
+        self.scheduler.close()
+        self.device.close()
+        while self.prompt_cache.evict():
+            pass
+        vars(self).pop("file", None)
+        if self._reads_text:
+            self.chat_format.close()
+            self.schemas.close()
 
     def plain_prompt(self, prompt: str | Iterable[int], special: bool = False) -> Prompt:
         if not isinstance(prompt, str):
@@ -82,6 +129,18 @@ class LoadedModel(Engine):
         think = None if think is None else check_flag("think", think)
         return self.chat_format.encode(messages, tools, think, constrained, check_date(date))
 
-    def start(self, prompt: Prompt, options: Options) -> Generation:
-        room = self.context.room_after(prompt.tokens)
-        return Generation(self, Request.checked(prompt, room, options, self.schemas))
+    def logits(self, tokens: list[int], wanted: list[int]) -> Iterator[Floats]:
+        """Yields the logits that follow each wanted token. The indices ascend."""
+        request = Request(kv_cache.Sequence(self.kv_layout), len(tokens))
+        size = self.device.settings.batch_size
+        try:
+            for start in range(0, len(tokens), size):
+                share = wanted[bisect_left(wanted, start) : bisect_left(wanted, start + size)]
+                rows = tokens[start : start + size], [at - start for at in share]
+                yield from self.scheduler.run(request, Segment("prompt", request.sequence, *rows))
+        finally:
+            self.scheduler.release(request)
+
+    def _run_on(self, program: Program) -> None:
+        self.device, self.scheduler = program.device, Scheduler(program)
+        self.prompt_cache: PromptCache = MemoryCache(self.kv_layout, self.device.memory)

@@ -5,6 +5,8 @@ from typing import Any, Literal, TypedDict
 
 from jmodels_cli.chat.tools import ToolCall
 
+FinishReason = Literal["stop", "length", "abort"]
+
 
 class LogProbability(TypedDict):
     token_id: int
@@ -21,7 +23,7 @@ class Result:
 
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     prompt_tokens: int
     cached_tokens: int
     load_s: float

@@ -1,17 +1,18 @@
 """Picks the next token. Like the logits, a seeded choice is the same on every machine."""
 
 import hashlib
+import secrets
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jmodels_cli.engine.graph import Floats
-from jmodels_cli.engine.softmax import cut_nucleus, draw, largest, softmax_weights
-from jmodels_cli.errors import check_integer, check_number
+from jmodels_cli.engine.native import Floats
+from jmodels_cli.engine.softmax import Distribution, cut_nucleus, draw, largest, softmax_weights
+from jmodels_cli.generation.result import LogProbability, TokenLogProbabilities
+from jmodels_cli.options import Options
 
 PENALTY_WINDOW = 64
-MAX_SEED = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,14 @@ class Sampler:
     repeat_penalty: float = 1
     seed: int = 0
 
-    def __post_init__(self) -> None:
-        check_number("temp", self.temp, 0, 100)
-        check_integer("top_k", self.top_k, 0)
-        check_number("top_p", self.top_p, 0, 1)
-        check_number("min_p", self.min_p, 0, 1)
-        check_number("repeat_penalty", self.repeat_penalty, 0.01, 100)
-        check_integer("seed", self.seed, 0, MAX_SEED)
+    @staticmethod
+    def of(options: Options) -> "Sampler":
+        seed = secrets.randbits(32) if options["seed"] is None else options["seed"]
+        limits = options["top_k"], options["top_p"], options["min_p"]
+        return Sampler(options["temp"], *limits, options["repeat_penalty"], seed)
 
     def pick(self, kernels: Any, logits: Floats, history: list[int]) -> int:
-        """The token that follows `history`. Ties go to the lowest id."""
+        """Returns the token that follows `history`. Ties go to the lowest id."""
         if self.repeat_penalty != 1:
             logits = self._penalized(logits, history)
         if np.float32(self.temp) == 0:
@@ -54,6 +53,15 @@ class Sampler:
         return logits
 
     def _uniform(self, position: int) -> float:
-        """In [0, 1), from the seed and the position alone, so there is no state to rewind."""
+        """Hashes the seed and the position into [0, 1), so that there is no state to rewind."""
         digest = hashlib.sha256(f"{self.seed} {position}".encode()).digest()
         return (int.from_bytes(digest[:8], "little") >> 11) / (1 << 53)
+
+
+def log_probabilities(distribution: Distribution, token: int, top: int) -> TokenLogProbabilities:
+    """Describes a token and its `top` likeliest alternatives."""
+
+    def entry(token: int) -> LogProbability:
+        return {"token_id": token, "logprob": distribution.log_probability(token)}
+
+    return {**entry(token), "top_logprobs": list(map(entry, distribution.likeliest(top)))}

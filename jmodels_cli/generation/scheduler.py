@@ -1,177 +1,244 @@
 """Continuous batching for the threads that share a model.
 
-Each request keeps its own thread, and hands its next tokens in here. Whichever thread finds the
-runner free takes everyone's rows through one pass, so a lone request pays for no hand-over. Logits
-do not depend on the batch, so nothing here can change an answer.
+Each request keeps its own thread, and hands its next segment in here. Whichever thread finds the
+program free takes everyone's rows through one pass, so a lone request pays for no hand-over. Logits
+do not depend on the batch, so nothing here can change an answer. Nothing else commits a sequence.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from jmodels_cli.engine.call import Span
-from jmodels_cli.engine.graph import Floats
-from jmodels_cli.engine.runner import AbortedError, Runner
+from jmodels_cli.engine.device import AbortedError
+from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.native import Bytes, Floats
+from jmodels_cli.engine.program import Program, Segment
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.generation.prefix_cache import Tokens, shared_length
+from jmodels_cli.generation.prompt_cache import Tokens, shared_length
 from jmodels_cli.system import forks
 
-# Prompt tokens in a pass that others are waiting on. This many already fill the kernels' tiles.
+# A pass that others are decoding in takes this many prompt tokens, which already fill the tiles.
 SHARED_PREFILL_ROWS = 32
-# How long a pass waits for those who were in the last one to pick their tokens, as a share of its
-# time. One that left without them would split the requests into groups that take turns.
+# A pass waits for the requests of the last one to pick their tokens, for this share of its time.
+# One that left without them would split the requests into groups that take turns.
 PATIENCE = 0.5
 LONGEST_WAIT_SECONDS = 0.05
+# A stream that nobody has read for this long gives up the memory that it was promised.
+PAUSE_SECONDS = 0.5
 LEAST_SHARED_PREFIX = 64
 
 
 @dataclass(eq=False)
-class Client:
-    """One request. Any thread may abort it, through the scheduler."""
+class Request:
+    """One sequence's place in the scheduler."""
 
+    sequence: Sequence
+    most_tokens: int
     aborted: bool = False
-    thread: int = 0  # that it last ran on
+    is_decoding: bool = False
+    thread: int = 0  # It last ran on this one.
+    idle_since: float = math.inf
+
+    def allocations(self) -> list[Bytes]:
+        return self.sequence.allocations()
+
+    def is_paused(self) -> bool:
+        """A thread that asks this cannot be reading the request's stream at the same time."""
+        is_ours = self.thread == threading.get_ident()
+        return is_ours or time.monotonic() > self.idle_since + PAUSE_SECONDS
 
 
 @dataclass(eq=False)
 class _Ticket:
-    client: Client
-    span: Span
-    done: int = 0  # tokens
-    results: list[Floats] = field(default_factory=list)
-    error: JModelsError | None = None
-    alone: bool = False  # a pass that it was in has failed, and nobody knows whose fault that was
+    """A segment in the queue. Its progress is its sequence's length, which Ctrl-C cannot tear."""
+
+    request: Request
+    segment: Segment
+    start: int
+    logits: list[Floats] = field(default_factory=list)
+    failure: tuple[type[JModelsError], str] | None = None
+    alone: bool = False  # A pass that it was in has failed, and nobody knows whose fault that was.
 
     @property
-    def is_finished(self) -> bool:
-        return self.error is not None or self.done == len(self.span.tokens)
+    def left(self) -> int:
+        if self.failure or (self.segment.kind == "draft" and self.logits):
+            return 0
+        return self.start + len(self.segment.tokens) - self.segment.sequence.length
 
     @property
-    def is_prompt(self) -> bool:
-        return len(self.span.tokens) > 1 and not self.span.tentative
+    def is_prefill(self) -> bool:
+        return self.segment.kind == "prompt" and len(self.segment.tokens) > 1
 
-    def advance(self, span: Span, logits: Floats) -> None:
-        # Ctrl-C may stop the thread that does this for the others, and leave a commit half done.
-        self.error = JModelsError("another thread was interrupted while it served this request")
-        self.results.append(logits)
-        self.done += len(span.tokens)
-        if not span.tentative:
-            span.sequence.commit(len(span.tokens))
-        self.error = None
+    def next_part(self, count: int) -> Segment:
+        whole, first = self.segment, self.segment.sequence.length - self.start
+        if count == len(whole.tokens):
+            return whole
+        wanted = [at - first for at in whole.wanted if first <= at < first + count]
+        return Segment(whole.kind, whole.sequence, whole.tokens[first : first + count], wanted)
 
-    def next_span(self, count: int) -> Span:
-        first, span = self.done, self.span
-        wanted = [at - first for at in span.wanted if first <= at < first + count]
-        return Span(span.sequence, span.tokens[first : first + count], wanted, span.tentative)
+    def advance(self, part: Segment, logits: Floats) -> None:
+        done = part.sequence.length - self.start
+        self.logits[sum(at < done for at in self.segment.wanted) :] = logits
+        if part.kind != "draft":
+            part.sequence.commit(len(part.tokens))
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, kv_budget: int) -> None:
-        self.runner, self._kv_budget = runner, kv_budget
+    def __init__(self, program: Program) -> None:
+        self.program: Program | None = program
+        self._memory, self._batch_size = program.device.memory, program.device.settings.batch_size
         self.after_fork()
         forks.register(self)
 
     def after_fork(self) -> None:
         self._changed = threading.Condition()
-        self._waiting: list[Client] = []  # for memory, in order of arrival
-        self._admitted: dict[Client, int] = {}  # with the bytes that each may come to hold
-        self._prompts: dict[Client, Tokens] = {}  # that are being computed
-        self._tickets: list[_Ticket] = []
+        self._waiting: list[Request] = []  # These wait for memory, in order of arrival.
+        self._prefills: dict[Request, Tokens] = {}
+        self._queue: list[_Ticket] = []
         self._leader: _Ticket | None = None
-        self._expected: set[Client] = set()
+        self._expected: set[Request] = set()
         self._deadline = 0.0
 
-    @property
-    def is_shared(self) -> bool:
-        return len(self._admitted) > 1
-
-    def abort(self, client: Client) -> None:
+    def close(self) -> None:
+        """Lets the weights go, and ends every wait with an error."""
         with self._changed:
-            client.aborted = True
+            self.program = None
+            self._changed.notify_all()
+
+    def abort(self, request: Request) -> None:
+        """Any thread may call it. The request's own thread then gets an AbortedError."""
+        with self._changed:
+            request.aborted = True
+            self._changed.notify_all()
+
+    def admit(self, request: Request) -> None:
+        """Waits until the memory that the request may come to need is promised to it."""
+        request.thread, request.idle_since = threading.get_ident(), math.inf
+        if request in self._memory.reservations:
+            return
+        with self._changed:
+            try:
+                self._waiting.append(request)
+                # Nothing announces a pause, or memory that another process frees.
+                while not self._wait(request, lambda: self._reserve(request), PAUSE_SECONDS / 4):
+                    pass
+            finally:
+                self._waiting = [other for other in self._waiting if other is not request]
+                self._changed.notify_all()
+
+    def release(self, request: Request) -> None:
+        with self._changed:
+            self._memory.release(request)
+            self._expected.discard(request)
             self._changed.notify_all()
 
     @contextmanager
-    def admitted(self, client: Client, length: int) -> Iterator[None]:
-        """Waits until a sequence of `length` fits the budget. One that never would runs alone."""
-        size, client.thread = self.runner.graph.cache.size(length), threading.get_ident()
-
-        def may_start() -> bool:
-            # A thread that reads two streams by turns must not wait for itself.
-            if any(other.thread == client.thread for other in self._admitted):
-                return True
-            fits = not self._admitted or size + sum(self._admitted.values()) <= self._kv_budget
-            return fits and self._waiting[0] is client
-
-        try:
-            with self._changed:
-                self._waiting.append(client)
-                try:
-                    self._wait(client, may_start)
-                finally:
-                    self._waiting.remove(client)
-                self._admitted[client] = size
-                self._changed.notify_all()
-            yield
-        finally:
-            with self._changed:
-                self._admitted.pop(client, None)
-                self._expected.discard(client)
-                self._changed.notify_all()
-
-    @contextmanager
-    def reading(self, client: Client, prompt: Tokens) -> Iterator[None]:
+    def sharing_prefix(self, request: Request, prompt: Tokens) -> Iterator[None]:
         """Waits for earlier prompts that are mostly this one's start, and will leave it cached."""
         try:
             with self._changed:
                 earlier = {
                     other
-                    for other, tokens in self._prompts.items()
+                    for other, tokens in self._prefills.items()
                     if shared_length(tokens, prompt) >= max(LEAST_SHARED_PREFIX, len(tokens) // 2)
                 }
-                self._prompts[client] = prompt
-                self._wait(client, lambda: earlier.isdisjoint(self._prompts))
+                self._prefills[request] = prompt
+                self._wait(request, lambda: earlier.isdisjoint(self._prefills))
             yield
         finally:
             with self._changed:
-                self._prompts.pop(client, None)
+                self._prefills.pop(request, None)
                 self._changed.notify_all()
 
-    def forward(self, client: Client, span: Span) -> Floats:
-        """The span's wanted logits. If this raises, its sequence is of no further use."""
-        ticket = _Ticket(client, span)
+    def is_alone(self) -> bool:
+        """Says whether this thread's next segment would have the pass to itself."""
+        with self._changed:
+            is_late = time.monotonic() >= self._deadline
+            return not self._queue and (is_late or all(r.is_paused() for r in self._expected))
+
+    def run(self, request: Request, segment: Segment) -> list[Floats]:
+        """Returns the segment's wanted logits, and commits it unless it is a draft. If this raises,
+        the sequence is sound, and holds the passes that finished."""
+        self.admit(request)
+        sequence, count = segment.sequence, len(segment.tokens)
+        if not sequence.has_room(count):
+            self._memory.make_room(sequence.layout.growth(count))
+            sequence.reserve(count)
+        ticket = _Ticket(request, segment, sequence.length)
         try:
             with self._changed:
-                client.thread = threading.get_ident()
-                self._tickets.append(ticket)
-                self._expected = {c for c in self._expected if c.thread != client.thread}
-            while batch := self._lead(ticket):
-                self._run(batch)
-        except BaseException:
-            # Ctrl-C may come anywhere, and others must be able to go on.
+                self._queue.append(ticket)
+                self._expected = {r for r in self._expected if r.thread != request.thread}
+            while (batch := self._lead(ticket)) and (program := self.program):
+                start, logits = time.monotonic(), None
+                try:
+                    logits = program.run(
+                        list(batch.values()), lambda: all(t.request.aborted for t in batch)
+                    )["logits"]
+                except AbortedError:
+                    pass
+                except JModelsError as error:
+                    for member in batch:
+                        member.alone = True
+                        member.failure = (type(error), str(error)) if len(batch) == 1 else None
+                self._finish_pass(batch, logits, start)
+        finally:
+            # Ctrl-C may come anywhere, and the others must be able to go on.
+            request.idle_since = time.monotonic()
             with self._changed:
-                self._tickets = [t for t in self._tickets if not (t is ticket or t.is_finished)]
-                self._leader = None if self._leader is ticket else self._leader
-                self._changed.notify_all()
-            raise
-        if ticket.error:
-            raise ticket.error
-        return ticket.results[0] if len(ticket.results) == 1 else np.concatenate(ticket.results)
+                if ticket in self._queue or self._leader is ticket:
+                    self._queue = [t for t in self._queue if t.left and t is not ticket]
+                    self._leader = None if self._leader is ticket else self._leader
+                    self._changed.notify_all()
+        if ticket.failure:
+            raise ticket.failure[0](ticket.failure[1])
+        self._check(request)
+        return ticket.logits
 
-    def _wait(self, client: Client, condition: Callable[[], bool]) -> None:
-        self._changed.wait_for(lambda: client.aborted or condition())
-        if client.aborted:
+    def run_together(self, segments: list[Segment]) -> None:
+        """Makes the pass that as many requests would share, for a caller that is the only one."""
+        assert self.program and not self._queue
+        for segment in segments:
+            segment.sequence.reserve(len(segment.tokens))
+        self.program.run(segments)
+        for segment in segments:
+            segment.sequence.commit(len(segment.tokens))
+
+    def accept(self, draft: Segment, count: int) -> None:
+        """Commits the first tokens of a draft. A recurrent state cannot stop part-way, so there a
+        draft counts whole or not at all, and its owner runs the right tokens again."""
+        if count == len(draft.tokens) or not draft.sequence.layout.state_bytes:
+            draft.sequence.commit(count)
+
+    def _check(self, request: Request) -> None:
+        if request.aborted:
             raise AbortedError
+        if self.program is None:
+            raise JModelsError("the model is closed")
 
-    def _lead(self, ticket: _Ticket) -> dict[_Ticket, Span]:
-        """The next pass, once it is this thread's to run. Empty when the ticket is done."""
+    def _wait(self, request: Request, until: Callable[[], bool], most: float | None = None) -> bool:
+        met = self._changed.wait_for(lambda: request.aborted or not self.program or until(), most)
+        self._check(request)
+        return met
+
+    def _reserve(self, request: Request) -> bool:
+        if self._waiting[0] is not request:
+            return False
+        size = request.sequence.layout.size(request.most_tokens)
+        for other in list(self._memory.reservations):
+            if isinstance(other, Request) and other.is_paused():
+                self._memory.release(other)
+        return self._memory.reserve(request, size)
+
+    def _lead(self, ticket: _Ticket) -> dict[_Ticket, Segment]:
+        """Returns the next pass once it is this thread's to run, or nothing once it is done."""
         with self._changed:
             while True:
-                self._wait(ticket.client, lambda: not self._leader or ticket.is_finished)
-                if ticket.is_finished:
+                self._wait(ticket.request, lambda: not (self._leader and ticket.left))
+                if not ticket.left:
                     return {}
                 # The last of those expected to arrive finds nobody missing, and leads.
                 if not self._expected or (left := self._deadline - time.monotonic()) <= 0:
@@ -179,43 +246,38 @@ class Scheduler:
                     return self._next_batch(ticket)
                 self._changed.wait(left)
 
-    def _next_batch(self, leader: _Ticket) -> dict[_Ticket, Span]:
-        """Decoding rows first, and then prompts in order of arrival."""
-        room = self.runner.settings.batch_size
-        prefill_room = SHARED_PREFILL_ROWS if self.is_shared else room
-        tickets = [t for t in self._tickets if t is leader or not t.client.aborted]
+    def _next_batch(self, leader: _Ticket) -> dict[_Ticket, Segment]:
+        """Takes the decoding rows first, and then prompts in order of arrival."""
+        tickets = [t for t in self._queue if t.left and (t is leader or not t.request.aborted)]
         tickets = [t for t in tickets if t.alone][:1] or tickets
-        batch = {}
-        for ticket in sorted(tickets, key=lambda ticket: ticket.is_prompt):
-            count = left = len(ticket.span.tokens) - ticket.done
-            if ticket.is_prompt:
-                count = min(left, room, prefill_room)
+        has_decoders = any(t.segment.kind != "prompt" for t in tickets) or any(
+            late.is_decoding and not late.is_paused() for late in self._expected
+        )
+        room, batch = self._batch_size, {}
+        prefill_room = SHARED_PREFILL_ROWS if has_decoders else room
+        for ticket in sorted(tickets, key=lambda ticket: ticket.is_prefill):
+            count = ticket.left
+            if ticket.is_prefill:
+                count = min(count, room, prefill_room)
                 prefill_room -= count
             if 0 < count <= room:
-                batch[ticket] = ticket.next_span(count)
+                batch[ticket] = ticket.next_part(count)
                 room -= count
         return batch
 
-    def _run(self, batch: dict[_Ticket, Span]) -> None:
-        start = time.monotonic()
-        # They are committed under the lock, together with the tickets.
-        spans = [Span(span.sequence, span.tokens, span.wanted, True) for span in batch.values()]
-        logits = failure = None
-        try:
-            logits = self.runner.forward(spans, lambda: all(t.client.aborted for t in batch))
-        except AbortedError:
-            pass
-        except JModelsError as error:
-            failure = error
+    def _finish_pass(
+        self, batch: dict[_Ticket, Segment], logits: Floats | None, start: float
+    ) -> None:
         with self._changed:
-            for ticket, span in batch.items():
-                if logits is not None:
-                    ticket.advance(span, logits[: len(span.wanted)])
-                    logits = logits[len(span.wanted) :]
-                elif failure:
-                    ticket.alone, ticket.error = True, failure if len(batch) == 1 else None
-            self._tickets = [ticket for ticket in self._tickets if not ticket.is_finished]
-            self._expected = {t.client for t in batch if t.is_finished} & self._admitted.keys()
+            first = 0
+            for ticket, part in batch.items():
+                # A request that left during the pass may have given its sequence to the cache.
+                if logits is not None and ticket in self._queue:
+                    ticket.advance(part, logits[first : first + len(part.wanted)])
+                    ticket.request.is_decoding = part.kind != "prompt"
+                first += len(part.wanted)
+            self._expected = {t.request for t in batch if t in self._queue and not t.left}
+            self._queue = [ticket for ticket in self._queue if ticket.left]
             now = time.monotonic()
             self._deadline = now + min(PATIENCE * (now - start), LONGEST_WAIT_SECONDS)
             self._leader = None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jmodels_cli.engine.graph import Floats
+from jmodels_cli.engine.native import Floats
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.system.sandbox import Sandbox, SandboxError
 from jmodels_cli.tokenizer import Tokenizer

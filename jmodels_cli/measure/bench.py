@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from jmodels_cli.engine.bandwidth import read_rate
-from jmodels_cli.engine.call import Span
-from jmodels_cli.engine.runner import Runner
-from jmodels_cli.engine.settings import Settings
+from jmodels_cli.engine.device import Device, Settings
+from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.native import read_rate
+from jmodels_cli.engine.program import Segment
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.generation.loaded_model import LoadedModel
+from jmodels_cli.generation.scheduler import Request
+from jmodels_cli.measure import fixed_tokens
 from jmodels_cli.measure.describe import parameter_count
-from jmodels_cli.measure.workload import fixed_tokens, load_network
 from jmodels_cli.reporting import progress
 
 WARM_UP_TOKENS = 16
@@ -46,31 +48,31 @@ class Test:
 class Trial:
     """A test that is warmed up, and can be timed again and again."""
 
-    def __init__(self, runner: Runner, test: Test, profile: bool) -> None:
-        self.runner, self.test = runner, test
-        self.rates: list[float] = []  # tokens per second
-        self._nanoseconds = np.zeros(len(runner.graph.ops), np.int64) if profile else None
+    def __init__(self, model: LoadedModel, test: Test, profile: bool) -> None:
+        self.model, self.test, self._graph = model, test, model.program.graph
+        self.rates: list[float] = []  # These are in tokens per second.
+        self._nanoseconds = np.zeros(len(self._graph.ops), np.int64) if profile else None
         self._seconds = 0.0
-        tokens = fixed_tokens(test.length, runner.graph.token_limit)
+        tokens = fixed_tokens(test.length, self._graph.token_limit)
         self._tokens = tokens[test.n_depth :]
-        self._context = runner.new_sequence()
+        self._context = Sequence(model.kv_layout)
         if test.n_depth:
-            runner.last_logits(self._context, tokens[: test.n_depth])
+            self._run([self._context], [tokens[: test.n_depth]], "prompt")
         self._time(self._tokens[: WARM_UP_TOKENS if test.n_prompt else 1])
 
     def sample(self) -> None:
-        self.runner.profile = self._nanoseconds
+        self.model.program.profile = self._nanoseconds
         seconds = self._time(self._tokens)
-        self.runner.profile = None
+        self.model.program.profile = None
         self._seconds += seconds
         self.rates.append(len(self._tokens) * self.test.n_parallel / seconds)
 
     def profile(self) -> dict[str, float]:
-        """Milliseconds per token by operation, longest first."""
+        """Returns the milliseconds per token of each operation, longest first."""
         assert self._nanoseconds is not None
         seconds: dict[str, float] = {"python": self._seconds - self._nanoseconds.sum() / 1e9}
-        for op, nanoseconds in zip(self.runner.graph.ops, self._nanoseconds.tolist(), strict=True):
-            name = op.label or op.kind
+        for op, nanoseconds in zip(self._graph.ops, self._nanoseconds.tolist(), strict=True):
+            name = self._graph.labels[op]
             seconds[name] = seconds.get(name, 0) + nanoseconds / 1e9
         tokens = len(self.rates) * len(self._tokens) * self.test.n_parallel
         return {
@@ -79,8 +81,8 @@ class Trial:
         }
 
     def bytes_per_token(self) -> float:
-        """The weights, keys and values that decode must read."""
-        graph, test = self.runner.graph, self.test
+        """Adds up the weights, keys and values that decode must read."""
+        graph, test = self._graph, self.test
         positions = range(test.n_depth, test.length)
         cache = sum(map(graph.cache.bytes_seen, positions)) / len(positions)
         return graph.multiplied_bytes() / test.n_parallel + cache
@@ -89,11 +91,25 @@ class Trial:
         sequences = [self._context.fork() for _ in range(self.test.n_parallel)]
         start = time.perf_counter()
         if self.test.n_prompt:
-            self.runner.last_logits(sequences[0], tokens)
+            self._run(sequences, [tokens], "prompt")
         else:
-            for token in tokens:
-                self.runner.forward([Span(sequence, [token], [0]) for sequence in sequences])
+            self._run(sequences, [[token] for token in tokens], "token")
         return time.perf_counter() - start
+
+    def _run(
+        self, sequences: list[Sequence], steps: list[list[int]], kind: Literal["prompt", "token"]
+    ) -> None:
+        """Runs each step's tokens for all the sequences, through the scheduler as `run` does."""
+        request, scheduler = Request(sequences[0], self.test.length), self.model.scheduler
+        try:
+            for tokens in steps:
+                segments = [Segment(kind, s, tokens, [len(tokens) - 1]) for s in sequences]
+                if len(segments) == 1:
+                    scheduler.run(request, *segments)
+                else:
+                    scheduler.run_together(segments)
+        finally:
+            scheduler.release(request)
 
 
 Row = dict[str, Any]
@@ -112,30 +128,28 @@ def bench(
     if max(test.n_parallel for test in tests) > min(variant.batch_size for variant in variants):
         raise JModelsError("--parallel must not be larger than --batch-size")
     length = max(test.length for test in tests)
-    networks = {p: load_network(file, p, variants[0].threads, length, ctx_size) for p in policies}
-    model: Row = {
-        "model_filename": str(file.path),
-        "model_type": networks[policies[0]].architecture,
-        "model_size": file.size,
-        "model_n_params": parameter_count(file),
-    }
     machine_rate = cache(read_rate)
     with ExitStack() as stack:
-        runners = [
-            (policy, stack.enter_context(closing(Runner(network.graph, settings))))
-            for policy, network in networks.items()
-            for settings in variants
-        ]
+        devices = [stack.enter_context(closing(Device(settings))) for settings in variants]
+        loaded = [LoadedModel(file, devices[0], policy, ctx_size, length) for policy in policies]
+        models = [model.on(device) for model in loaded for device in devices]
+        facts: Row = {
+            "model_filename": str(file.path),
+            "model_type": loaded[0].architecture,
+            "model_size": file.size,
+            "model_n_params": parameter_count(file),
+        }
         for test in tests:
-            with progress(test.name, repetitions * len(runners), "run") as advance:
-                trials = [(policy, Trial(runner, test, profile)) for policy, runner in runners]
-                for _, trial in trials * repetitions:
+            with progress(test.name, repetitions * len(models), "run") as advance:
+                trials = [Trial(model, test, profile) for model in models]
+                for trial in trials * repetitions:
                     trial.sample()
                     advance(1)
-            for policy, trial in trials:
-                row: Row = model | {"policy": policy} | _rates(trial, baseline=trials[0][1])
+            for trial in trials:
+                policy = trial.model.numerics.policy
+                row: Row = facts | {"policy": policy} | _rates(trial, baseline=trials[0])
                 if test.n_gen:
-                    limit = machine_rate(trial.runner.settings.decode_threads) / 1e9
+                    limit = machine_rate(trial.model.device.settings.decode_threads) / 1e9
                     reached = row["avg_ts"] * trial.bytes_per_token() / 1e9
                     row |= {
                         "gb_per_s": reached,
@@ -146,7 +160,7 @@ def bench(
 
 
 def _rates(trial: Trial, baseline: Trial) -> Row:
-    settings, rates = trial.runner.settings, trial.rates
+    settings, rates = trial.model.device.settings, trial.rates
     return {
         "isa": settings.isa,
         "n_threads": settings.decode_threads if trial.test.n_gen else settings.threads,

@@ -5,8 +5,8 @@ import platform
 from typing import Any
 
 from jmodels_cli.architectures import build_network
-from jmodels_cli.engine.native import FORMATS, KERNELS
-from jmodels_cli.engine.settings import Settings
+from jmodels_cli.engine.device import Settings
+from jmodels_cli.engine.native import KERNELS
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.system.resources import cpu_name
 
@@ -27,7 +27,7 @@ def describe_model(file: GGUFFile, policy: str, ctx_size: int | None) -> dict[st
     types: dict[str, dict[str, Any]] = {}
     for tensor in file.tensors.values():
         kind = tensor.type.name
-        packed = kind in FORMATS and policy != "dequantize"
+        packed = network.numerics.packs(kind)
         entry = types.setdefault(kind, {"tensors": 0, "bytes": 0, "packed": packed})
         entry["tensors"] += 1
         entry["bytes"] += tensor.rows.nbytes

@@ -7,12 +7,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from jmodels_cli.engine.runner import Runner
-from jmodels_cli.engine.settings import Settings
+from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.softmax import Distribution
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.measure.workload import load_network
+from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import progress
 from jmodels_cli.tokenizer import Tokenizer
 
@@ -21,7 +20,7 @@ SMALLEST_WINDOW = 4
 
 @dataclass
 class _Scores:
-    """One entry in each list for each scored token."""
+    """Each list has one entry for each scored token."""
 
     losses: list[float] = field(default_factory=list)
     reference_losses: list[float] = field(default_factory=list)
@@ -67,27 +66,27 @@ def perplexity(
         raise JModelsError(
             f"the text has {len(tokens)} tokens, and one window needs {window}; lower --ctx-size"
         )
-    networks = [load_network(*model, settings.threads, window, window) for model in models]
-    for network in networks:
-        network.check_vocabulary(len(tokenizer.vocabulary))
-
     starts, scores = range(0, len(tokens) - window + 1, window)[:chunks], _Scores()
-    with ExitStack() as stack, progress("scoring", len(starts), "window") as advance:
-        runners = [stack.enter_context(closing(Runner(n.graph, settings))) for n in networks]
+    with ExitStack() as stack:
+        device = stack.enter_context(closing(Device(settings)))
+        loaded = [
+            LoadedModel(file, device, policy, window, window, reads_text=True)
+            for file, policy in models
+        ]
+        advance = stack.enter_context(progress("scoring", len(starts), "window"))
         for start in starts:
             chunk = bos + tokens[start + len(bos) : start + window]
-            predictions = (_predict(runner, chunk, len(tokenizer.vocabulary)) for runner in runners)
+            predictions = (_predict(model, chunk, len(tokenizer.vocabulary)) for model in loaded)
             for token, *guesses in zip(chunk[window // 2 + 1 :], *predictions, strict=True):
                 scores.add(token, *guesses)
             advance(1)
     return scores.report() | {"chunks": len(starts), "ctx_size": window}
 
 
-def _predict(runner: Runner, chunk: list[int], vocabulary_size: int) -> Iterator[Distribution]:
-    wanted = list(range(len(chunk) // 2, len(chunk) - 1))
-    for logits in runner.feed(runner.new_sequence(), chunk[:-1], wanted):
-        yield from (Distribution(runner.kernels, row[:vocabulary_size]) for row in logits)
+def _predict(model: LoadedModel, chunk: list[int], vocabulary_size: int) -> Iterator[Distribution]:
+    for logits in model.logits(chunk[:-1], list(range(len(chunk) // 2, len(chunk) - 1))):
+        yield Distribution(model.device.kernels, logits[:vocabulary_size])
 
 
 def _perplexity(losses: list[float]) -> float:
-    return math.exp(min(statistics.fmean(losses), 700))  # a larger power is no float
+    return math.exp(min(statistics.fmean(losses), 700))  # A larger power would overflow.

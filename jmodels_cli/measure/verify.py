@@ -1,14 +1,25 @@
-"""Checks the promise: one hash of the logits, however they are computed."""
+"""Checks the promise: one hash of the logits, however they are computed.
+
+Each run is a generation, so it goes through the scheduler as `run` does. The first is plain. The
+others start again from the prompt cache, and draft the first one's tokens with a mistake in them.
+"""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from jmodels_cli.architectures.layers.network import Network
-from jmodels_cli.engine.runner import Runner
-from jmodels_cli.engine.settings import Settings
-from jmodels_cli.measure.workload import fixed_tokens
+from jmodels_cli.chat.replies import Syntax
+from jmodels_cli.chat.templates import Context, Prompt
+from jmodels_cli.engine.device import Device, Settings, isas_up_to
+from jmodels_cli.engine.native import PAGE, Floats
+from jmodels_cli.generation.loaded_model import LoadedModel
+from jmodels_cli.generation.loop import Generation
+from jmodels_cli.measure import fixed_tokens
+from jmodels_cli.options import Options
+
+# Attention over this many tokens merges two pages, both in prefill and in decode.
+PAGED_PROMPT_TOKENS = PAGE + 12
 
 
 @dataclass(frozen=True)
@@ -17,29 +28,87 @@ class Run:
     threads: int
     batch_size: int
     logits_sha256: str
-
-
-def variations(chosen: Settings, isas: list[str]) -> list[Settings]:
-    """Every instruction set as chosen, and the chosen one on other threads and batches. Batches
-    of 1, 3 and 13 reach the one-token kernels, the few-token ones, and ragged tiles."""
-    others = [
-        Settings(chosen.isa, threads, threads, batch)
-        for threads, batch in ((1, 1), (2, 3), (3, 13))
-    ]
-    return list(dict.fromkeys([chosen, *others, *(replace(chosen, isa=isa) for isa in isas)]))
+    paged_logits_sha256: str | None
 
 
 def verify(
-    network: Network, variants: list[Settings], prompt_tokens: int, decode_tokens: int
+    model: LoadedModel, prompt_tokens: int, decode_tokens: int, with_pages: bool
 ) -> Iterator[Run]:
-    """Hashes the logits of each prompt token, and then of each greedy step."""
-    prompt = fixed_tokens(prompt_tokens, network.vocabulary_size)
-    for settings in variants:
-        digest = hashlib.sha256()
-        with closing(Runner(network.graph, settings)) as runner:
-            sequence, tokens = runner.new_sequence(), prompt
-            for _ in range(1 + decode_tokens):
-                for logits in runner.feed(sequence, tokens, list(range(len(tokens)))):
-                    digest.update(logits.astype("<f4", copy=False).tobytes())
-                tokens = [int(logits[-1].argmax())]
-        yield Run(settings.isa, settings.threads, settings.batch_size, digest.hexdigest())
+    """Hashes the logits of each prompt token, and then of each greedy step. `with_pages` adds a
+    hash for a prompt that crosses a page, from its last token on, if the context has room."""
+    with_pages &= PAGED_PROMPT_TOKENS + decode_tokens <= model.context.size
+    model.context = Context(model.context.size + 1)  # The last token is picked, and never run.
+    size = model.vocabulary_size
+    check = _Check(fixed_tokens(prompt_tokens, size), decode_tokens, hashes_prompt=True)
+    paged = _Check(fixed_tokens(PAGED_PROMPT_TOKENS, size), decode_tokens, hashes_prompt=False)
+    for settings in _variations(model.device.settings):
+        with closing(model.on(Device(settings, model.device.memory))) as twin:
+            hashes = check.hash(twin), paged.hash(twin) if with_pages else None
+        yield Run(settings.isa, settings.threads, settings.batch_size, *hashes)
+
+
+def _variations(chosen: Settings) -> list[Settings]:
+    """Lists every instruction set as chosen, and the chosen one on other threads and batches.
+    Batches of 1, 3 and 13 reach the one-token kernels, the few-token ones, and ragged tiles."""
+    others = [Settings(chosen.isa, n, n, batch) for n, batch in ((1, 1), (2, 3), (3, 13))]
+    isas = (replace(chosen, isa=isa) for isa in isas_up_to(chosen.isa))
+    return list(dict.fromkeys([chosen, *others, *isas]))
+
+
+@dataclass
+class _Check:
+    """One prompt. It is also the drafter of every run after the first."""
+
+    prompt: list[int]
+    steps: int
+    hashes_prompt: bool
+    expected: list[int] | None = None
+
+    def hash(self, model: LoadedModel) -> str:
+        digest, scores = hashlib.sha256(), self.hashes_prompt
+        if self.expected is None:
+            plain: Options = {"speculate": False, "prompt_cache": False, "prompt_logprobs": scores}
+            self.expected = self._generate(model, 1 + self.steps, plain, digest.update)
+        else:
+            # This one fills the cache, and hashes all of the prompt's rows but the last.
+            watch = digest.update if scores else None
+            self._generate(model, 0 if scores else 1, {"prompt_logprobs": scores}, watch)
+            self._generate(model, 1 + self.steps, {}, digest.update)
+        return digest.hexdigest()
+
+    def propose(self, tokens: list[int], most: int) -> list[int]:
+        guesses = (self.expected or [])[len(tokens) :][:most]
+        return [*guesses[:-1], int(not guesses[-1])] if len(guesses) > 1 else guesses
+
+    def record(self, drafted: int, accepted: int) -> None:
+        pass
+
+    def _generate(
+        self,
+        model: LoadedModel,
+        count: int,
+        options: Options,
+        watch: Callable[[bytes], object] | None,
+    ) -> list[int]:
+        options = {**options, "max_tokens": count, "ignore_eos": True}
+        generation = _Greedy(model, Prompt(self.prompt, Syntax()), options, self)
+        generation.watch = watch
+        generation.result()
+        return generation.tokens
+
+
+class _Greedy(Generation):
+    """Takes the largest logit, shows every row that it is given to `watch`, and makes no text."""
+
+    watch: Callable[[bytes], object] | None
+
+    def _score(self, logits: Floats, token: int) -> None:
+        if self.watch:
+            self.watch(logits.astype("<f4", copy=False).tobytes())
+
+    def _pick(self, logits: Floats) -> int:
+        self._score(logits, 0)
+        return int(logits.argmax())
+
+    def _piece(self, token: int) -> bytes:
+        return b""

@@ -11,11 +11,10 @@ from itertools import accumulate
 from typing import Any
 
 from jmodels_cli.chat.templates import Message, Prompt
-from jmodels_cli.generation.generation import Generation
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.generation.request import Options
+from jmodels_cli.generation.loop import Generation
 from jmodels_cli.generation.result import LogProbability, Result, TokenLogProbabilities
-from jmodels_cli.options import DEFAULT_MAX_TOKENS
+from jmodels_cli.options import DEFAULT_MAX_TOKENS, Options
 from jmodels_cli.serving.protocol import ApiError, Cancellation, Fields, Json, as_api_errors
 
 MAX_CHOICES = 128
@@ -116,7 +115,7 @@ class Job(ABC):
         for prompt in prompts:
             for options in choices:
                 self._cancellation.check()
-                self._pending.append(self._model.start(prompt, options))
+                self._pending.append(Generation(self._model, prompt, options))
 
     def _next_generation(self) -> Generation:
         """Gives a generation away, so that its memory is freed once its choice is written."""
@@ -186,7 +185,7 @@ class ChatJob(Job):
 
     def _choice_chunks(self, index: int, generation: Generation) -> Iterator[Json]:
         yield {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-        for kind, piece in generation.parts:
+        for kind, piece in generation:
             logprobs = self._logprobs(generation.new_logprobs())
             yield {"delta": {DELTA_KEYS[kind]: piece}, "logprobs": logprobs}
         result = self._finish(index, generation)
@@ -258,7 +257,7 @@ class CompletionJob(Job):
         given, tokens = self._given[number], self._prompts[number].tokens
         prompt = given if isinstance(given, str) else self._model.tokenizer.decode(tokens)
         # A plain prompt has no thinking, so every part is text.
-        pieces = (piece for _, piece in generation.parts)
+        pieces = (piece for _, piece in generation)
         piece = next(pieces, None)  # The prompt's scores are known once its prefill is over.
         self._cancellation.check()
         if self._echoes:

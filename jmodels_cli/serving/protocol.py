@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from jmodels_cli.chat.templates import ContextError
 from jmodels_cli.errors import JModelsError, check_flag, check_integer, check_number
-from jmodels_cli.generation.generation import Generation
+from jmodels_cli.generation.loop import Generation
 from jmodels_cli.generation.schemas import SchemaError
 
 MAX_BODY_BYTES = 16 << 20

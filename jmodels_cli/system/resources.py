@@ -1,5 +1,6 @@
 """How many cores and how much memory the system gives this process."""
 
+import mmap
 import os
 import platform
 import re
@@ -7,60 +8,70 @@ import resource
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from ctypes import addressof, c_char
 from pathlib import Path
 
+from jmodels_cli.errors import OutOfMemoryError
+from jmodels_cli.reporting import mebibytes
 
-def free_memory(root: Path = Path("/")) -> int:
-    """In bytes: what is free or can be freed, within the cgroup's limit and the process's own."""
-    kibibytes = dict(re.findall(r"(\w+): +(\d+) kB", read_setting(root / "proc/meminfo")))
-    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if "MemAvailable" in kibibytes:  # other programs' idle pages can go to swap
-        bounds.append(1024 * (int(kibibytes["MemAvailable"]) + int(kibibytes.get("SwapFree", 0))))
-    limits = cgroup_limits(root, "memory", ["memory.limit_in_bytes"], "memory.max")
-    bounds += [int(limit) for limit in limits if limit.isdigit()]
-    for kind in resource.RLIMIT_AS, resource.RLIMIT_DATA:
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            bounds.append(limit)
-    return min(bounds)
-
-
-def cpu_quotas(root: Path) -> Iterator[float]:
-    """In cores."""
-    for limit in cgroup_limits(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], "cpu.max"):
-        if match := re.fullmatch(r"(\d+) (\d+)", limit):
-            yield int(match[1]) / int(match[2])
-
-
-def cgroup_limits(root: Path, controller: str, v1_files: list[str], v2_file: str) -> Iterator[str]:
-    """For this process's cgroup and each one above it, in either version."""
-    for line in read_setting(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        relative = Path(group.lstrip("/"))
-        for level in relative, *relative.parents:
-            folder = root / "sys/fs/cgroup" / (controller if controllers else "") / level
-            files = v1_files if controllers else [v2_file]
-            yield " ".join(read_setting(folder / name) for name in files)
-
-
-def read_setting(path: Path) -> str:
-    """Empty where the system has no such file."""
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
+HUGE_PAGE = 2 << 20
 # A core counts as big from this share of the fastest one's capacity. Phones have three tiers, and
 # the middle one is worth using.
 BIG_CORE_SHARE = 0.6
+# Each version of cgroups has its own names for a limit, its use, and the pages that can be dropped.
+_CGROUP_MEMORY = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+)
+
+
+def map_zeros(size: int) -> memoryview:
+    """Maps anonymous memory, on huge pages if it can. It takes up room only once it is written."""
+    slack, start = HUGE_PAGE if size >= HUGE_PAGE else 0, 0
+    try:
+        mapping = mmap.mmap(-1, max(size + slack, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise OutOfMemoryError(f"out of memory: the system refused {mebibytes(size)}") from None
+    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = -addressof(c_char.from_buffer(mapping)) % HUGE_PAGE
+        with suppress(OSError):  # A kernel may be built without huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memoryview(mapping)[start : start + size]
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Returns the bytes that are free or can be freed, under the machine's, the cgroups' and the
+    process's own limits."""
+    bounds, machine = [physical_memory()], _figures(root / "proc/meminfo")
+    if "MemAvailable" in machine:  # Other programs' idle pages can go to swap.
+        bounds.append(1024 * (machine["MemAvailable"] + machine.get("SwapFree", 0)))
+    for folder in _cgroups(root, "memory"):
+        for limit_file, usage_file, reclaimable in _CGROUP_MEMORY:
+            if (limit := _read(folder / limit_file)).isdigit() and int(limit) < 1 << 62:
+                pages = _figures(folder / "memory.stat")
+                used = int(_read(folder / usage_file) or 0) - sum(
+                    pages.get(k, 0) for k in reclaimable
+                )
+                bounds.append(int(limit) - max(used, 0))
+    for kind, usage in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            bounds.append(most - 1024 * _figures(root / "proc/self/status").get(usage, 0))
+    return max(0, min(bounds))
 
 
 def cpu_name() -> str:
     if sys.platform == "darwin":
         return _sysctl("machdep.cpu.brand_string")
-    match = re.search(r"model name\s*: (.*)", read_setting(Path("/proc/cpuinfo")))
+    match = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
     return match[1] if match else platform.machine()
 
 
@@ -71,28 +82,57 @@ def default_threads() -> int:
 
 
 def linux_threads(allowed: set[int], root: Path) -> int:
-    """One for each big physical core that the affinity mask allows, within the cgroup's quota."""
+    """Counts the big physical cores that the affinity mask allows, within the cgroup's quota."""
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in _big_cpus(allowed, root)}
     cores = {
-        read_setting(folder / "topology/thread_siblings_list") or cpu
-        for cpu, folder in folders.items()
+        _read(folder / "topology/thread_siblings_list") or cpu for cpu, folder in folders.items()
     }
-    # Rounded down, since a thread that runs out of quota stalls the others in mid-step.
-    return max(1, int(min([len(cores), *cpu_quotas(root)])))
+    # This rounds down, since a thread that runs out of quota stalls the others in mid-step.
+    return max(1, int(min([len(cores), *_cpu_quotas(root)])))
 
 
 def _big_cpus(allowed: set[int], root: Path) -> set[int]:
     intel_big: set[int] = set()
-    for first, last in re.findall(
-        r"(\d+)(?:-(\d+))?", read_setting(root / "sys/devices/cpu_core/cpus")
-    ):
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", _read(root / "sys/devices/cpu_core/cpus")):
         intel_big.update(range(int(first), int(last or first) + 1))
     capacities = {
-        cpu: int(read_setting(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 1)
+        cpu: int(_read(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 1)
         for cpu in allowed & intel_big or allowed
     }
     least = BIG_CORE_SHARE * max(capacities.values())
     return {cpu for cpu, capacity in capacities.items() if capacity >= least}
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """Yields each cgroup's quota, in cores."""
+    for folder in _cgroups(root, "cpu"):
+        for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+            if match := re.fullmatch(r"(\d+) (\d+)", " ".join(_read(folder / f) for f in files)):
+                yield int(match[1]) / int(match[2])
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Yields the folders of this process's cgroup and of each one above it, in either version."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            top, own = (
+                root / "sys/fs/cgroup" / (controllers and controller),
+                Path(group.lstrip("/")),
+            )
+            yield from (top / level for level in (own, *own.parents))
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):?\s+(\d+)", _read(path))}
+
+
+def _read(path: Path) -> str:
+    """Returns a file of the kernel's, or nothing where the system has no such file."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
 
 
 def _sysctl(name: str) -> str:

@@ -5,14 +5,17 @@ import hashlib
 import json
 import statistics
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from jmodels_cli import Model
 from jmodels_cli.commands import main
-from jmodels_cli.engine.native import KERNELS
-from jmodels_cli.engine.runner import Runner
-from jmodels_cli.measure.workload import fixed_tokens
+from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.native import KERNELS, PAGE
+from jmodels_cli.engine.program import Program
+from jmodels_cli.generation.scheduler import Scheduler
+from jmodels_cli.measure import fixed_tokens
 from support import assert_refused, jmodels
 from tiny import VOCABULARY
 
@@ -33,8 +36,29 @@ def test_bench_rows(tiny):
     for row in rows:
         assert row["avg_ts"] == statistics.mean(row["samples_ts"])
         assert (row["gb_per_s"] is None) == bool(row["n_prompt"])
-        milliseconds = statistics.mean(1000 / rate for rate in row["samples_ts"])
-        assert sum(row["profile_ms"].values()) == pytest.approx(milliseconds)
+        assert row["profile_ms"]["python"] > 0  # The operations took less than the whole.
+
+
+def test_the_profile_gives_each_operation_its_own_time(tiny, monkeypatch):
+    """The clock is replaced, so this is a test of the bookkeeping and not of speed."""
+    run, passes = Program.run, []
+
+    def with_known_times(program, segments, *arguments):
+        profile, program.profile = program.profile, np.zeros(len(program.graph.ops), np.int64)
+        outputs = run(program, segments, *arguments)
+        passes.append(program.profile)
+        if profile is not None:
+            profile += [10**6 * (1 + (op.KIND == "gated")) for op in program.graph.ops]
+        program.profile = profile
+        return outputs
+
+    monkeypatch.setattr(Program, "run", with_known_times)
+    arguments = ["bench", str(tiny()), "-p", "4", "-n", "0", "-r", "3", "-o", "json", "--profile"]
+    [row] = json.loads(CliRunner().invoke(main, arguments).stdout)
+    # In each of two layers, once for four tokens.
+    assert (row["profile_ms"]["ffn_gate_up"], row["profile_ms"]["ffn_down"]) == (1, 0.5)
+    assert row["profile_ms"]["output"] == 0.25
+    assert len(passes) == 4 and all((nanoseconds > 0).all() for nanoseconds in passes)
 
 
 def test_bench_tables(tiny):
@@ -58,15 +82,58 @@ def test_verify_hashes_the_logits(tiny):
     assert {run["isa"] for run in report["runs"]} == set(KERNELS)
 
 
-def test_verify_fails_on_a_difference(tiny, monkeypatch):
-    forward = Runner.forward
-    monkeypatch.setattr(
-        Runner,
-        "forward",
-        lambda self, spans: forward(self, spans) + (self.settings.batch_size == 3),
-    )
+def off_from_the_second_page(run):
+    def faulty(program, segments, *arguments):
+        is_off = program.device.settings.batch_size == 1 and segments[0].sequence.length > PAGE
+        return {"logits": run(program, segments, *arguments)["logits"] + is_off}
+
+    return faulty
+
+
+def off_in_batches_of_three(run):
+    return lambda program, *arguments: {
+        "logits": run(program, *arguments)["logits"] + (program.device.settings.batch_size == 3)
+    }
+
+
+def forgetting_the_last_page(fork):
+    def faulty(sequence, *length):
+        twin = fork(sequence, *length)
+        twin.pages[max(twin.pages)][:] = 0
+        return twin
+
+    return faulty
+
+
+def spoiling_the_accepted_keys(accept):
+    def faulty(scheduler, draft, count):
+        accept(scheduler, draft, count)
+        draft.sequence.pages[0, 0][:] = 0
+
+    return faulty
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (Program, "run", off_in_batches_of_three),
+        (Program, "run", off_from_the_second_page),
+        (Sequence, "fork", forgetting_the_last_page),
+        (Scheduler, "accept", spoiling_the_accepted_keys),
+    ],
+    ids=["a batch size", "a page", "the prompt cache", "drafts"],
+)
+def test_verify_fails_on_a_difference(tiny, monkeypatch, owner, name, fault):
+    assert CliRunner().invoke(main, ["verify", str(tiny())]).exit_code == 0
+    monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     result = CliRunner().invoke(main, ["verify", str(tiny()), "--json"])
     assert (result.exit_code, json.loads(result.stdout)["identical"]) == (1, False)
+
+
+def test_verify_may_fill_the_context(tiny):
+    lengths = "--prompt-tokens", 20, "--decode-tokens", 4
+    assert "identical: " in jmodels("verify", tiny("qwen35"), "-c", 24, *lengths).stdout
+    assert_refused(jmodels("verify", tiny("qwen35"), "-c", 23, *lengths), "24", "23")
 
 
 def test_info_shows_what_is_packed_and_its_memory(tiny):

@@ -1,9 +1,13 @@
 """The prompt cache that `run` keeps on disk."""
 
+import errno
 import json
 import os
 import random
 import shutil
+import signal
+import subprocess
+import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,7 +16,7 @@ import numpy as np
 import pytest
 
 from jmodels_cli import Model
-from jmodels_cli.generation import disk_cache as prompt_store
+from jmodels_cli.generation import prompt_cache
 from jmodels_cli.generation.loaded_model import LoadedModel
 from support import jmodels
 from tiny import PROMPT
@@ -63,7 +67,7 @@ def test_an_entry_serves_one_file_policy_and_numerics(tiny, tmp_path, monkeypatc
     path = shutil.copy(tiny(), tmp_path / "m")
     assert (cached_tokens(path), cached_tokens(path)) == (0, len(DOCUMENT) - 1)
     assert cached_tokens(path, policy="precise") == 0
-    monkeypatch.setattr(prompt_store, "NUMERICS_VERSION", 0)
+    monkeypatch.setattr(prompt_cache, "NUMERICS_VERSION", 0)
     assert cached_tokens(path) == 0
     before = path.stat()
     with path.open("r+b") as file:
@@ -81,7 +85,7 @@ def test_longropes_choice_is_part_of_the_key(tiny):
         closing(LoadedModel.load(tiny("phi3", "F32"), caches_on_disk=True)) as long,
     ):
         prompt = np.array(PROMPT, np.int32)
-        assert short.cache.find(prompt).shared == 0 < long.cache.find(prompt).shared
+        assert short.prompt_cache.find(prompt)[1] == 0 < long.prompt_cache.find(prompt)[1]
 
 
 def test_a_damaged_entry_is_dropped_and_computed_again(tiny, folder):
@@ -100,6 +104,38 @@ def test_a_damaged_entry_is_dropped_and_computed_again(tiny, folder):
         damaged[generator.choice([generator.randrange(200), -generator.randrange(900)])] ^= 0x48
         entry.write_bytes(damaged)
         cached_tokens(tiny("qwen35"))
+
+
+@pytest.mark.parametrize("number", [errno.EMFILE, errno.EIO, errno.ENOMEM, errno.EACCES])
+@pytest.mark.parametrize("call", ["__init__", "read"])
+def test_an_entry_that_cannot_be_read_just_now_stays(tiny, folder, monkeypatch, call, number):
+    def refused(*_):
+        raise OSError(number, os.strerror(number))
+
+    cached_tokens(tiny())
+    with monkeypatch.context() as patch:
+        patch.setattr(zipfile.ZipFile, call, refused)
+        patch.setattr(prompt_cache.DiskCache, "keep", lambda *_: None)
+        assert cached_tokens(tiny()) == 0
+    assert cached_tokens(tiny()) == len(DOCUMENT) - 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_that_is_stopped_in_its_prompt_leaves_what_it_computed(tiny, number):
+    stopped = f"""import os, time
+from jmodels_cli.commands import main
+from jmodels_cli.engine.program import Program
+def run(program, segments, *rest, run=Program.run):
+    if segments[0].sequence.length >= 512:
+        os.kill(os.getpid(), {int(number)})
+        time.sleep(60)
+    return run(program, segments, *rest)
+Program.run = run
+main()"""
+    arguments = ["run", str(tiny("qwen35")), "-p", "x " * 600, "-n", "1", "--json"]
+    done = subprocess.run([sys.executable, "-c", stopped, *arguments], capture_output=True)
+    assert done.returncode == (130 if number == signal.SIGINT else -number), done.stderr
+    assert json.loads(jmodels(*arguments).stdout)["cached_tokens"] == 512
 
 
 def test_what_was_used_longest_ago_goes_first(tiny, folder, monkeypatch):

@@ -1,13 +1,13 @@
 """Threads that share a model are batched, and each gets the answer that it would get alone."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 from jmodels_cli import JModelsError, Model
-from jmodels_cli.engine.runner import Runner
+from jmodels_cli.engine.program import Program
 from jmodels_cli.generation import scheduler
 from random_model import as_type, write_model
 from tiny import PROMPT, TINY
@@ -17,16 +17,17 @@ LONG = {"max_tokens": 40, "ignore_eos": True, "temp": 1, "seed": 1, "logprobs": 
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The number of tokens of each span, for every pass. Time plays no part in who is in one."""
-    seen, forward = [], Runner.forward
+    """Records the length of each segment of every pass. Time plays no part in who is in one."""
+    seen, forward = [], Program.run
 
-    def recorded(self, spans, *arguments):
-        seen.append([len(span.tokens) for span in spans])
-        return forward(self, spans, *arguments)
+    def recorded(self, segments, *arguments):
+        seen.append([len(segment.tokens) for segment in segments])
+        return forward(self, segments, *arguments)
 
-    monkeypatch.setattr(Runner, "forward", recorded)
+    monkeypatch.setattr(Program, "run", recorded)
     monkeypatch.setattr(scheduler, "PATIENCE", 1e9)
     monkeypatch.setattr(scheduler, "LONGEST_WAIT_SECONDS", 30)
+    monkeypatch.setattr(scheduler, "PAUSE_SECONDS", 30)
     return seen
 
 
@@ -68,6 +69,37 @@ def test_a_long_prompt_goes_in_chunks_between_the_tokens_of_others(tiny, passes)
     assert len(chunks) >= 900 // 32 and all(sizes[0] == 1 and sizes[1] <= 32 for sizes in chunks)
 
 
+def test_prompts_take_full_batches_while_nobody_decodes(tiny, passes):
+    with Model.load(tiny()) as model:
+        at_once(model, [[5 + n, *PROMPT * 3] for n in range(8)], max_tokens=1)
+    assert sum(map(sum, passes)) == 8 * 901 and len(passes) <= 8 * 4
+
+
+@pytest.mark.parametrize("on_this_thread", [False, True])
+def test_a_half_read_stream_affects_nobody(tiny, on_this_thread):
+    def repeating():
+        return model.generate([9] * 20, max_tokens=100, ignore_eos=True).result()
+
+    with Model.load(tiny("gemma3"), kv_memory=1) as model, ThreadPoolExecutor(1) as thread:
+        alone, kept = repeating(), model.generate([5], **LONG | {"max_tokens": 8000})
+        next(kept) if on_this_thread else thread.submit(next, kept).result()
+        assert repeating().drafted_tokens == alone.drafted_tokens > 0
+        [next(kept) for _ in range(50)]
+        kept.close()
+        assert kept.result().logprobs[:40] == model.generate([5], **LONG).result().logprobs
+
+
+def test_closing_the_model_ends_a_wait_for_memory(tiny, passes):
+    with ThreadPoolExecutor(1) as thread:
+        with Model.load(tiny("llama3"), kv_memory=1) as model:
+            kept = model.generate([5], **LONG | {"max_tokens": 4000})
+            next(kept)
+            waiting = thread.submit(model.generate([6], **LONG).result)
+            assert not wait([waiting], timeout=0.2).done
+        with pytest.raises(JModelsError, match="closed"):
+            waiting.result(20)
+
+
 def test_prompts_that_come_together_compute_their_shared_start_once(tiny, passes):
     with Model.load(tiny()) as model:
         results = at_once(model, [[*PROMPT, 5 + n] for n in range(4)], max_tokens=2)
@@ -101,15 +133,15 @@ def test_one_requests_failure_is_its_own(tmp_path, passes):
 
 
 def test_ctrl_c_in_the_thread_that_runs_the_batch_spares_the_others(tiny, passes, monkeypatch):
-    forward = Runner.forward
+    forward = Program.run
 
-    def interrupted(self, spans, *arguments):
-        logits = forward(self, spans, *arguments)
-        if len(spans) > 1 and threading.current_thread() is threading.main_thread():
+    def interrupted(self, segments, *arguments):
+        logits = forward(self, segments, *arguments)
+        if len(segments) > 1 and threading.current_thread() is threading.main_thread():
             raise KeyboardInterrupt
         return logits
 
-    monkeypatch.setattr(Runner, "forward", interrupted)
+    monkeypatch.setattr(Program, "run", interrupted)
     options = LONG | {"max_tokens": 500}
     with Model.load(tiny("qwen35")) as model, ThreadPoolExecutor(1) as thread:
         other = thread.submit(lambda: model.generate([5], **options).result())

@@ -1,15 +1,16 @@
 """Runs a few operations on one instruction set, in ragged ranges and between guards."""
 
 import itertools
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from jmodels_cli.engine.call import Span, Workspace
-from jmodels_cli.engine.graph import Graph, Routes, Value
+from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.kv_cache import Sequence
-from jmodels_cli.engine.matrix import Matrix
 from jmodels_cli.engine.native import CHUNK, FORMATS, KERNELS, allocate, ffi, lib, pad, padded
-from jmodels_cli.engine.program import buffer_sizes, lower
+from jmodels_cli.engine.ops import Routes, Value
+from jmodels_cli.engine.program import Calls, Segment, buffer_sizes, lower
+from jmodels_cli.engine.weights import Matrix
 from random_model import as_type
 
 GUARD, POISON = 256, 0xFF  # as floats, the poison is NaN
@@ -22,15 +23,14 @@ BLOCK = np.dtype(
         ("offsets", "V20"),
     ]
 )
+STORE = WeakKeyDictionary()
 SIMD = [isa for isa in KERNELS if isa != "scalar"]
 
 
 def packed(name, stored, columns, per_channel=False):
-    matrix = Matrix(len(stored), columns, FORMATS[name])
-    if per_channel:
-        matrix.row_scales = pad([0] * len(stored))
-    matrix.panels = allocate(matrix.size)
-    matrix.pack(stored)
+    matrix = Matrix(len(stored), columns, FORMATS[name], per_channel=per_channel)
+    STORE[matrix] = allocate(matrix.size)
+    matrix.pack(STORE[matrix], stored)
     return matrix
 
 
@@ -44,17 +44,18 @@ class Rig:
         self.inputs = {}
 
     def input(self, rows):
-        value = Value(rows.shape[1], floats=True)
+        value = self.graph.input(str(len(self.inputs)), rows.shape[1])
         self.inputs[value] = rows
         return value
 
     def run(self, isa, tokens, sequence=None, wanted=(), first_row=0):
         """Returns an Outcome. Inputs give their rows from `first_row` on."""
         count = len(tokens)
-        values = {value for op in self.graph.ops for value in op.values()}
+        values = {value for op in self.graph.ops for value in op.find(Value)}
         whole = {}
         for value in values:
-            value.floats |= not (value.blocks or isinstance(value, Routes))
+            if not ("blocks" in value.forms or isinstance(value, Routes)):
+                value.forms.add("floats")
             for form, size in buffer_sizes(value, count).items():
                 whole[value, form] = allocate(size + 2 * GUARD)
                 whole[value, form][:] = POISON
@@ -63,9 +64,10 @@ class Rig:
             outcome.padded_floats(value)[:] = [pad(row) for row in rows[first_row:][:count]]
 
         sequence = sequence or Sequence(self.graph.cache)
-        workspace = Workspace(self.graph.cache, count, 1)
-        call = workspace.call([Span(sequence, tokens, list(wanted))], 1)
-        ops = lower(self.graph.ops, outcome.buffers)
+        sequence.reserve(count)
+        calls = Calls(self.graph.cache, count, 1)
+        call = calls.make([Segment("prompt", sequence, tokens, list(wanted))], 1)
+        ops = lower(self.graph.ops, outcome.buffers, STORE)
         for index in range(len(ops)):
             op = ffi.addressof(ops, index)
             units = lib.jm_plan_op(op, call).units
@@ -104,7 +106,7 @@ class Outcome:
 
     def as_multiplied(self, value):
         """What a matrix product sees of the value, in float64."""
-        if not value.blocks:
+        if "blocks" not in value.forms:
             return self.floats(value).astype(np.float64)
         blocks = self.blocks(value)
         return (blocks["codes"] * blocks["scale"][..., None].astype(np.float64)).reshape(

@@ -8,7 +8,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import dequantize
 
 from jmodels_cli.engine.native import FORMATS
-from jmodels_cli.measure.workload import fixed_tokens
+from jmodels_cli.measure import fixed_tokens
 from random_model import as_type
 from shapes import Shape
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from jmodels_cli.architectures.layers.rope import frequencies
+from jmodels_cli.engine.graph import HeadNorms
 from jmodels_cli.engine.kv_cache import Heads, Sequence
 from jmodels_cli.engine.native import KERNELS, pad
-from jmodels_cli.engine.ops.attention import Norms, attend, rotation
 from kernel_rig import SIMD, Rig
 from support import assert_same_bits
 
@@ -21,10 +21,10 @@ CASES = {
 
 def build(heads, rotated, adjacent, q, k, v, norms=None):
     rig = Rig()
-    turning = rotation(rig.graph, frequencies(100, [1] * (rotated // 2)), adjacent)
-    norms = Norms(*map(pad, norms or ()), epsilon=1e-3)
+    turning = rig.graph.rotation(frequencies(100, [1] * (rotated // 2)), adjacent)
+    norms = HeadNorms(*map(pad, norms or ()), epsilon=1e-3)
     projections = [rig.input(rows) for rows in (q, k, v)]
-    return rig, attend(rig.graph, rig.graph.cache.add(heads), projections, turning, 0.4, norms)
+    return rig, rig.graph.attend(rig.graph.cache.add(heads), projections, turning, 0.4, norms)
 
 
 def in_batches(rig, out, isa, sizes):

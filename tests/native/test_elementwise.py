@@ -1,13 +1,12 @@
-"""Norms, quantization and the project's own functions, against NumPy in float64."""
+"""HeadNorms, quantization and the project's own functions, against NumPy in float64."""
 
 import numpy as np
 import pytest
 
 from jmodels_cli.architectures.layers.rope import frequencies
-from jmodels_cli.engine.graph import Linear, Op
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import KERNELS, lib, pad, pointer
-from jmodels_cli.engine.ops.attention import rotation
+from jmodels_cli.engine.ops import Projection, Select
 from kernel_rig import SIMD, Rig, identity
 from support import assert_same_bits
 
@@ -40,8 +39,8 @@ def test_norm(width):
 
 def quantizing(x):
     rig = Rig()
-    [out] = rig.graph.matmul(rig.input(x), Linear(identity(x.shape[1])))
-    out.blocks = True
+    [out] = rig.graph.matmul(rig.input(x), Projection(identity(x.shape[1])))
+    rig.graph.read(out, "blocks")
     return rig, out
 
 
@@ -83,7 +82,10 @@ def test_norm_does_not_hide_an_overflow(isa):
 def test_activation(activation):
     rig = Rig()
     out = rig.graph.gated(
-        rig.input(SWEEP), Linear(identity(32)), Linear(identity(32), pad([1] * 32)), activation
+        rig.input(SWEEP),
+        Projection(identity(32)),
+        Projection(identity(32), pad([1] * 32)),
+        activation,
     )
     x = SWEEP.astype(np.float64)
     inner = x / 2 if activation == "silu" else np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)
@@ -95,7 +97,7 @@ def test_activation(activation):
 
 def test_softcap():
     rig = Rig()
-    [out] = rig.graph.matmul(rig.input(SWEEP), Linear(identity(32)), softcap=3)
+    [out] = rig.graph.matmul(rig.input(SWEEP), Projection(identity(32)), softcap=3)
     np.testing.assert_allclose(
         rig.run_everywhere([0] * len(SWEEP)).floats(out), 3 * np.tanh(SWEEP / 3.0), atol=2e-6
     )
@@ -121,13 +123,12 @@ def test_exp():
 @pytest.mark.parametrize("start", [0, 130_000])
 def test_angles_stay_accurate_far_out(start):
     rig = Rig()
-    angles = rotation(rig.graph, frequencies(5e5, [1] * 16), adjacent=False).angles
+    angles = rig.graph.rotation(frequencies(5e5, [1] * 16), adjacent=False).angles
     radians = np.outer(np.arange(start, start + 50), 5e5 ** -(np.arange(16) / 16))
     radians = np.hstack([-radians, radians])
     outcomes = {}
     for isa in KERNELS:
-        sequence = Sequence(rig.graph.cache)
-        sequence.length = start
+        sequence = Sequence(rig.graph.cache, start)
         outcomes[isa] = rig.run(isa, [0] * 50, sequence)
         outcomes[isa].assert_same_as(outcomes["scalar"], isa)
     np.testing.assert_allclose(
@@ -158,5 +159,5 @@ def test_select():
     x = np.random.default_rng(0).normal(size=(7, 40)).astype("f")
     rig = Rig()
     value = rig.input(x)
-    rig.graph.ops.append(Op("select", {"value": value, "last": True}))
+    rig.graph.add(Select(value, last=True))
     assert_same_bits(rig.run_everywhere([0] * 7, wanted=[0, 2, 6]).floats(value)[:3], x[[0, 2, 6]])

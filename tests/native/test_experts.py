@@ -5,10 +5,10 @@ import pytest
 from gguf import GGMLQuantizationType
 from gguf.quants import dequantize
 
-from jmodels_cli.engine.matrix import Matrix
+from jmodels_cli.engine.graph import Experts
 from jmodels_cli.engine.native import FORMATS, allocate, pad
-from jmodels_cli.engine.ops.experts import Experts, mixture
-from kernel_rig import Rig
+from jmodels_cli.engine.weights import Matrix
+from kernel_rig import STORE, Rig
 from random_model import as_type
 from support import assert_same_bits
 
@@ -19,11 +19,11 @@ SCALES = np.linspace(0.5, 1.5, COUNT)
 def stack(name, weights):
     """The packed matrices, and their values. An expert that is all NaN must never be read."""
     matrix = Matrix(*weights.shape[1:], FORMATS[name], stack=COUNT)
-    matrix.panels = allocate(matrix.size)
+    STORE[matrix] = allocate(matrix.size)
     stored = as_type(name)("", weights.astype("f"))[0].view("B")
     for expert, rows in enumerate(stored):
-        matrix.pack(rows, expert=expert)
-    matrix.panels.reshape(COUNT, -1)[-1] = 0xFF
+        matrix.pack(STORE[matrix], rows, expert=expert)
+    STORE[matrix].reshape(COUNT, -1)[-1] = 0xFF
     return matrix, dequantize(stored, GGMLQuantizationType[name]).astype(np.float64)
 
 
@@ -36,7 +36,7 @@ def build(name, x, scores):
     rig = Rig()
     source, experts = rig.input(x), Experts(*matrices, "silu", USED, pad(SCALES))
     shared = source, rig.input(scores[:, :1])
-    out = mixture(rig.graph, rig.graph.multiply(source), rig.input(scores), experts, shared)
+    out = rig.graph.mixture(rig.graph.multiply(source), rig.input(scores), experts, shared)
     return rig, out, values
 
 

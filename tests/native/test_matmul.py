@@ -5,8 +5,8 @@ import pytest
 from gguf import GGMLQuantizationType
 from gguf.quants import dequantize
 
-from jmodels_cli.engine.graph import Linear
 from jmodels_cli.engine.native import FORMATS, PANEL, pad
+from jmodels_cli.engine.ops import Projection
 from kernel_rig import Rig, identity, packed
 from support import assert_same_bits
 from tiny import random_rows
@@ -23,7 +23,7 @@ def check_product(name, stored, x, int8=True):
     columns = x.shape[1]
     rig = Rig(int8)
     normed = rig.graph.norm(rig.input(x), pad(np.ones(columns)), 0)
-    [out] = rig.graph.matmul(normed, Linear(packed(name, stored, columns)))
+    [out] = rig.graph.matmul(normed, Projection(packed(name, stored, columns)))
     outcome = rig.run_everywhere([0] * len(x))
 
     weights = dequantize(stored, GGMLQuantizationType[name]).astype(np.float64)
@@ -102,7 +102,7 @@ def test_fma_rounds_once():
     weights = np.array([[1, 1 + 2.0**-15]], np.float32)
     x = np.array([[2.0**24 + 2, 1 - 2.0**-15]], np.float32)  # 2^24 + 3 - 2^-30
     rig = Rig()
-    [out] = rig.graph.matmul(rig.input(x), Linear(packed("F32", weights.view("B"), 2)))
+    [out] = rig.graph.matmul(rig.input(x), Projection(packed("F32", weights.view("B"), 2)))
     assert rig.run_everywhere([0]).floats(out)[0, 0] == 2.0**24 + 2
 
 
@@ -117,8 +117,10 @@ def test_parts_biases_and_residual(batch):
     stored = [random_rows(random, "F32", rows, 40) for rows in (70, 5, 33)]
     rig = Rig()
     source = rig.input(x)
-    outs = rig.graph.matmul(source, *(Linear(packed("F32", rows, 40)) for rows in stored))
-    [total] = rig.graph.matmul(source, Linear(identity(40), pad(bias)), add_to=rig.input(residual))
+    outs = rig.graph.matmul(source, *(Projection(packed("F32", rows, 40)) for rows in stored))
+    [total] = rig.graph.matmul(
+        source, Projection(identity(40), pad(bias)), add_to=rig.input(residual)
+    )
     outcome = rig.run_everywhere([0] * batch)
     for out, rows in zip(outs, stored, strict=True):
         np.testing.assert_allclose(outcome.floats(out), x @ rows.view("f").T, atol=1e-5)

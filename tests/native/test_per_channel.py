@@ -5,8 +5,8 @@ import pytest
 from gguf import GGMLQuantizationType
 from gguf.quants import dequantize
 
-from jmodels_cli.engine.graph import Linear
-from jmodels_cli.engine.matrix import MAX_PER_CHANNEL_COLUMNS
+from jmodels_cli.engine.ops import Projection
+from jmodels_cli.engine.weights import MAX_PER_CHANNEL_COLUMNS
 from kernel_rig import Rig, packed
 from tiny import random_rows
 
@@ -21,7 +21,7 @@ def check(stored, x):
     assert (np.abs(weights - original) <= 0.5001 * steps).all()
 
     rig = Rig()
-    [out] = rig.graph.matmul(rig.input(x), Linear(matrix))
+    [out] = rig.graph.matmul(rig.input(x), Projection(matrix))
     largest = np.abs(x).max(axis=1, keepdims=True)
     dots = np.rint(x * (127 / largest)).astype(int) @ np.rint(weights / steps).astype(int).T
     expected = dots * (largest / 127) * steps.T

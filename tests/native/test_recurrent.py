@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from jmodels_cli.engine.graph import DeltaHeads
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import KERNELS, pad
-from jmodels_cli.engine.ops.recurrent import DeltaHeads, convolve, delta
 from kernel_rig import Rig
 from support import assert_same_bits
 
@@ -36,7 +36,7 @@ def test_convolution(channels, taps):
     random = np.random.default_rng(taps)
     x, kernels = random.normal(size=(LENGTH, channels)), random.normal(size=(channels, taps))
     rig = Rig()
-    actual = the_same_everywhere(rig, convolve(rig.graph, rig.input(x), kernels, "silu"))
+    actual = the_same_everywhere(rig, rig.graph.convolve(rig.input(x), kernels, "silu"))
     sums = np.transpose([np.convolve(x[:, c], kernels[c, ::-1])[:LENGTH] for c in range(channels)])
     np.testing.assert_allclose(actual, sums * sigmoid(sums), atol=1e-5)
 
@@ -53,7 +53,7 @@ def test_delta_net(heads):
     rig = Rig()
     inputs = [rig.input(rows) for rows in (x, gate, steps, rates)]
     actual = the_same_everywhere(
-        rig, delta(rig.graph, heads, inputs, pad(log_decays), pad(norm), 1e-6)
+        rig, rig.graph.delta(heads, inputs, pad(log_decays), pad(norm), 1e-6)
     )
 
     by_head, expected = x.reshape(LENGTH, -1, size), np.zeros((LENGTH, count, size))

@@ -1,6 +1,6 @@
 import pytest
 
-from jmodels_cli.engine import isa
+from jmodels_cli.engine import device as isa
 from jmodels_cli.engine.native import FORMATS, KERNELS, ffi, lib
 
 CHECKED = [

@@ -15,7 +15,7 @@ from gguf.quants import dequantize
 
 from jmodels_cli import Model
 from jmodels_cli.engine.native import FORMATS
-from jmodels_cli.generation.disk_cache import NUMERICS_VERSION
+from jmodels_cli.engine.weights import NUMERICS_VERSION
 from jmodels_cli.options import POLICIES
 from random_model import as_type, write_model
 from tiny import PROMPT, SCALE_OFFSETS, TINY, varied

@@ -62,7 +62,9 @@ def test_one_hash_on_every_cpu(tiny, cpu, flags, name, isa):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["runs"][0]["isa"] == isa
-    assert report["logits_sha256"] == json.loads(jmodels(*arguments).stdout)["logits_sha256"]
+    ours = json.loads(jmodels(*arguments).stdout)
+    for key in "logits_sha256", "paged_logits_sha256":
+        assert report[key] and report[key] == ours[key]
 
 
 def test_sampled_text_is_the_same_on_arm(tiny):

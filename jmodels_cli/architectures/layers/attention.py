@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jmodels_cli.architectures.layers.network import Layer
-from jmodels_cli.engine.graph import Linear, Value
+from jmodels_cli.engine.graph import HeadNorms, Rotation
 from jmodels_cli.engine.kv_cache import Heads, LayerCache
-from jmodels_cli.engine.ops.attention import Norms, Rotation, attend
+from jmodels_cli.engine.ops import Projection, Value
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Attention:
             projections.append(projections[1])
         scale = self.scale or 1 / math.sqrt(heads.key_size)  # IEEE 754 fixes a root's every bit
         norms = self._norms(layer, heads.key_size, reuses_cache)
-        mixed = attend(layer.graph, cache, projections, self.rotation, scale, norms)
+        mixed = layer.graph.attend(cache, projections, self.rotation, scale, norms)
         if gate:
             mixed = layer.graph.multiply(gate, "sigmoid", mixed)
         return layer.project(mixed, "attn_output", add_to)
@@ -59,7 +59,9 @@ class Attention:
         kv_count = layer.size("attention.head_count_kv", count)
         return Heads(count, kv_count, key_size, value_size, self.window)
 
-    def _linears(self, layer: Layer, heads: Heads, width: int, queries_only: bool) -> list[Linear]:
+    def _linears(
+        self, layer: Layer, heads: Heads, width: int, queries_only: bool
+    ) -> list[Projection]:
         queries = heads.heads * heads.key_size
         keys, values = heads.kv_heads * heads.key_size, heads.kv_heads * heads.value_size
         if "attn_qkv.weight" in layer and not (self.gated or queries_only):
@@ -78,9 +80,9 @@ class Attention:
             linears.append(layer.linear("attn_v", values, width))
         return linears
 
-    def _norms(self, layer: Layer, size: int, queries_only: bool) -> Norms:
+    def _norms(self, layer: Layer, size: int, queries_only: bool) -> HeadNorms:
         if not self.normalizes_heads:
-            return Norms()
+            return HeadNorms()
         query = layer.vector("attn_q_norm.weight", size)
         key = None if queries_only else layer.vector("attn_k_norm.weight", size)
-        return Norms(query, key, self.normalizes_values, layer.network.epsilon)
+        return HeadNorms(query, key, self.normalizes_values, layer.network.epsilon)

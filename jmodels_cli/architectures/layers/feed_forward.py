@@ -1,9 +1,9 @@
 """Gated feed-forward blocks: one, or a mixture of experts."""
 
 from jmodels_cli.architectures.layers.network import Layer
-from jmodels_cli.engine.graph import Activation, Value
+from jmodels_cli.engine.graph import Experts
 from jmodels_cli.engine.native import MAX_EXPERTS
-from jmodels_cli.engine.ops.experts import Experts, mixture
+from jmodels_cli.engine.ops import Activation, Value
 from jmodels_cli.errors import check_integer
 
 
@@ -55,7 +55,7 @@ def experts(
     [scores] = layer.graph.matmul(router_input or x, router, label="ffn_gate_inp")
     shared = _shared_expert(layer, x, activation) if shared_expert else None
     chosen = Experts(gate, up, down, activation, used, scales)
-    return mixture(layer.graph, x, scores, chosen, shared, add_to)
+    return layer.graph.mixture(x, scores, chosen, shared, add_to)
 
 
 def _shared_expert(layer: Layer, x: Value, activation: Activation) -> tuple[Value, Value]:

@@ -5,11 +5,13 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from jmodels_cli.engine.graph import Floats, Graph, Linear, Value
-from jmodels_cli.engine.native import pad
-from jmodels_cli.engine.weights import Rows, Weights
-from jmodels_cli.errors import JModelsError, check_integer
+from jmodels_cli.engine.graph import Graph
+from jmodels_cli.engine.native import Floats, pad
+from jmodels_cli.engine.ops import Projection, Value
+from jmodels_cli.engine.weights import Numerics, Rows, Weights
+from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.options import checked
 from jmodels_cli.reporting import log
 
 MAX_LAYERS = 1024
@@ -22,10 +24,10 @@ class Network:
     ) -> None:
         self.architecture = architecture
         self.keys = keys = file.metadata.section(architecture)
-        self.weights = Weights(file, policy)
-        self.graph = Graph(int8_activations=policy in ("packed", "per-channel"))
+        self.numerics = Numerics(policy)
+        self.weights = Weights(file, self.numerics)
+        self.graph = Graph(self.numerics.int8_activations)
         self.top = Layer(self, None)
-        self.conditions = [policy]  # that the logits depend on, beside the file
 
         self.vocabulary_size = self.weights.shape("token_embd.weight")[0]
         self.context_length = keys.integer("context_length", most=MAX_CONTEXT)
@@ -62,12 +64,13 @@ class Network:
         name = "output" if "output.weight" in self.weights else "token_embd"
         head = self.weights.matrix(f"{name}.weight", self.vocabulary_size, self.width)
         bias = self.top.optional_vector("output.bias", head.rows)
-        self.graph.matmul(x, Linear(head, bias), softcap=softcap, label="output")
+        [logits] = self.graph.matmul(x, Projection(head, bias), softcap=softcap, label="output")
+        self.graph.output("logits", logits)
 
     def _fitting_context(self, requested: int | None) -> int:
         if requested is None:
             return self.context_length
-        if check_integer("ctx_size", requested, 1) > self.context_length:
+        if checked("ctx_size", requested) > self.context_length:
             log.warning("the context is %d tokens, the model's own limit", self.context_length)
         return min(requested, self.context_length)
 
@@ -85,7 +88,7 @@ class Layer:
         return self.prefix + name in self.weights
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
-        """A key that has one value for all layers, or an array with one for each."""
+        """Reads a key that has one value for all layers, or an array with one for each."""
         keys = self.network.keys
         return keys.integer_at(key, self.index, self.network.block_count, default, least)
 
@@ -98,19 +101,21 @@ class Layer:
     def optional_vector(self, name: str, size: int) -> Floats | None:
         return self.vector(name, size) if name in self else None
 
-    def linear(self, name: str, rows: int, columns: int, part: Rows | None = None) -> Linear:
+    def linear(self, name: str, rows: int, columns: int, part: Rows | None = None) -> Projection:
         """`part` picks the rows of one projection, where a tensor holds several."""
         matrix = self.weights.matrix(f"{self.prefix}{name}.weight", rows, columns, part=part)
         bias = self.optional_vector(f"{name}.bias", rows)
-        return Linear(matrix, bias if bias is None or part is None else pad(bias[np.array(part)]))
+        return Projection(
+            matrix, bias if bias is None or part is None else pad(bias[np.array(part)])
+        )
 
-    def fused_linears(self, name: str, rows: list[int], columns: int) -> list[Linear]:
-        """Projections that lie one after another in a tensor."""
+    def fused_linears(self, name: str, rows: list[int], columns: int) -> list[Projection]:
+        """Splits projections that lie one after another in a tensor."""
         parts = [range(*ends) for ends in pairwise([0, *accumulate(rows)])]
         return [self.linear(name, sum(rows), columns, part) for part in parts]
 
     def project(self, x: Value, name: str, add_to: Value | None = None) -> Value:
-        """Back to the model's width."""
+        """Projects back to the model's width."""
         linear = self.linear(name, self.network.width, x.width)
         return self.graph.matmul(x, linear, add_to=add_to, label=name)[0]
 

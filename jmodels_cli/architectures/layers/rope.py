@@ -4,14 +4,15 @@ Decimal arithmetic is done in integers and correctly rounded, where pow and log 
 """
 
 import math
+from dataclasses import replace
 from decimal import Context, Decimal, localcontext
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.architectures.layers.network import MAX_CONTEXT, Network
+from jmodels_cli.engine.graph import Rotation
 from jmodels_cli.engine.native import MAX_HEAD
-from jmodels_cli.engine.ops.attention import Rotation, rotation
 from jmodels_cli.errors import JModelsError, check_number
 from jmodels_cli.files.metadata import MAX_FLOAT
 
@@ -21,7 +22,7 @@ SMALLEST_FACTOR = 1e-6
 
 
 def declared_rotation(network: Network, adjacent: bool = False) -> Rotation:
-    """With the file's base, scaling and divisors. Unless `adjacent`, a head's halves pair up."""
+    """Applies the file's base, scaling and divisors. Unless `adjacent`, a head's halves pair."""
     keys = network.keys.section("rope")
     scaling = keys.text("scaling.type", "linear")
     if scaling not in ("none", "linear", "yarn", "longrope"):
@@ -38,14 +39,14 @@ def declared_rotation(network: Network, adjacent: bool = False) -> Rotation:
         magnitude *= 1 + 0.1 * float(Decimal(max(factor, 1)).ln(EXACT))
     elif scaling != "none":
         divisors *= factor
-    return rotation(network.graph, frequencies(base, divisors.tolist()), adjacent, magnitude)
+    return network.graph.rotation(frequencies(base, divisors.tolist()), adjacent, magnitude)
 
 
 def sliding_rotation(network: Network, pairs: int) -> Rotation:
     """Gemma's sliding layers see so few positions that they are never scaled."""
     keys = network.keys.section("rope")
     table = frequencies(keys.number("freq_base_swa", 10000, least=1), [1] * pairs)
-    return rotation(network.graph, table, False, keys.number("scaling.attn_factor", 1))
+    return network.graph.rotation(table, False, keys.number("scaling.attn_factor", 1))
 
 
 def pair_count(network: Network, key: str = "dimension_count", head_size: int = 0) -> int:
@@ -54,7 +55,7 @@ def pair_count(network: Network, key: str = "dimension_count", head_size: int = 
 
 
 def frequencies(base: float, divisors: list[float]) -> list[int]:
-    """base^(-i / pairs) / divisor[i] radians per position, in 2^-64 turns."""
+    """Returns base^(-i / pairs) / divisor[i] radians per position, in 2^-64 turns."""
     with localcontext(EXACT):
         ratio = (-Decimal(base).ln() / len(divisors)).exp()
         frequency, result = (1 << 64) / TURN, []
@@ -76,7 +77,7 @@ def _stored_divisors(network: Network, pairs: int) -> NDArray[np.float64]:
         network.weights.skip("rope_factors_")
         length = "long" if network.ctx_size > _original_context(network) else "short"
         name = f"rope_factors_{length}.weight"
-        network.conditions.append(name)
+        network.numerics = replace(network.numerics, rope_factors=name)
     elif name not in network.weights:
         return np.ones(pairs)
     divisors = network.weights.floats(name, pairs).astype(np.float64)
@@ -86,7 +87,7 @@ def _stored_divisors(network: Network, pairs: int) -> NDArray[np.float64]:
 
 
 def _yarn_shares(network: Network, base: float, pairs: int) -> NDArray[np.float64]:
-    """How much of its own frequency each pair keeps: all of it if it turns often within the
+    """Says how much of its own frequency each pair keeps: all of it if it turns often within the
     original context, and none if it hardly turns."""
     keys, context = network.keys.section("rope.scaling"), _original_context(network)
     if base == 1:

@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
@@ -10,20 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import click
 
 from jmodels_cli.commands.helpers.terminal import TEXT, read_text
-from jmodels_cli.options import (
-    DEFAULT_BATCH_SIZE,
-    DEFAULT_MAX_TOKENS,
-    ISAS,
-    MAX_BATCH_SIZE,
-    MAX_THREADS,
-    POLICIES,
-)
+from jmodels_cli.options import FLAGS, ISAS, NUMBERS, POLICIES, Options
 from jmodels_cli.reporting import log
 
 if TYPE_CHECKING:
-    from jmodels_cli.engine.settings import Settings
+    from jmodels_cli.engine.device import Settings
     from jmodels_cli.generation.loaded_model import LoadedModel
-    from jmodels_cli.generation.request import Options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -58,42 +51,37 @@ class CommaList(click.ParamType):  # type: ignore[type-arg]  # generic only in r
         return [self._item_type.convert(item, param, ctx) for item in items]
 
 
+def number_option(
+    name: str, *short: str, lists: bool = False, **changes: Any
+) -> Callable[[Command], Command]:
+    """Makes the option that options.py declares. With `lists`, it takes values as in 1,2."""
+    kind, default, least, most, text = NUMBERS[name]
+    span: Any = click.IntRange if kind is int else click.FloatRange
+    one = span(least, None if most == math.inf else most)
+    settings: dict[str, Any] = {
+        "type": CommaList(one) if lists else one,
+        "metavar": ("N" if kind is int else "X") + ",..." * lists,
+        "default": default,
+        "show_default": True,
+        "help": text,
+    }
+    return click.option(*short, f"--{name.replace('_', '-')}", **settings | changes)
+
+
 def compute_options(
     lists: bool = False, default_context: str = "the model's limit"
 ) -> Callable[[Command], Command]:
-    """Named as `Model.load` names them. With `lists`, some take several values, as in 1,2."""
+    """Adds the options that `Model.load` takes, under the same names."""
 
     def several(kind: "click.ParamType[Any]") -> "click.ParamType[Any]":
         return CommaList(kind) if lists else kind
 
-    threads, number = click.IntRange(1, MAX_THREADS), "N,..." if lists else "N"
+    context_help = f"{NUMBERS['ctx_size'].help} Default: {default_context}."
     options = [
-        click.option(
-            "-t",
-            "--threads",
-            type=several(threads),
-            metavar=number,
-            help="Threads. Default: one for each big physical core.",
-        ),
-        click.option(
-            "--decode-threads", type=threads, metavar="N", help="Threads while generating."
-        ),
-        click.option(
-            "-b",
-            "--batch-size",
-            type=several(click.IntRange(1, MAX_BATCH_SIZE)),
-            metavar=number,
-            default=DEFAULT_BATCH_SIZE,
-            show_default=True,
-            help="Prompt tokens in one pass.",
-        ),
-        click.option(
-            "-c",
-            "--ctx-size",
-            type=click.IntRange(1),
-            metavar="N",
-            help=f"The most tokens in the context. Default: {default_context}.",
-        ),
+        number_option("threads", "-t", lists=lists),
+        number_option("decode_threads"),
+        number_option("batch_size", "-b", lists=lists),
+        number_option("ctx_size", "-c", help=context_help),
         click.option(
             "--policy",
             type=several(click.Choice(POLICIES)),
@@ -106,7 +94,7 @@ def compute_options(
             "--isa",
             type=several(click.Choice(ISAS)),
             metavar="NAME",
-            help=f"Kernels: {', '.join(ISAS)}.",
+            help=f"The instruction set of the kernels: {', '.join(ISAS)}.",
         ),
         click.option("--disable-neon", is_flag=True, help="Use scalar kernels on AArch64."),
         click.option("--disable-avx2", is_flag=True, help="Use scalar kernels on x86."),
@@ -115,67 +103,24 @@ def compute_options(
 
 
 def together(options: list[Callable[[Command], Command]]) -> Callable[[Command], Command]:
-    """One decorator, which lists the options in their order."""
+    """Makes one decorator, which lists the options in their order."""
     return lambda command: reduce(lambda done, option: option(done), reversed(options), command)
 
 
 def chosen_settings(compute: dict[str, Any]) -> "Settings":
-    from jmodels_cli.engine.settings import Settings
+    from jmodels_cli.engine.device import Settings
 
     return Settings.choose(**{k: v for k, v in compute.items() if k not in ("policy", "ctx_size")})
 
 
 _OPTIONS = [
-    click.option(
-        "-n",
-        "--max-tokens",
-        type=click.IntRange(0),
-        metavar="N",
-        default=DEFAULT_MAX_TOKENS,
-        show_default=True,
-        help="The most tokens to generate.",
-    ),
-    click.option("--system", type=TEXT, help="A system message."),
+    number_option("max_tokens", "-n"),
+    click.option("--system", type=TEXT, help="Start the conversation with this system message."),
     click.option(
         "--stop", type=TEXT, multiple=True, help="Stop before this text. May be repeated."
     ),
     click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn."),
-    click.option(
-        "--temp",
-        type=click.FloatRange(0, 100),
-        metavar="X",
-        default=0,
-        help="Temperature. Default: 0, which is greedy.",
-    ),
-    click.option(
-        "--top-k",
-        type=click.IntRange(0),
-        metavar="N",
-        default=0,
-        help="Sample from the N likeliest tokens; 0 for all.",
-    ),
-    click.option(
-        "--top-p",
-        type=click.FloatRange(0, 1),
-        metavar="X",
-        default=1,
-        help="Sample from the fewest tokens that have probability X.",
-    ),
-    click.option(
-        "--min-p",
-        type=click.FloatRange(0, 1),
-        metavar="X",
-        default=0,
-        help="Skip tokens less than X times as likely as the best.",
-    ),
-    click.option(
-        "--repeat-penalty",
-        type=click.FloatRange(0.01, 100),
-        metavar="X",
-        default=1,
-        help="Penalize the last 64 tokens; 1 for none.",
-    ),
-    click.option("--seed", type=click.IntRange(0), metavar="N", help="Makes sampling repeatable."),
+    *map(number_option, ("temp", "top_k", "top_p", "min_p", "repeat_penalty", "seed")),
     click.option("-q", "--quiet", is_flag=True, help="Print no progress, notices or speeds."),
     click.option(
         "--json-schema", metavar="JSON|PATH", help="Answer in JSON that follows this schema."
@@ -185,12 +130,12 @@ _OPTIONS = [
     ),
     click.option(
         "--speculate/--no-speculate",
-        default=True,
-        help="Check guesses from the context in one pass. It never changes the answer.",
+        default=FLAGS["speculate"],
+        help="Check guesses at the next tokens in one pass. It never changes the answer.",
     ),
     click.option(
         "--prompt-cache/--no-prompt-cache",
-        default=True,
+        default=FLAGS["prompt_cache"],
         help="Reuse the work on earlier prompts. It never changes the answer.",
     ),
 ]
@@ -200,9 +145,9 @@ def generation_options(command: Command) -> Command:
     return together(_OPTIONS)(command)
 
 
-def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel", "Options"]:
-    """The model, and those of the options that are for generating."""
-    from jmodels_cli.engine.memory import expect_weights
+def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel", Options]:
+    """Returns the model, and those of the options that are for generating."""
+    from jmodels_cli.engine.memory import MemoryAccount
 
     if quiet:
         log.setLevel(logging.ERROR)
@@ -210,11 +155,11 @@ def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel"
     if schema is not None:
         is_inline = schema.lstrip().startswith("{")
         options["json_schema"] = TEXT(schema) if is_inline else read_text(schema)
-    with suppress(OSError):  # a hub name has no size yet
-        expect_weights(Path(name).stat().st_size)
+    memory = MemoryAccount()
+    with suppress(OSError):  # A hub name has no size yet.
+        memory.prefault(Path(name).stat().st_size)
 
     from jmodels_cli.generation.loaded_model import LoadedModel
-    from jmodels_cli.generation.request import Options
 
     generation = {key: options.pop(key) for key in Options.__optional_keys__ & options.keys()}
-    return LoadedModel.load(name, **options), cast(Options, generation)
+    return LoadedModel.load(name, memory=memory, **options), cast(Options, generation)

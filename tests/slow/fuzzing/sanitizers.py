@@ -37,17 +37,15 @@ def use_build(folder):
 
     jmodels_cli.engine.__path__.insert(0, folder)
     del os.environ["LD_PRELOAD"]  # a template's process has no C of ours
-    from jmodels_cli.engine import _native, matrix, native
+    from jmodels_cli.engine import _native, native, weights
 
     assert _native.__file__.startswith(folder)
     # Mappings have no red zones, and the weights of all matrices lie side by side in one.
     native.map_zeros = _heap_zeros
-
-    def set_apart(self, name, value):
-        is_panels = name == "panels" and value is not None
-        object.__setattr__(self, name, native.allocate(len(value)) if is_panels else value)
-
-    matrix.Matrix.__setattr__ = set_apart
+    together = weights.Weights.store
+    weights.Weights.store = lambda *arguments: {
+        matrix: native.allocate(matrix.size) for matrix in together(*arguments)
+    }
 
 
 def _heap_zeros(size):

@@ -5,8 +5,8 @@ import platform
 import pytest
 
 from jmodels_cli import JModelsError
-from jmodels_cli.engine import settings
-from jmodels_cli.engine.isa import choose_isa
+from jmodels_cli.engine import device
+from jmodels_cli.engine.device import choose_isa
 from jmodels_cli.engine.native import KERNELS
 from jmodels_cli.system.resources import linux_threads
 
@@ -68,7 +68,7 @@ def test_default_threads(tmp_path, files, expected):
 
 @pytest.mark.parametrize(("cores", "decode"), [(2, 2), (16, 16), (64, 32)])
 def test_decode_has_its_own_count(monkeypatch, cores, decode):
-    monkeypatch.setattr(settings, "default_threads", lambda: cores)
-    assert settings.Settings.choose("scalar").decode_threads == decode
-    assert settings.Settings.choose("scalar", threads=40).decode_threads == 40
-    assert settings.Settings.choose("scalar", decode_threads=1).decode_threads == 1
+    monkeypatch.setattr(device, "default_threads", lambda: cores)
+    assert device.Settings.choose("scalar").decode_threads == decode
+    assert device.Settings.choose("scalar", threads=40).decode_threads == 40
+    assert device.Settings.choose("scalar", decode_threads=1).decode_threads == 1

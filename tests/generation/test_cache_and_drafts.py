@@ -1,12 +1,14 @@
 """The prompt cache in memory and speculation save work, and never change a token."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
 from jmodels_cli import Model
-from jmodels_cli.engine.runner import Runner
-from jmodels_cli.generation import prefix_cache as prompt_cache
-from jmodels_cli.generation.drafters import Drafter
+from jmodels_cli.engine.program import Program
+from jmodels_cli.generation import prompt_cache
+from jmodels_cli.generation.drafters import PromptLookup
 from tiny import PROMPT
 
 KINDS = ["llama", "gemma3", "qwen35", "lfm2"]  # attention, windows, and two recurrent models
@@ -73,16 +75,38 @@ def test_old_entries_give_way(model, monkeypatch):
 
 
 def test_an_interrupted_reply_leaves_the_cache_sound(model, monkeypatch):
-    def interrupted(self, spans, aborted):
-        spans[0].sequence.states.reverse()  # half of a commit
+    def interrupted(*arguments):
+        run(*arguments)
         raise KeyboardInterrupt
 
+    run = Program.run
     stream = model.generate(PROMPT, ignore_eos=True)
     next(stream)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "forward", interrupted)
+        patch.setattr(Program, "run", interrupted)
         stream.result()
     assert cached_tokens(model, PROMPT + stream.result().token_ids + [5]) >= len(PROMPT)
+
+
+@pytest.mark.parametrize("how", ["abort", "ctrl-c"])
+def test_a_prefill_that_is_cut_short_keeps_what_it_computed(model, monkeypatch, how):
+    def cut_short(program, segments, *arguments):
+        if segments[0].sequence.length >= next_stop:
+            if how == "ctrl-c":
+                raise KeyboardInterrupt
+            stream.abort()
+        return run(program, segments, *arguments)
+
+    run = Program.run
+    with monkeypatch.context() as patch:
+        patch.setattr(Program, "run", cut_short)
+        for next_stop in 200, 400:
+            stream = model.generate(DOCUMENT)
+            with suppress(KeyboardInterrupt):
+                stream.result()
+            assert stream.result().finish_reason == "abort"
+            assert stream.result().cached_tokens >= next_stop - 200
+    assert cached_tokens(model, DOCUMENT) >= 400
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temp": 1, "top_p": 0.9, "repeat_penalty": 1.1}])
@@ -90,13 +114,11 @@ def test_drafts_that_are_right_in_part(model, monkeypatch, sampling):
     options, random = {"max_tokens": 200, "seed": 1, **sampling}, np.random.default_rng(0)
     expected = answer(model, PROMPT, **options, **PLAIN)
 
-    def propose(self, most):
-        draft = (PROMPT + expected.token_ids)[len(self._history) :][
-            : min(most, random.integers(20))
-        ]
+    def propose(self, tokens, most):
+        draft = (PROMPT + expected.token_ids)[len(tokens) :][: min(most, random.integers(20))]
         return [token if random.random() < 0.9 else 5 for token in draft]
 
-    monkeypatch.setattr(Drafter, "propose", propose)
+    monkeypatch.setattr(PromptLookup, "propose", propose)
     result = answer(model, PROMPT, **options)
     assert result.logprobs == expected.logprobs and 0.2 < result.acceptance_rate < 1
 
@@ -116,11 +138,11 @@ def test_a_model_that_repeats_itself_is_drafted_from_its_own_text(tiny):
 
 def test_drafts_grow_with_the_match_and_back_off_after_a_miss():
     history = list(range(100)) + list(range(4))
-    drafter = Drafter(history)
-    assert drafter.propose(99) == []
+    drafter = PromptLookup()
+    assert drafter.propose(history, 99) == []
     history.append(4)
-    assert drafter.propose(99) == [5, 6, 7] and drafter.propose(2) == [5, 6]
+    assert drafter.propose(history, 99) == [5, 6, 7] and drafter.propose(history, 2) == [5, 6]
     drafter.record(3, 0)
-    assert drafter.propose(99) == []
+    assert drafter.propose(history, 99) == []
     history += range(5, 40)
-    assert drafter.propose(99) == list(range(40, 71))
+    assert drafter.propose(history, 99) == list(range(40, 71))

@@ -1,0 +1,170 @@
+"""The machine as programs see it: one instruction set, one thread pool and one memory account."""
+
+import os
+import platform
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from jmodels_cli import options
+from jmodels_cli.engine.memory import MemoryAccount
+from jmodels_cli.engine.native import KERNELS, allocate, ffi, lib, pointer
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.reporting import log
+from jmodels_cli.system import forks
+from jmodels_cli.system.resources import default_threads
+
+# Batches of up to this many rows are bound by memory, and count as decode.
+DECODE_ROWS = 8
+# Half of a large machine's cores are enough to saturate its memory.
+ALL_CORES_DECODE_UP_TO = 16
+
+
+class AbortedError(Exception):
+    """Nobody wants the result any more."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a model runs. None of it changes a logit."""
+
+    isa: str
+    threads: int
+    decode_threads: int
+    batch_size: int
+
+    @staticmethod
+    def choose(
+        isa: str | None = None,
+        threads: int | None = None,
+        decode_threads: int | None = None,
+        batch_size: int = options.DEFAULT_BATCH_SIZE,
+        disable_neon: bool = False,
+        disable_avx2: bool = False,
+    ) -> "Settings":
+        """Checks what is given, and takes the rest from the machine."""
+        fitting = threads = options.checked("threads", threads)
+        if threads is None:
+            threads = default_threads()
+            fitting = min(threads, max(ALL_CORES_DECODE_UP_TO, threads // 2))
+        return Settings(
+            choose_isa(isa, disable_neon, disable_avx2),
+            threads,
+            options.checked("decode_threads", decode_threads) or fitting,
+            options.checked("batch_size", batch_size),
+        )
+
+
+class Device:
+    """Programs that share a device take turns on its threads."""
+
+    def __init__(self, settings: Settings, memory: MemoryAccount | None = None) -> None:
+        self.settings, self.kernels = settings, KERNELS[settings.isa]
+        self.memory = memory or MemoryAccount()
+        self.most_threads = max(settings.threads, settings.decode_threads)
+        self._is_closed = False
+        self.after_fork()
+        self._pool = _start_pool(self.most_threads)
+        forks.register(self)
+
+    def after_fork(self) -> None:
+        """A forked child has none of its parent's workers, and starts its own on first use."""
+        self._lock, self._pool = threading.Lock(), None
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed, self._pool = True, None
+
+    def threads_for(self, rows: int) -> int:
+        return self.settings.decode_threads if rows <= DECODE_ROWS else self.settings.threads
+
+    def run(self, ops: Any, call: Any, cancelled: Callable[[], bool]) -> None:
+        """Makes the native call. A long one ends early on Ctrl-C, or once `cancelled()` is true."""
+        with self._lock:
+            if self._is_closed:
+                raise JModelsError("the model is closed")
+            self._pool = self._pool or _start_pool(self.most_threads)
+            if call.row_count <= DECODE_ROWS:
+                lib.jm_forward(self._pool, self.kernels, ops, len(ops), call)
+            else:
+                self._run_interruptibly(ops, call, cancelled)
+
+    def _run_interruptibly(self, ops: Any, call: Any, cancelled: Callable[[], bool]) -> None:
+        """Python handles Ctrl-C only between native calls, so another thread makes this one."""
+        running = threading.RLock()
+
+        def run() -> None:
+            with running:
+                if not call.cancel:
+                    lib.jm_forward(self._pool, self.kernels, ops, len(ops), call)
+
+        helper = threading.Thread(target=run)
+        try:
+            helper.start()
+            while helper.is_alive():
+                if cancelled():
+                    raise AbortedError
+                helper.join(0.05)  # A signal that lands on another thread does not end the wait.
+        finally:
+            call.cancel = 1
+            # C must be done with our buffers before we leave, however often Ctrl-C comes.
+            while True:
+                with suppress(KeyboardInterrupt), running:
+                    break
+
+
+def _start_pool(threads: int) -> Any:
+    """Returns a jm_pool, whose workers stop when this process drops it."""
+    pool, owner = lib.jm_pool_create(threads), os.getpid()
+    if not pool:
+        raise JModelsError(f"the system refused to start {threads} threads; ask for fewer")
+    return ffi.gc(pool, lambda pool: os.getpid() == owner and lib.jm_pool_destroy(pool))
+
+
+def choose_isa(
+    name: str | None = None, disable_neon: bool = False, disable_avx2: bool = False
+) -> str:
+    """An option wins over the environment, and `auto` is the fastest that the CPU runs."""
+    own, other = (
+        ("neon", "avx2") if platform.machine() in ("aarch64", "arm64") else ("avx2", "neon")
+    )
+    flags = {"neon": disable_neon, "avx2": disable_avx2}
+    if flags[other] or _disabled_by_environment(other):
+        log.warning("--disable-%s changes nothing on %s", other, platform.machine())
+    if flags[own]:
+        if name not in (None, "auto", "scalar"):
+            raise JModelsError(f"--disable-{own} and --isa {name} contradict each other")
+        return "scalar"
+    if name is None:
+        name = (
+            "scalar" if _disabled_by_environment(own) else os.environ.get("JMODELS_ISA") or "auto"
+        )
+    if name not in options.ISAS:
+        raise JModelsError(
+            f"unknown instruction set {name!r}; choose from {', '.join(options.ISAS)}"
+        )
+    if name not in ("auto", *KERNELS):
+        raise JModelsError(f"this CPU cannot run {name} kernels; it runs {', '.join(KERNELS)}")
+    candidates = isas_up_to(name)
+    while candidates[-1] != "scalar" and not matches_scalar(KERNELS[candidates[-1]]):
+        failed = candidates.pop()
+        log.warning("the %s kernels give wrong results here; trying %s", failed, candidates[-1])
+    return candidates[-1]
+
+
+def isas_up_to(name: str) -> list[str]:
+    """Lists the instruction sets that this CPU runs, from the slowest up to `name`."""
+    names = list(KERNELS)
+    return names if name == "auto" else names[: names.index(name) + 1]
+
+
+def matches_scalar(kernels: Any) -> bool:
+    memory = allocate(lib.jm_self_check_bytes())
+    return bool(lib.jm_self_check(kernels, pointer(memory, "uint8_t")))
+
+
+def _disabled_by_environment(family: str) -> bool:
+    value = os.environ.get(f"JMODELS_KERNELS_DISABLE_{family.upper()}", "")
+    return value.lower() not in ("", "0", "false", "no", "off")

@@ -1,0 +1,247 @@
+"""The native library's operations, as typed data.
+
+Each class has the fields of its struct in native/jmodels.h, which says what it computes. `x` stands
+for the struct's `in`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jmodels_cli.engine.kv_cache import LayerCache
+from jmodels_cli.engine.native import Floats
+from jmodels_cli.engine.weights import Matrix
+
+Activation = Literal["identity", "silu", "gelu", "sigmoid"]
+Form = Literal["floats", "blocks", "row_blocks"]  # These are the pointers of a jm_value.
+FLOATS: frozenset[Form] = frozenset(["floats"])
+FLOATS_AND_BLOCKS: frozenset[Form] = frozenset(["floats", "blocks"])
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Value:
+    """A vector for each row of a batch."""
+
+    width: int
+    copies: int = 1  # A row has one slot for each expert that it chose.
+    forms: set[Form] = field(default_factory=set)  # Its readers need these, so they get buffers.
+    written: frozenset[Form] = frozenset()  # Its latest writer fills these, if they have buffers.
+
+
+class Routes(Value):
+    """A jm_routes. Its width is the number of experts that a row chooses."""
+
+
+@dataclass(eq=False)
+class Op:
+    KIND: ClassVar[str]  # as in jm_op_kind
+    WRITES: ClassVar[frozenset[Form]] = FLOATS_AND_BLOCKS
+
+    def results(self) -> list[Value]:
+        """Lists the values that it writes."""
+        return [vars(self)["out"]]
+
+    def needs_every_row(self) -> bool:
+        """Says whether it stores something in the sequence, which no row may skip."""
+        return False
+
+    def find(self, kind: type[T]) -> Iterator[T]:
+        """Yields all its values, or all its matrices."""
+        for item in vars(self).values():
+            for part in item if isinstance(item, list) else [item]:
+                leaves = vars(part).values() if isinstance(part, Projection) else [part]
+                yield from (leaf for leaf in leaves if isinstance(leaf, kind))
+
+
+@dataclass(eq=False)
+class Embed(Op):
+    KIND, WRITES = "embed", FLOATS
+    table: Matrix
+    out: Value
+    scale: float = 1
+    adds_position: bool = False
+
+
+@dataclass(eq=False)
+class Norm(Op):
+    KIND = "norm"
+    x: Value
+    out: Value
+    weight: Floats
+    epsilon: float
+    accumulate: bool = False
+    sum_scale: float = 1
+    bias: Floats | None = None
+
+
+@dataclass(eq=False)
+class QuantizeRows(Op):
+    KIND, WRITES = "quantize_rows", frozenset(["row_blocks"])
+    value: Value
+
+    def results(self) -> list[Value]:
+        return [self.value]
+
+
+@dataclass(frozen=True)
+class Projection:
+    matrix: Matrix
+    bias: Floats | None = None
+    out: Value | None = None  # A graph sets it when a Matmul takes the projection.
+
+
+@dataclass(eq=False)
+class Matmul(Op):
+    KIND = "matmul"
+    x: Value
+    parts: list[Projection]
+    part_count: int
+    accumulate: bool
+    softcap: float
+    routes: Routes | None
+
+    def results(self) -> list[Value]:
+        return [part.out for part in self.parts if part.out]
+
+
+@dataclass(eq=False)
+class Gated(Op):
+    KIND = "gated"
+    x: Value
+    out: Value
+    gate: Projection
+    up: Projection
+    activation: Activation
+    routes: Routes | None
+
+
+@dataclass(eq=False)
+class Multiply(Op):
+    KIND = "multiply"
+    x: Value
+    out: Value
+    activation: Activation = "identity"
+    factor: Value | None = None
+
+
+@dataclass(eq=False)
+class Angles(Op):
+    KIND, WRITES = "angles", FLOATS
+    frequencies: NDArray[np.uint64]
+    out: Value
+    magnitude: float
+
+
+@dataclass(eq=False)
+class PrepareHeads(Op):
+    KIND, WRITES = "heads", FLOATS
+    cache: LayerCache
+    queries: Value
+    keys: Value | None
+    values: Value | None
+    scale: float
+    query_norm: Floats | None = None
+    key_norm: Floats | None = None
+    normalize_values: bool = False
+    epsilon: float = 0
+    angles: Value | None = None
+    rotated: int = 0
+    adjacent: bool = False
+
+    def results(self) -> list[Value]:
+        return [self.queries]
+
+    def needs_every_row(self) -> bool:
+        return self.keys is not None
+
+
+@dataclass(eq=False)
+class Attend(Op):
+    KIND, WRITES = "attend", FLOATS
+    cache: LayerCache
+    queries: Value
+    out: Value
+
+
+class Merge(Attend):
+    KIND, WRITES = "merge", FLOATS_AND_BLOCKS
+
+
+@dataclass(eq=False)
+class Convolve(Op):
+    KIND = "convolve"
+    x: Value
+    out: Value
+    weights: Floats
+    taps: int
+    activation: Activation
+    state: int
+
+    def needs_every_row(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class Delta(Op):
+    KIND = "delta"
+    x: Value
+    gate: Value
+    steps: Value
+    rates: Value
+    out: Value
+    log_decays: Floats
+    norm: Floats
+    epsilon: float
+    state: int
+    key_heads: int
+    value_heads: int
+    size: int
+
+    def needs_every_row(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class Route(Op):
+    KIND = "route"
+    scores: Value
+    scales: Floats | None
+    used: int
+    routes: Routes
+
+    def results(self) -> list[Value]:
+        return []
+
+
+@dataclass(eq=False)
+class Scatter(Op):
+    KIND = "scatter"
+    x: Value
+    out: Value
+    routes: Routes
+
+
+@dataclass(eq=False)
+class Mix(Op):
+    KIND, WRITES = "mix", FLOATS
+    x: Value
+    out: Value
+    routes: Routes
+    accumulate: bool
+    shared: Value | None = None
+    shared_gate: Value | None = None
+
+
+@dataclass(eq=False)
+class Select(Op):
+    KIND, WRITES = "select", FLOATS
+    value: Value
+    last: bool
+
+    def results(self) -> list[Value]:
+        return [self.value]

@@ -1,1 +1,0 @@
-"""The operations of attention, recurrent layers and experts, which are added to a graph."""
