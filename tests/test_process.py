@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -112,13 +113,16 @@ def test_weights_are_held_once(tiny, tmp_path):
 
 @on_linux
 def test_many_threads_on_one_core(tiny):
-    """Threads that only spun would wait a time slice for each other at every step."""
+    """Idle threads must leave the core to the one that has work. If all 64 only spun, the caller
+    would get a 64th of it, however fast the machine is."""
     allowed = os.sched_getaffinity(0)
     with Model.load(tiny("gemma3-deep"), threads=1) as model:
-        expected = model.logits(PROMPT[:40])
+        expected = model.logits(PROMPT[:150])
     os.sched_setaffinity(0, [min(allowed)])
     try:
         with Model.load(tiny("gemma3-deep"), threads=64, batch_size=1) as model:
-            assert_same_bits(model.logits(PROMPT[:40]), expected)
+            everyone, caller = time.process_time(), time.thread_time()
+            assert_same_bits(model.logits(PROMPT[:150]), expected)
+            assert time.process_time() - everyone < 16 * (time.thread_time() - caller)
     finally:
         os.sched_setaffinity(0, allowed)

@@ -66,11 +66,11 @@ class MemoryAccount:
             self.reservations.pop(holder, None)
 
     def make_room(self, size: int) -> bool:
-        """Evicts cache entries until `size` more bytes are free, and says whether they are."""
-        while size + HEADROOM > self._free():
+        """Evicts cache entries until `size` more bytes leave headroom, and says if they fit."""
+        while size + HEADROOM > (free := self._free()):
             if not any(cache.evict() for cache in list(self.caches)):
-                return False
-        return True
+                break
+        return size <= free
 
     def allocate_weights(self, size: int) -> memoryview:
         take, self._take_prefaulted = self._take_prefaulted, None

@@ -184,7 +184,7 @@ class Generation(Iterator[Part]):
                             snapshots.append(sequence.fork(stops.pop(0)))
             finally:
                 # A prompt that is cut short keeps what it has, so that a retry gets further.
-                if cache and sequence.length < end:
+                if cache and not self._logits:
                     is_worth_it = cache.distances(sequence.length - self._cached_tokens)
                     snapshots = [*snapshots, sequence] if is_worth_it else []
                 if cache and snapshots:
@@ -281,7 +281,12 @@ class Generation(Iterator[Part]):
         self.finish_reason, request = reason, self._request
         try:
             self._settle_draft()
-            if self._cache and self._cache.keeps_replies and len(self._seconds) > 1:
+            if (
+                self._cache
+                and self._cache.keeps_replies
+                and self._seconds
+                and request.sequence.length
+            ):
                 self._cache.keep(np.array(self.tokens, np.int32), [request.sequence])
         finally:
             self._scheduler.release(request)

@@ -132,7 +132,7 @@ class Scheduler:
     def release(self, request: Request) -> None:
         with self._changed:
             self._memory.release(request)
-            self._expected.discard(request)
+            self._expected = self._expected - {request}
             self._changed.notify_all()
 
     @contextmanager

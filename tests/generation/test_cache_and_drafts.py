@@ -9,6 +9,7 @@ from jmodels_cli import Model
 from jmodels_cli.engine.program import Program
 from jmodels_cli.generation import prompt_cache
 from jmodels_cli.generation.drafters import PromptLookup
+from jmodels_cli.generation.scheduler import Scheduler
 from tiny import PROMPT
 
 KINDS = ["llama", "gemma3", "qwen35", "lfm2"]  # attention, windows, and two recurrent models
@@ -107,6 +108,19 @@ def test_a_prefill_that_is_cut_short_keeps_what_it_computed(model, monkeypatch, 
             assert stream.result().finish_reason == "abort"
             assert stream.result().cached_tokens >= next_stop - 200
     assert cached_tokens(model, DOCUMENT) >= 400
+
+
+def test_a_prefill_that_is_aborted_in_its_last_pass_is_kept(model, monkeypatch):
+    def aborting(scheduler, batch, *arguments):
+        finish(scheduler, batch, *arguments)
+        if any(part.sequence.length == len(PROMPT) for part in batch.values()):
+            stream.abort()
+
+    finish, stream = Scheduler._finish_pass, model.generate(PROMPT)
+    with monkeypatch.context() as patch:
+        patch.setattr(Scheduler, "_finish_pass", aborting)
+        assert stream.result().finish_reason == "abort"
+    assert cached_tokens(model, [*PROMPT, 5]) == len(PROMPT)
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temp": 1, "top_p": 0.9, "repeat_penalty": 1.1}])

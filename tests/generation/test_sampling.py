@@ -54,7 +54,7 @@ def by_sorting(sampler, logits):
     return bounds.searchsorted(sampler._uniform(0) * bounds[-1], side="right")
 
 
-def test_the_shortcuts_pick_what_sorting_does():
+def test_the_quick_ways_pick_what_sorting_does():
     random = np.random.default_rng(0)
     for seed in range(300):
         logits = random.normal(0, random.choice([0.1, 2, 30]), random.choice([3, 256, 5003]))
