@@ -57,6 +57,7 @@ def published(tiny):
     return load
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_TOOLS)
 def test_rendering_matches_transformers(transformers, published, name):
     from transformers.utils.chat_template_utils import render_jinja_template

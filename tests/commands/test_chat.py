@@ -8,14 +8,14 @@ import pytest
 
 from jmodels_cli import Model
 from random_model import CHAT_TEMPLATE, as_type, write_model
-from support import COMMAND, jmodels
+from support import COMMAND, invoke
 from tiny import TINY
 
 SHORT = ["-n", "6", "--ignore-eos"]
 
 
 def chat(path, *lines):
-    done = jmodels("chat", path, *SHORT, stdin="\n".join(lines).encode())
+    done = invoke("chat", path, *SHORT, stdin="\n".join(lines).encode())
     assert done.returncode == 0, done.stderr
     return done
 

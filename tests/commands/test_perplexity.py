@@ -7,20 +7,20 @@ import pytest
 from jmodels_cli import Model
 from make_models import GPT2
 from reference import mean_kl
-from support import assert_refused, jmodels, llama_cpp, shared_file
+from support import assert_refused, invoke, llama_cpp, shared_file
 
 TEXT = "the quick brown fox jumps over the lazy dog " * 6
 
 
 def report(*arguments, text=TEXT):
-    done = jmodels("perplexity", *arguments, "--json", stdin=text.encode())
+    done = invoke("perplexity", *arguments, "--json", stdin=text.encode())
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
 def test_gpt2_matches_llama_perplexity(gpt2_folder, tmp_path):
     text, model = shared_file("text/wikitext-2-test-head.txt"), tmp_path / "gpt2.gguf"
-    assert jmodels("convert", GPT2, model, "--type", "F16").returncode == 0
+    assert invoke("convert", GPT2, model, "--type", "F16").returncode == 0
     options = "-f", text, "-c", 64, "--chunks", 3
     theirs = re.findall(r"\[3\]([\d.]+)", llama_cpp("llama-perplexity", "-m", model, *options))
     ours = report(model, *options)
@@ -42,6 +42,6 @@ def test_against_a_file_and_a_policy(tiny):
 
 
 def test_bad_input(tiny):
-    assert_refused(jmodels("perplexity", tiny(), stdin=b"the"), "one window needs 512")
-    other = jmodels("perplexity", tiny(), "--against", tiny("llama3"), stdin=TEXT.encode())
+    assert_refused(invoke("perplexity", tiny(), stdin=b"the"), "one window needs 512")
+    other = invoke("perplexity", tiny(), "--against", tiny("llama3"), stdin=TEXT.encode())
     assert_refused(other, "same vocabulary")

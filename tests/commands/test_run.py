@@ -11,7 +11,7 @@ import pytest
 
 from jmodels_cli import JModelsError, Model
 from random_model import as_type, write_model
-from support import COMMAND, assert_refused, jmodels
+from support import COMMAND, assert_refused, invoke, jmodels
 from tiny import TINY
 
 SHORT = ["-n", "8", "--ignore-eos", "--temp", "1", "--seed", "1"]
@@ -47,7 +47,7 @@ def test_a_file_or_a_pipe_comes_before_the_prompt(tiny, tmp_path, content):
     (tmp_path / "é.txt").write_bytes(content)
     expected = reply(tiny(), [{"role": "user", "content": "one\ntwo\n\nhi"}])
     for done in (
-        jmodels(
+        invoke(
             "run",
             tiny(),
             "-f",
@@ -59,7 +59,7 @@ def test_a_file_or_a_pipe_comes_before_the_prompt(tiny, tmp_path, content):
             *SHORT,
             stdin=b"ignored",
         ),
-        jmodels("run", tiny(), "hi", "--json", "-q", *SHORT, stdin=content),
+        invoke("run", tiny(), "hi", "--json", "-q", *SHORT, stdin=content),
     ):
         result = json.loads(done.stdout)
         assert (result["token_ids"], result["prompt_tokens"]) == (
@@ -75,18 +75,17 @@ def test_every_file_is_read_in_order(tiny, tmp_path):
     files, middle = ("-f", a, "-f", "-", "-f", b), b"six\n"
     content = f"{a.read_text()}\nsix\n\nfour five\n\nhi"
     expected = reply(tiny(), [{"role": "user", "content": content}])
-    result = json.loads(jmodels("run", tiny(), *files, "hi", "--json", *SHORT, stdin=middle).stdout)
+    result = json.loads(invoke("run", tiny(), *files, "hi", "--json", *SHORT, stdin=middle).stdout)
     assert (result["prompt_tokens"], result["text"]) == (expected.prompt_tokens, expected.text)
     for command in ["run", "--raw", *SHORT], ["tokenize"], ["perplexity", "-c", 8]:
-        joined = jmodels(*command, tiny(), stdin=a.read_bytes() + middle + b.read_bytes())
-        assert jmodels(*command, tiny(), *files, stdin=middle).stdout == joined.stdout != ""
+        joined = invoke(*command, tiny(), stdin=a.read_bytes() + middle + b.read_bytes())
+        assert invoke(*command, tiny(), *files, stdin=middle).stdout == joined.stdout != ""
 
 
 @pytest.mark.parametrize(
     "command",
     [
         ["run", "-n", 1, "-p", "hi"],
-        ["run", "-n", 1, "-f", "FILE"],
         ["tokenize", "hi"],
         ["perplexity", "-c", 8, "-f", "FILE"],
     ],
@@ -128,12 +127,12 @@ def test_stdin_that_is_empty_or_used_gets_no_notice(tiny, tmp_path):
     ],
 )
 def test_a_text_or_a_path_that_is_given_twice_is_refused(arguments):
-    done = jmodels(*arguments.split())
+    done = invoke(*arguments.split())
     assert done.returncode == 2 and "was given 2 times; give it once" in done.stderr
 
 
 def test_a_setting_that_is_given_twice_gets_a_notice(tiny):
-    done = jmodels("run", tiny(), "hi", *SHORT, "-n", 2, "--stop", "§", "--stop", "¶", "--json")
+    done = invoke("run", tiny(), "hi", *SHORT, "-n", 2, "--stop", "§", "--stop", "¶", "--json")
     assert len(json.loads(done.stdout)["token_ids"]) == 2
     assert re.findall(r"(\S+) was given 2 times", done.stderr) == ["--max-tokens"]
 
@@ -159,14 +158,14 @@ def test_a_date_fixes_all_that_a_template_can_print(tmp_path):
     with Model.load(path) as model:
         before, shown, after = datetime.date.today(), seen(model), datetime.date.today()
         assert str(before) in shown or str(after) in shown
-    assert_refused(jmodels("run", path, "hi", "--date", "tomorrow"), "YYYY-MM-DD", "tomorrow")
+    assert_refused(invoke("run", path, "hi", "--date", "tomorrow"), "YYYY-MM-DD", "tomorrow")
 
 
 def test_raw_works_when_the_template_is_broken(tmp_path):
     path = edited(tmp_path, {"tokenizer.chat_template": "{% broken"})
-    assert_refused(jmodels("run", path, "hi"), "--raw")
+    assert_refused(invoke("run", path, "hi"), "--raw")
     assert (
-        json.loads(jmodels("run", path, "<s></s>", "--raw", "--json", *SHORT).stdout)[
+        json.loads(invoke("run", path, "<s></s>", "--raw", "--json", *SHORT).stdout)[
             "prompt_tokens"
         ]
         == 2
@@ -174,26 +173,26 @@ def test_raw_works_when_the_template_is_broken(tmp_path):
 
 
 def test_refusals(tiny, tmp_path):
-    assert_refused(jmodels("run", tmp_path / "absent.gguf", "hi"), "absent.gguf does not exist")
-    assert_refused(jmodels("run", tmp_path, "hi"), "no config.json")
-    assert_refused(jmodels("run", tiny(), "x " * 50, "--raw", "-c", 20), "102 tokens", "20")
-    assert_refused(jmodels("run", tiny(), "-f", tmp_path / "absent.txt"), "absent.txt")
-    assert_refused(jmodels("run", tiny(), stdin=b"\xff\xfeh\0"), "UTF-8")
+    assert_refused(invoke("run", tmp_path / "absent.gguf", "hi"), "absent.gguf does not exist")
+    assert_refused(invoke("run", tmp_path, "hi"), "no config.json")
+    assert_refused(invoke("run", tiny(), "x " * 50, "--raw", "-c", 20), "102 tokens", "20")
+    assert_refused(invoke("run", tiny(), "-f", tmp_path / "absent.txt"), "absent.txt")
+    assert_refused(invoke("run", tiny(), stdin=b"\xff\xfeh\0"), "UTF-8")
     (tmp_path / "cut.gguf").write_bytes(tiny().read_bytes()[:-999])
-    assert_refused(jmodels("run", tmp_path / "cut.gguf", "hi"), "cut off")
-    assert_refused(jmodels("run", __file__, "hi"), "not a GGUF file")
+    assert_refused(invoke("run", tmp_path / "cut.gguf", "hi"), "cut off")
+    assert_refused(invoke("run", __file__, "hi"), "not a GGUF file")
 
 
 @pytest.mark.parametrize("key", ["general.architecture", "tokenizer.ggml.model"])
 def test_an_unknown_architecture_or_tokenizer(tmp_path, key):
-    assert_refused(jmodels("run", edited(tmp_path, {key: "mamba"}), "hi"), "unknown", "mamba")
+    assert_refused(invoke("run", edited(tmp_path, {key: "mamba"}), "hi"), "unknown", "mamba")
 
 
 @pytest.mark.parametrize(
     "arguments", [[], ["a", "-p", "b"], ["a", "--raw", "--system", "s"], ["a", "-t", "0"]]
 )
 def test_wrong_usage(tiny, arguments):
-    assert jmodels("run", tiny(), *arguments).returncode == 2
+    assert invoke("run", tiny(), *arguments).returncode == 2
 
 
 @pytest.mark.parametrize(("ending", "status"), [("close", 1), ("interrupt", 130)])

@@ -43,6 +43,7 @@ def results(model, folder, save, env):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env", [{"LC_ALL": "C"}, {"LC_ALL": "C", "PYTHONUTF8": "0"}], ids=["C", "ASCII"]
 )

@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pexpect
@@ -15,7 +16,7 @@ from jmodels_cli.options import POLICIES
 from random_model import as_type, write_model
 from raw_folder import CONFIGS, WEIGHTS, RawFolder
 from raw_gguf import RawGGUF
-from support import COMMAND, assert_refused, jmodels
+from support import COMMAND, assert_refused, invoke, jmodels
 from tiny import SCALE_OFFSETS, TINY, random_rows, varied
 
 CAPS = {"RLIMIT_CPU": 60} | ({"RLIMIT_AS": 1 << 30} if sys.platform == "linux" else {})
@@ -24,8 +25,15 @@ SOURCE_UP = "model.layers.0.mlp.up_proj.weight"
 ESCAPE = "\x1b]0;owned\x07\x9b2J\r"
 
 
-def run(path):
-    return jmodels("run", path, "-p", "hi", "-n", 2, "-t", 2, "-q", limits=CAPS)
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["here", "capped"])
+def command(request):
+    """Runs the command here, and among the slow tests also in a process that has the caps."""
+    return partial(jmodels, limits=CAPS) if request.param else invoke
+
+
+@pytest.fixture
+def run(command):
+    return lambda path: command("run", path, "-p", "hi", "-n", 2, "-t", 2, "-q")
 
 
 def keyed(name, value):
@@ -40,7 +48,7 @@ def with_token(text, at):
     return lambda model: model.keys[TOKENS].__setitem__(at, text)
 
 
-def test_sound_models_run_under_the_caps(tiny, tmp_path):
+def test_sound_models_run(run, tiny, tmp_path):
     sources = [RawFolder.make(kind).write(tmp_path / kind) for kind in CONFIGS]
     assert [run(path).stderr for path in (tiny(), *sources)] == [""] * 4
 
@@ -62,7 +70,7 @@ def test_sound_models_run_under_the_caps(tiny, tmp_path):
         (entry(2, 0), "overlap"),
     ],
 )
-def test_a_gguf_file_that_lies(tiny, tmp_path, edit, words):
+def test_a_gguf_file_that_lies(run, tiny, tmp_path, edit, words):
     edit(model := RawGGUF.read(tiny()))
     assert_refused(run(model.write(tmp_path / "m")), words)
 
@@ -82,7 +90,7 @@ def test_floats_where_whole_numbers_belong(tiny, tmp_path, name, key):
         Model.load(model.write(tmp_path / "m"))
 
 
-def test_a_context_that_is_only_claimed_costs_nothing(tiny, tmp_path):
+def test_a_context_that_is_only_claimed_costs_nothing(run, tiny, tmp_path):
     keyed("llama.context_length", np.uint32(1 << 30))(model := RawGGUF.read(tiny()))
     assert run(model.write(tmp_path / "m")).stdout == run(tiny()).stdout != ""
 
@@ -96,7 +104,7 @@ def test_a_context_that_is_only_claimed_costs_nothing(tiny, tmp_path):
     ],
     ids=["keys and values", "buffers", "state"],
 )
-def test_few_weights_that_call_for_much_memory(tmp_path, shape):
+def test_few_weights_that_call_for_much_memory(run, tmp_path, shape):
     assert_refused(run(write_model(tmp_path / "m", shape, as_type("F16"))), "working memory")
 
 
@@ -144,15 +152,15 @@ def described(**changes):
         (lambda model: setattr(model, "data", b"\0\x7e" + model.data[2:]), "not finite"),
     ],
 )
-def test_a_safetensors_model_that_lies(tmp_path, edit, words):
+def test_a_safetensors_model_that_lies(command, tmp_path, edit, words):
     edit(model := RawFolder.make())
     source = model.write(tmp_path / "source")
-    assert_refused(jmodels("convert", source, tmp_path / "out.gguf", limits=CAPS), words)
+    assert_refused(command("convert", source, tmp_path / "out.gguf"), words)
     assert list(tmp_path.iterdir()) == [source]
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", WEIGHTS])
-def test_a_file_that_would_never_end(tmp_path, name):
+def test_a_file_that_would_never_end(run, tmp_path, name):
     source = RawFolder.make().write(tmp_path / "source")
     (source / name).unlink()
     os.mkfifo(source / name)

@@ -9,6 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
+
+from jmodels_cli.commands import main
+from jmodels_cli.reporting import log
 
 PROJECT = Path(__file__).parents[2]
 SHARED = PROJECT.parent / "shared"
@@ -52,6 +56,17 @@ def jmodels(*arguments, stdin=b"", env=None, limits=None):
     )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     return done
+
+
+def invoke(*arguments, stdin=b""):
+    """Runs the command within this process, which is far quicker, and returns as `jmodels` does."""
+    handlers, level = log.handlers, log.level
+    try:
+        done = CliRunner().invoke(main, list(map(str, arguments)), stdin, catch_exceptions=False)
+    finally:
+        log.handlers = handlers
+        log.setLevel(level)
+    return subprocess.CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)
 
 
 def python_examples():

@@ -54,6 +54,9 @@ CONFIGS = {
 }
 
 
+pytestmark = pytest.mark.slow  # Importing torch alone takes seconds.
+
+
 @pytest.fixture(scope="module")
 def tokenizer_folder(transformers, tmp_path_factory):
     """Llama 2's tokenizer.json, as transformers derives it from the public vocabulary."""

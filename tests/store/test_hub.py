@@ -6,16 +6,17 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 from jmodels_cli.store.hub import HubName
-from support import COMMAND, assert_refused, jmodels
+from support import COMMAND, assert_refused, invoke, jmodels
 
 REPOSITORIES = {
     "acme/many": [
@@ -77,19 +78,30 @@ def hub(tiny, tmp_path, monkeypatch):
         server.model, server.requests, server.starts = tiny().read_bytes(), [], []
         server.stall, server.released = False, threading.Event()
         monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path / "jmodels"))
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("HF_ENDPOINT", endpoint)
         monkeypatch.setenv("HF_HOME", str(tmp_path))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         for name in "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN":
             monkeypatch.delenv(name, raising=False)
+        # In this process, the client has already read the environment.
+        address = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        huggingface_hub.close_session()
+        assert huggingface_hub.hf_hub_url("acme/one", "model.gguf").startswith(endpoint)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.released.set()
         server.shutdown()
+        huggingface_hub.close_session()
 
 
 def chosen(name):
-    done = jmodels("info", name, "--json")
+    done = invoke("info", name, "--json")
     assert done.returncode == 0, done.stderr
     return Path(json.loads(done.stdout)["path"]).name
 
@@ -112,12 +124,14 @@ def test_the_right_file_and_no_other_is_downloaded(hub, name, file):
 
 @pytest.mark.parametrize("name", ["acme/many", "acme/many:F16", "acme/eight", "acme/one"])
 def test_a_pulled_name_makes_no_request(hub, name):
-    pulled = Path(jmodels("pull", name).stdout.strip())
+    pulled = Path(invoke("pull", name).stdout.strip())
     hub.requests.clear()
     assert (chosen(name), hub.requests) == (pulled.name, [])
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_a_stopped_download_goes_on_from_where_it_was(hub, tmp_path, ending):
     hub.model, hub.stall = hub.model + bytes(25 << 20), True  # the client writes 10 MiB at a time
     with subprocess.Popen([*COMMAND, "pull", "acme/one"]) as process:
@@ -127,62 +141,61 @@ def test_a_stopped_download_goes_on_from_where_it_was(hub, tmp_path, ending):
         process.send_signal(ending)
     assert listed() == [("acme/one", "incomplete")]
     hub.stall = False
-    assert Path(jmodels("pull", "acme/one").stdout.strip()).read_bytes() == hub.model
+    assert Path(invoke("pull", "acme/one").stdout.strip()).read_bytes() == hub.model
     assert hub.starts[0] == 0 < hub.starts[1]
 
 
 def test_a_download_that_fills_the_disk(hub):
     assert_refused(jmodels("pull", "acme/one", limits={"RLIMIT_FSIZE": 20_000}), "too large")
     assert listed() == [("acme/one", "incomplete")]
-    assert Path(jmodels("pull", "acme/one").stdout.strip()).read_bytes() == hub.model
+    assert Path(invoke("pull", "acme/one").stdout.strip()).read_bytes() == hub.model
 
 
 def listed():
-    return [(row["name"], row["kind"]) for row in json.loads(jmodels("list", "--json").stdout)]
+    return [(row["name"], row["kind"]) for row in json.loads(invoke("list", "--json").stdout)]
 
 
 def test_list_and_rm(hub, tmp_path):
     for name in "acme/many", "acme/many:q8_0", "acme/one":
-        jmodels("pull", name)
+        invoke("pull", name)
     assert [name for name, _ in listed()] == [
         "acme/many:Q4_K_M",
         "acme/many:Q8_0",
         "acme/one:MODEL",
     ]
-    assert jmodels("rm", "hf.co/acme/many:q8_0", "acme/one").returncode == 0
+    assert invoke("rm", "hf.co/acme/many:q8_0", "acme/one").returncode == 0
     assert listed() == [("acme/many:Q4_K_M", "gguf")]
     [blob] = tmp_path.glob("hub/models--*/blobs/*")
-    assert_refused(jmodels("rm", blob), "your own file")
-    assert_refused(jmodels("rm", "acme/many:F16"), "not in")
+    assert_refused(invoke("rm", blob), "your own file")
+    assert_refused(invoke("rm", "acme/many:F16"), "not in")
     assert chosen("acme/many") == "m-Q4_K_M.gguf"
 
 
 def fetched_by_another_program(repository, file):
-    fetch = f"import huggingface_hub as h; print(h.hf_hub_download({repository!r}, {file!r}))"
-    return Path(subprocess.check_output([sys.executable, "-c", fetch], text=True).strip())
+    return Path(huggingface_hub.hf_hub_download(repository, file))
 
 
 def test_what_others_put_in_the_hubs_cache_is_never_listed_or_deleted(hub, tmp_path):
     theirs = fetched_by_another_program("acme/many", "m-Q4_K_M.gguf")
     assert chosen("acme/many") == theirs.name and listed() == []
-    assert_refused(jmodels("rm", "acme/many"), "not in")
+    assert_refused(invoke("rm", "acme/many"), "not in")
 
-    ours = Path(jmodels("pull", "acme/many:F16").stdout.strip())
+    ours = Path(invoke("pull", "acme/many:F16").stdout.strip())
     converted_by_hand = ours.with_name("mine-F16.gguf")
     converted_by_hand.write_bytes(hub.model)
     assert listed() == [("acme/many:F16", "gguf")]
-    assert jmodels("rm", "acme/many").returncode == 0
+    assert invoke("rm", "acme/many").returncode == 0
     assert theirs.exists() and converted_by_hand.exists() and not ours.exists()
 
-    notes = Path(jmodels("pull", "acme/one").stdout.strip()).parents[2] / "notes.md"
+    notes = Path(invoke("pull", "acme/one").stdout.strip()).parents[2] / "notes.md"
     notes.write_text("mine")
-    assert jmodels("rm", "acme/one").returncode == 0 and notes.exists() and listed() == []
+    assert invoke("rm", "acme/one").returncode == 0 and notes.exists() and listed() == []
 
 
 def test_a_file_that_another_program_downloads_again_is_not_ours(hub):
-    folder = Path(jmodels("pull", "acme/many").stdout.strip()).parents[2]
+    folder = Path(invoke("pull", "acme/many").stdout.strip()).parents[2]
     (folder / "refs" / "notes.md").write_text("mine")
-    assert jmodels("rm", "acme/many").returncode == 0 and (folder / "refs" / "notes.md").exists()
+    assert invoke("rm", "acme/many").returncode == 0 and (folder / "refs" / "notes.md").exists()
     fetched_by_another_program("acme/many", "m-Q4_K_M.gguf")
     assert listed() == []
 
@@ -195,17 +208,17 @@ def test_a_users_link_and_a_file_with_a_notes_name_are_kept(hub, tmp_path):
     theirs = tmp_path / "jmodels" / "names" / "acme--one"
     theirs.parent.mkdir(parents=True)
     theirs.write_text("mine")
-    link = Path(jmodels("pull", "acme/one").stdout.strip()).with_name("data")
+    link = Path(invoke("pull", "acme/one").stdout.strip()).with_name("data")
     link.symlink_to(tmp_path)
-    assert jmodels("rm", "acme/one").returncode == 0
+    assert invoke("rm", "acme/one").returncode == 0
     assert link.is_symlink() and theirs.read_text() == "mine"
 
 
 def test_a_download_is_kept_in_a_cache_that_has_no_links(hub):
     theirs = fetched_by_another_program("acme/floats", "config.json")
     theirs.resolve().replace(theirs)
-    jmodels("pull", "acme/floats")
-    assert jmodels("rm", "acme/floats").returncode == 0 and theirs.exists()
+    invoke("pull", "acme/floats")
+    assert invoke("rm", "acme/floats").returncode == 0 and theirs.exists()
 
 
 @pytest.mark.parametrize(
@@ -219,7 +232,7 @@ def test_a_download_is_kept_in_a_cache_that_has_no_links(hub):
     ],
 )
 def test_refusals(hub, name, words):
-    assert_refused(jmodels("info", name), words)
+    assert_refused(invoke("info", name), words)
     assert not any("/resolve/" in path for path in hub.requests)
 
 

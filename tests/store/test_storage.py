@@ -10,7 +10,7 @@ import pytest
 
 from jmodels_cli.system.files import replacing
 from raw_folder import RawFolder
-from support import assert_refused, jmodels
+from support import assert_refused, invoke, jmodels
 
 SMALL_DISK = {"RLIMIT_FSIZE": 20_000}
 # The command, with a signal to itself after the fourth call of a method that writes.
@@ -52,7 +52,7 @@ def test_a_conversion_that_is_stopped(tmp_path, cache, number, status):
     )
     assert stopped(method, number, "pull", source) == status
     assert visible(cache / "models") == [] and json.loads(
-        jmodels("run", source, "hi", "-n", 1, "--json").stdout
+        invoke("run", source, "hi", "-n", 1, "--json").stdout
     )
     assert len(list((cache / "models").iterdir())) == 1  # The partial file is gone too.
 
@@ -62,7 +62,7 @@ def test_a_cache_write_that_is_stopped(tiny, cache, number, status):
     arguments = "run", tiny(), "-p", "x " * 300, "-n", 1, "--json"
     assert stopped("zipfile.ZipFile.writestr", number, *arguments) == status
     assert visible(cache / "prompts") == []
-    cold, warm = (json.loads(jmodels(*arguments).stdout)["cached_tokens"] for _ in range(2))
+    cold, warm = (json.loads(invoke(*arguments).stdout)["cached_tokens"] for _ in range(2))
     assert cold == 0 < warm and len(list((cache / "prompts").iterdir())) == 1
 
 
@@ -80,9 +80,9 @@ def test_a_conversion_replaces_neither_a_pipe_nor_a_link(tmp_path):
     source = RawFolder.make().write(tmp_path / "source")
     pipe, link, target = (tmp_path / f"{name}.gguf" for name in ("pipe", "link", "target"))
     os.mkfifo(pipe)
-    assert_refused(jmodels("convert", source, pipe), "not a regular file")
+    assert_refused(invoke("convert", source, pipe), "not a regular file")
     link.symlink_to(target)
-    assert jmodels("convert", source, link).returncode == 0
+    assert invoke("convert", source, link).returncode == 0
     assert pipe.is_fifo() and link.is_symlink() and target.read_bytes().startswith(b"GGUF")
 
 
@@ -105,12 +105,12 @@ def test_a_cache_in_the_users_own_folder_counts_and_deletes_none_of_their_files(
     for path in theirs:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(bytes(2 << 20))
-    assert jmodels("list", "--json").stdout == "[]\n"
-    assert_refused(jmodels("rm", "prompt-cache"), "not in")
+    assert invoke("list", "--json").stdout == "[]\n"
+    assert_refused(invoke("rm", "prompt-cache"), "not in")
 
     arguments, small = ("run", tiny(), "-p", "x " * 300, "-n", 1), {"JMODELS_PROMPT_CACHE_MIB": "1"}
     assert jmodels(*arguments, env=small).returncode == 0
-    [row] = json.loads(jmodels("list", "--json").stdout)
+    [row] = json.loads(invoke("list", "--json").stdout)
     assert len(row["paths"]) == 1 and row["bytes"] < 1 << 20
-    assert jmodels("rm", "prompt-cache").returncode == 0
+    assert invoke("rm", "prompt-cache").returncode == 0
     assert sorted(cache.glob("*/*")) == sorted(theirs)

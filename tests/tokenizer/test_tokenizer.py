@@ -7,7 +7,7 @@ import pytest
 from jmodels_cli import JModelsError
 from jmodels_cli.tokenizer import ALWAYS_COUNTED, ContextError, bpe
 from jmodels_cli.tokenizer.vocabulary import LONG_TEXT, SpecialTokens, unescape
-from support import SHARED_VOCABULARIES, jmodels, shared_file, vocabulary_cases
+from support import SHARED_VOCABULARIES, invoke, shared_file, vocabulary_cases
 
 VOCABULARIES = [*SHARED_VOCABULARIES, "llama-bpe", "qwen2", "qwen35", "gemma4"]
 
@@ -145,5 +145,5 @@ def test_bad_input(tokenizer_of):
 
 def test_the_command_needs_only_a_vocabulary():
     path = shared_file("vocab/ggml-vocab-llama-spm.gguf")
-    assert json.loads(jmodels("tokenize", path, "Hello").stdout) == [1, 15043]
-    assert json.loads(jmodels("tokenize", path, "--no-bos", stdin=b"Hello").stdout) == [15043]
+    assert json.loads(invoke("tokenize", path, "Hello").stdout) == [1, 15043]
+    assert json.loads(invoke("tokenize", path, "--no-bos", stdin=b"Hello").stdout) == [15043]
