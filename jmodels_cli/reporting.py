@@ -19,7 +19,7 @@ log.addFilter(_as_one_line)
 
 
 def shows_progress() -> bool:
-    """Not for the threads of a server or a batch job, whose bars would overwrite one another."""
+    """The threads of a server or a batch job show none, since their bars would collide."""
     is_main = threading.current_thread() is threading.main_thread()
     return is_main and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)
 

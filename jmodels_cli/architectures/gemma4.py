@@ -17,7 +17,7 @@ from jmodels_cli.errors import JModelsError
 def build(network: Network) -> None:
     keys, layers = network.keys.section("attention"), network.layers
     size = keys.integer("key_length_swa")
-    network.weights.shape("rope_freqs.weight")  # without it, pairs that must stand still would turn
+    network.weights.shape("rope_freqs.weight")  # Without it, pairs that must stay put would turn.
     whole = Attention(
         declared_rotation(network), scale=1, normalizes_heads=True, normalizes_values=True
     )

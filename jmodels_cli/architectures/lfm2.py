@@ -16,7 +16,7 @@ def build(network: Network) -> None:
         mix = attention if layer.size("attention.head_count_kv", least=0) else _convolution
         mix(layer, layer.norm(x, "attn_norm"), x)
         feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "silu", add_to=x)
-    network.logits(network.top.norm(x, "token_embd_norm"))  # despite its name
+    network.logits(network.top.norm(x, "token_embd_norm"))  # Despite its name, it comes last.
 
 
 def _convolution(layer: Layer, x: Value, add_to: Value) -> Value:

@@ -1,17 +1,21 @@
 import csv
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import product
 from typing import Any
 
 import click
 
-from jmodels_cli.commands.helpers.options import CommaList, chosen_settings, compute_options
+from jmodels_cli.commands.helpers.options import (
+    CommaList,
+    Command,
+    chosen_settings,
+    compute_options,
+)
 from jmodels_cli.reporting import mebibytes
 
 Row = dict[str, Any]
-COUNTS = CommaList(click.IntRange(0))
 WIDTHS = {
     "model": 6,
     "size": 11,
@@ -28,43 +32,19 @@ WIDTHS = {
 }
 
 
+def _counts(*names: str, default: int, help: str, least: int = 0) -> Callable[[Command], Command]:
+    kind = CommaList(click.IntRange(least))
+    return click.option(
+        *names, type=kind, metavar="N,...", default=str(default), show_default=True, help=help
+    )
+
+
 @click.command()
 @click.argument("model")
-@click.option(
-    "-p",
-    "--n-prompt",
-    type=COUNTS,
-    metavar="N,...",
-    default="512",
-    show_default=True,
-    help="Prompt tokens; 0 skips the test.",
-)
-@click.option(
-    "-n",
-    "--n-gen",
-    type=COUNTS,
-    metavar="N,...",
-    default="128",
-    show_default=True,
-    help="Decoded tokens; 0 skips the test.",
-)
-@click.option(
-    "-d",
-    "--n-depth",
-    type=COUNTS,
-    metavar="N,...",
-    default="0",
-    show_default=True,
-    help="Tokens in the context beforehand.",
-)
-@click.option(
-    "--parallel",
-    type=CommaList(click.IntRange(1)),
-    metavar="N,...",
-    default="1",
-    show_default=True,
-    help="Sequences that decode together.",
-)
+@_counts("-p", "--n-prompt", default=512, help="Time a prompt of N tokens. 0 skips this test.")
+@_counts("-n", "--n-gen", default=128, help="Time decoding N tokens. 0 skips this test.")
+@_counts("-d", "--n-depth", default=0, help="Put N tokens in the context before each test.")
+@_counts("--parallel", default=1, least=1, help="Decode N sequences together.")
 @click.option(
     "-r",
     "--repetitions",
@@ -72,7 +52,7 @@ WIDTHS = {
     metavar="N",
     default=5,
     show_default=True,
-    help="Samples for each row.",
+    help="Time each test this many times.",
 )
 @click.option(
     "-o",
@@ -80,7 +60,7 @@ WIDTHS = {
     type=click.Choice(["md", "json", "csv"]),
     default="md",
     show_default=True,
-    help="The format.",
+    help="Print a Markdown table, JSON or CSV.",
 )
 @click.option("--profile", is_flag=True, help="Add the time of each operation.")
 @compute_options(lists=True)
@@ -106,13 +86,14 @@ def bench(
       jmodels bench model.gguf --isa scalar,auto -p 64 -n 16
     """
     from jmodels_cli.measure import bench as measure
-    from jmodels_cli.measure.bench import Test
     from jmodels_cli.store import open_model
 
     tests = []
     for depth in n_depth:
-        tests += [Test(count, 0, depth) for count in n_prompt if count]
-        tests += [Test(0, count, depth, width) for count in n_gen if count for width in parallel]
+        tests += [measure.Test(count, 0, depth) for count in n_prompt if count]
+        tests += [
+            measure.Test(0, count, depth, width) for count in n_gen if count for width in parallel
+        ]
     if not tests:
         raise click.UsageError("-p and -n are both 0, which leaves nothing to measure")
     listed = "isa", "threads", "batch_size"

@@ -17,7 +17,7 @@ class Heads:
     kv_heads: int
     key_size: int
     value_size: int
-    window: int = 0  # positions that a query sees, its own included; 0 for all
+    window: int = 0  # A query sees this many positions, its own included, or with 0 all of them.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or self.heads > self.kv_heads * lib.JM_MAX_GROUP:
@@ -50,7 +50,7 @@ class CacheLayout:
     """Layers with the same window share pages, and so a page table."""
 
     def __init__(self) -> None:
-        self.page_bytes: dict[int, int] = {}  # by window, in the order of the tables
+        self.page_bytes: dict[int, int] = {}  # The keys are windows, in the order of the tables.
         self.partial_floats = 0
         self.state_bytes = 0
 

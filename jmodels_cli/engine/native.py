@@ -31,9 +31,9 @@ READ_TEST_BYTES = 512 << 20
 @dataclass(frozen=True)
 class Format:
     index: int
-    columns: int  # in one stored block
+    columns: int  # One stored block has this many.
     stored_bytes: int
-    packed_bytes: int  # of one block for a whole panel
+    packed_bytes: int  # One block takes this many for a whole panel.
 
     @property
     def quantized(self) -> bool:

@@ -39,16 +39,16 @@ class Routes(Value):
 
 @dataclass(eq=False)
 class Op:
-    KIND: ClassVar[str]  # as in jm_op_kind
+    KIND: ClassVar[str]  # It names a member of jm_op_kind.
     WRITES: ClassVar[frozenset[Form]] = FLOATS_AND_BLOCKS
+    RESULT: ClassVar[str] = "out"  # This field holds what it writes.
 
     def results(self) -> list[Value]:
-        """Lists the values that it writes."""
-        return [vars(self)["out"]]
+        return [vars(self)[self.RESULT]]
 
     def needs_every_row(self) -> bool:
-        """Says whether it stores something in the sequence, which no row may skip."""
-        return False
+        """Says whether it stores keys or a recurrent state, which no row may skip."""
+        return vars(self).get("keys") is not None or "state" in vars(self)
 
     def find(self, kind: type[T]) -> Iterator[T]:
         """Yields all its values, or all its matrices."""
@@ -81,11 +81,8 @@ class Norm(Op):
 
 @dataclass(eq=False)
 class QuantizeRows(Op):
-    KIND, WRITES = "quantize_rows", frozenset(["row_blocks"])
+    KIND, WRITES, RESULT = "quantize_rows", frozenset(["row_blocks"]), "value"
     value: Value
-
-    def results(self) -> list[Value]:
-        return [self.value]
 
 
 @dataclass(frozen=True)
@@ -139,7 +136,7 @@ class Angles(Op):
 
 @dataclass(eq=False)
 class PrepareHeads(Op):
-    KIND, WRITES = "heads", FLOATS
+    KIND, WRITES, RESULT = "heads", FLOATS, "queries"
     cache: LayerCache
     queries: Value
     keys: Value | None
@@ -152,12 +149,6 @@ class PrepareHeads(Op):
     angles: Value | None = None
     rotated: int = 0
     adjacent: bool = False
-
-    def results(self) -> list[Value]:
-        return [self.queries]
-
-    def needs_every_row(self) -> bool:
-        return self.keys is not None
 
 
 @dataclass(eq=False)
@@ -182,9 +173,6 @@ class Convolve(Op):
     activation: Activation
     state: int
 
-    def needs_every_row(self) -> bool:
-        return True
-
 
 @dataclass(eq=False)
 class Delta(Op):
@@ -202,20 +190,14 @@ class Delta(Op):
     value_heads: int
     size: int
 
-    def needs_every_row(self) -> bool:
-        return True
-
 
 @dataclass(eq=False)
 class Route(Op):
-    KIND = "route"
+    KIND, WRITES, RESULT = "route", frozenset(), "routes"
     scores: Value
     scales: Floats | None
     used: int
     routes: Routes
-
-    def results(self) -> list[Value]:
-        return []
 
 
 @dataclass(eq=False)
@@ -239,9 +221,6 @@ class Mix(Op):
 
 @dataclass(eq=False)
 class Select(Op):
-    KIND, WRITES = "select", FLOATS
+    KIND, WRITES, RESULT = "select", FLOATS, "value"
     value: Value
     last: bool
-
-    def results(self) -> list[Value]:
-        return [self.value]

@@ -28,7 +28,7 @@ def chunk_bounds(weights: Floats, floor: float = 0) -> NDArray[np.float64]:
     """Returns the total up to the end of each CHUNK of weights, without those below `floor`."""
     sums = np.empty(-(-len(weights) // CHUNK))
     lib.jm_sum_by_chunk(pointer(weights, "float"), len(weights), floor, pointer(sums, "double"))
-    return sums.cumsum()  # a running sum has one order, which NumPy's other sums do not promise
+    return sums.cumsum()  # A running sum has one order, which NumPy's other sums do not promise.
 
 
 def largest(values: Floats, count: int) -> NDArray[np.intp]:

@@ -125,7 +125,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class _Placement:
-    offset: int  # in the store
+    offset: int  # It counts bytes from the start of the store.
     tensor: Tensor
     rows: Rows  # The matrix takes these rows of each expert's share of the tensor.
 
@@ -134,7 +134,7 @@ class Weights:
     """An architecture asks for its tensors first. Nothing large is read until `filling`."""
 
     def __init__(self, file: GGUFFile, numerics: Numerics) -> None:
-        self.size = 0  # of a store
+        self.size = 0  # A store takes this many bytes.
         self._numerics = numerics
         self._placements: dict[Matrix, _Placement] = {}
         self._whole: dict[str, Matrix] = {}  # A tied embedding is held once.

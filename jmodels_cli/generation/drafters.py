@@ -12,7 +12,7 @@ MISS_PENALTY = 3
 
 
 class Drafter(Protocol):
-    """One serves one generation, whose tokens only grow from call to call."""
+    """A drafter serves one generation, whose tokens only grow from call to call."""
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
         """Guesses up to `most` of the tokens that follow."""

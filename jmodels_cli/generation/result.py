@@ -14,7 +14,7 @@ class LogProbability(TypedDict):
 
 
 class TokenLogProbabilities(LogProbability):
-    top_logprobs: list[LogProbability]  # the likeliest first
+    top_logprobs: list[LogProbability]  # The likeliest comes first.
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jmodels_cli.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_NOT_TEXT = b"\xff"  # llguidance's mark for a token that no grammar's text matches
+_NOT_TEXT = b"\xff"  # This is llguidance's mark for a token that no grammar's text matches.
 
 
 class SchemaError(JModelsError):

@@ -27,12 +27,12 @@ WARM_UP_TOKENS = 16
 
 @dataclass(frozen=True)
 class Test:
-    """One of n_prompt and n_gen is 0."""
+    """One of llama-bench's tests: a prompt in batches, or else single tokens."""
 
     n_prompt: int
     n_gen: int
     n_depth: int = 0
-    n_parallel: int = 1  # sequences that decode together
+    n_parallel: int = 1  # This many sequences decode together.
 
     @property
     def length(self) -> int:

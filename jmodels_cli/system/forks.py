@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 class Resettable(Protocol):
     def after_fork(self) -> None:
-        """In the child: makes its locks anew, and forgets the work of other threads."""
+        """Runs in the child, where it makes its locks anew and forgets other threads' work."""
 
 
 _registered: WeakSet[Resettable] = WeakSet()

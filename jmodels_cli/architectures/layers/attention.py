@@ -17,11 +17,11 @@ class Attention:
 
     rotation: Rotation | None
     window: int = 0
-    scale: float | None = None  # by default 1 / sqrt(head size)
-    head_size: int | None = None  # by default the file's
+    scale: float | None = None  # The default is 1 / sqrt(head size).
+    head_size: int | None = None  # The default is the file's.
     normalizes_heads: bool = False
     normalizes_values: bool = False
-    gated: bool = False  # each head's query is followed by a gate for its result
+    gated: bool = False  # Each head's query is followed by a gate for its result.
     _last_cache: LayerCache | None = None
 
     @property
