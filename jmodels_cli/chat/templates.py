@@ -18,6 +18,9 @@ from jmodels_cli.tokenizer import Tokenizer, too_long
 
 # Messages of up to this many characters are always rendered, since a template may drop some.
 ALWAYS_RENDERED = 1 << 21
+MAX_DEPTH = 100
+
+Message = Mapping[str, Any]
 
 
 def check_date(date: object) -> str | None:
@@ -33,65 +36,41 @@ def check_date(date: object) -> str | None:
 
 
 @dataclass(frozen=True)
-class Context:
-    size: int  # in tokens
-
-    def room_after(self, tokens: list[int], needs_reply: bool = True) -> int:
-        if not tokens:
-            raise JModelsError("the prompt is empty")
-        if len(tokens) + needs_reply > self.size:
-            raise ContextError(
-                f"the prompt has {len(tokens)} tokens, which does not fit a context of "
-                f"{self.size}{' with room for a reply' * needs_reply}"
-            )
-        return self.size - len(tokens)
-
-
-class ChatTemplate:
-    """Compiled on first use, so a broken one does not stand in the way of a raw prompt."""
-
-    def __init__(self, source: str) -> None:
-        self._source, self._sandbox = source, Sandbox("templates")
-
-    def close(self) -> None:
-        self._sandbox.close()
-
-    def render(self, date: str | None = None, /, **variables: object) -> str:
-        try:
-            reply: dict[str, str] = self._sandbox.run(self._source, variables, date)
-        except SandboxError as error:
-            raise JModelsError(
-                f"the model's chat template failed ({error}); --raw runs without it"
-            ) from None
-        if "refusal" in reply:
-            raise JModelsError(
-                f"the model's chat template refuses these messages: {reply['refusal']!r}"
-            )
-        return reply["text"]
-
-
-Message = Mapping[str, Any]
-
-MAX_DEPTH = 100
-
-
-@dataclass(frozen=True)
 class Prompt:
+    """The tokens to run, and the syntax that they lead us to expect of the reply."""
+
     tokens: list[int]
     syntax: Syntax
 
 
+@dataclass(frozen=True)
+class Context:
+    """The most tokens that a prompt and its reply may have together."""
+
+    size: int
+
+    def room_after(self, tokens: list[int], needs_reply: bool = True) -> int:
+        """Returns how many tokens can follow a prompt, and refuses an empty or too long one."""
+        if not tokens:
+            raise JModelsError("the prompt is empty")
+        if len(tokens) + needs_reply > self.size:
+            raise too_long(len(tokens), self.size, " with room for a reply" * needs_reply)
+        return self.size - len(tokens)
+
+
 class ChatFormat:
+    """A model's chat template. It is compiled on first use, so that a broken one does not stand in
+    the way of a raw prompt. It sees `date` as today, unless a call gives another date."""
+
     def __init__(
         self, metadata: Metadata, tokenizer: Tokenizer, context: Context, date: str | None = None
     ) -> None:
-        self._date = date
         self._source = metadata.text("tokenizer.chat_template", "")
-        self._template = ChatTemplate(self._source)
-        self._tokenizer, self._context = tokenizer, context
+        self._tokenizer, self._context, self._date = tokenizer, context, date
+        self._sandbox = Sandbox("templates")
 
     def close(self) -> None:
-        self._template.close()
+        self._sandbox.close()
 
     @property
     def available(self) -> bool:
@@ -105,16 +84,17 @@ class ChatFormat:
         constrained: bool = False,
         date: str | None = None,
     ) -> Prompt:
-        """The conversation so far, and the opening of the assistant's turn.
+        """Encodes the conversation so far, and the opening of the assistant's turn.
 
-        A `constrained` reply cannot open its thinking itself, so it thinks only if asked to.
+        A reply that is `constrained` by a schema cannot open its thinking itself, so it thinks only
+        if `think` asks for that.
         """
         think = bool(think) if constrained else think
         text = self.render(messages, tools, think, date)
         known = [style for style in THINKING_STYLES if style.closer in self._source]
         style = (known or THINKING_STYLES)[0]
         is_open = text.rstrip().endswith(style.opener)
-        if is_open and think is False:  # some templates have no switch
+        if is_open and think is False:  # Some templates have no switch for thinking.
             text, is_open = f"{text}\n{style.closer}\n\n", False
         elif known and think and constrained and not is_open:
             text, is_open = f"{text}{style.opener}\n", True
@@ -129,32 +109,40 @@ class ChatFormat:
         think: bool | None,
         date: str | None = None,
     ) -> str:
+        """Returns the template's text, with the control tokens in the messages escaped."""
         if not self.available:
             raise JModelsError("the model has no chat template; give it a plain prompt")
         if not isinstance(messages, list | tuple) or not messages:
             raise JModelsError("messages must be a list with at least one message")
         if not isinstance(tools, list | tuple | None):
             raise JModelsError("tools must be a list")
-        checked, spelling = (
-            list(map(checked_message, messages)),
-            self._tokenizer.vocabulary.spelling,
-        )
+        checked = list(map(checked_message, messages))
         characters, longest = _characters([checked, tools]), self._tokenizer.vocabulary.longest
         if characters > max(ALWAYS_RENDERED, longest * self._context.size):
             raise too_long(f"at least {characters // longest}", self._context.size)
-        return self._template.render(
-            date or self._date,
-            messages=self._protected(checked),
-            add_generation_prompt=True,
-            bos_token=spelling(self._tokenizer.bos),
-            eos_token=spelling(self._tokenizer.eos),
-            tools=self._protected(tools or None),
-            documents=None,
+        variables = {
+            "messages": self._protected(checked),
+            "tools": self._protected(tools or None),
+            "documents": None,
+            "add_generation_prompt": True,
+            "bos_token": self._tokenizer.vocabulary.spelling(self._tokenizer.bos),
+            "eos_token": self._tokenizer.vocabulary.spelling(self._tokenizer.eos),
             **({} if think is None else {"enable_thinking": think}),
-        )
+        }
+        try:
+            reply: dict[str, str] = self._sandbox.run(self._source, variables, date or self._date)
+        except SandboxError as error:
+            raise JModelsError(
+                f"the model's chat template failed ({error}); --raw runs without it"
+            ) from None
+        if "refusal" in reply:
+            raise JModelsError(
+                f"the model's chat template refuses these messages: {reply['refusal']!r}"
+            )
+        return reply["text"]
 
     def _protected(self, value: object) -> object:
-        """As JSON can hold it, with no text that could become a control token."""
+        """Returns a value in JSON's types, with no text that could become a control token."""
         if isinstance(value, Mapping):
             return {
                 self._protected(key if isinstance(key, str) else str(key)): self._protected(item)
@@ -169,6 +157,7 @@ class ChatFormat:
 
 
 def _characters(value: object, depth: int = 0) -> int:
+    """Counts the characters within a value, and one for each other item."""
     if depth > MAX_DEPTH:
         raise JModelsError(f"a message or a tool is nested more than {MAX_DEPTH} deep")
     if isinstance(value, Mapping):
@@ -179,15 +168,15 @@ def _characters(value: object, depth: int = 0) -> int:
 
 
 def checked_message(message: object) -> Message:
-    """From OpenAI's form to the one that templates expect. Content that comes in parts is joined,
-    so that no control token can be spelled across two."""
+    """Checks a message in OpenAI's form, and returns it as templates expect it. Content that comes
+    in parts is joined, so that no control token can be spelled across two of them."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise JModelsError("each message must be a dict with a 'role' and a 'content'")
     content, calls = message.get("content"), message.get("tool_calls")
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         content = "".join(check_text("the 'text' of a message's part", text) for text in texts)
-    # Llama 3's template takes any message with the key for a call.
+    # Llama 3's template takes any message that has this key for a call, even if it is empty.
     result = {key: value for key, value in message.items() if key != "tool_calls"}
     if calls:
         result["tool_calls"], content = _with_parsed_arguments(calls), content or ""

@@ -13,7 +13,7 @@ from jmodels_cli.engine.native import STRIP, Floats, lib, padded
 from jmodels_cli.engine.ops import Activation, Form, Op, Projection, Routes, Value
 from jmodels_cli.engine.weights import Matrix
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.tensor import Tensor
+from jmodels_cli.files.gguf_file import Tensor
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,8 @@ from jmodels_cli.engine.native import (
     round_up,
 )
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.gguf_file import GGUFFile, Tensor
 from jmodels_cli.files.metadata import MAX_SIZE
-from jmodels_cli.files.tensor import Tensor
 from jmodels_cli.options import POLICIES
 from jmodels_cli.reporting import log, mebibytes, progress
 

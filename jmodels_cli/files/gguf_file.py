@@ -1,18 +1,27 @@
-"""A GGUF model on disk: its metadata, and its tensors mapped from one file or several shards."""
+"""Opens a GGUF model: its metadata, and its tensors, mapped from one file or several shards."""
 
+import math
+import mmap
 import re
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
+from gguf.quants import dequantize
+from numpy.typing import DTypeLike, NDArray
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.ollama import standardize
-from jmodels_cli.files.reader import BulkReader, CutOffError
-from jmodels_cli.files.tensor import Tensor
 from jmodels_cli.system.files import check_regular, drop_pages
 
+MAX_ENTRIES = 1 << 16
+MAX_STRINGS = 1 << 23
+MAX_DIMENSIONS = 4
 SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 _OLD_GGML = "is in the old GGML format; download a GGUF version of the model"
@@ -26,7 +35,38 @@ _FOREIGN_STARTS = {
 }
 
 
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor as it lies in the mapped file."""
+
+    name: str
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]  # The outermost side is first, so a matrix is (rows, columns).
+    rows: NDArray[np.uint8]  # These are the stored bytes of each row.
+    mapping: mmap.mmap
+    offset: int
+
+    def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
+        try:
+            # A damaged scale gives NaN, which the caller reports.
+            with np.errstate(all="ignore"):
+                return dequantize(self.rows[rows], self.type)
+        except NotImplementedError:
+            raise JModelsError(
+                f"tensor {self.name!r} has type {self.type.name}, which jmodels cannot run; "
+                "use another quantization of this model"
+            ) from None
+
+    def release(self, first: int, end: int) -> None:
+        """Drops rows from this process's memory. Reading them again still works."""
+        drop_pages(
+            self.mapping, self.offset + first * self.rows.shape[1], self.rows[first:end].nbytes
+        )
+
+
 class GGUFFile:
+    """A checked model file. `identity` changes whenever any of its shards does."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         paths, readers = [path], [_read(path)]
@@ -34,7 +74,7 @@ class GGUFFile:
         if shard_count > 1:
             paths = _find_shards(path)
             readers = [_read(shard) for shard in paths]
-        # Hashing the weights would take longer than loading them. No write leaves ctime as it was.
+        # Hashing the weights would take longer than loading them, and every write changes ctime.
         self.identity = [
             (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             for stat in map(Path.stat, paths)
@@ -49,7 +89,7 @@ class GGUFFile:
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all shards of the set that `name` belongs to; just `name` for a whole file."""
+    """Returns the names of all the shards in a file's set, or its own name if it is whole."""
     if not (match := SHARD_NAME.fullmatch(name)):
         return [name]
     return [f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf" for n in range(max(1, int(match[2])))]
@@ -63,6 +103,97 @@ def _find_shards(path: Path) -> list[Path]:
         if not shard.exists():
             raise JModelsError(f"the shard {shard} is missing; download it beside the others")
     return shards
+
+
+class CutOffError(Exception):
+    """The file ends before something that it describes."""
+
+
+class BulkReader(GGUFReader):
+    """The gguf package's reader, made to check what a file claims and to read each array in one
+    go. The stock reader makes NumPy views for every element, which takes seconds."""
+
+    def __init__(self, path: Path) -> None:
+        self._arrays: dict[int, Any] = {}
+        super().__init__(path)
+        # Tensors that shared their bytes would let a small file fill memory as it is packed.
+        for first, second in pairwise(sorted(self.tensors, key=lambda t: t.data_offset)):
+            if first.data_offset + first.n_bytes > second.data_offset:
+                raise ValueError(f"the tensors {first.name!r} and {second.name!r} overlap")
+
+    def values(self) -> dict[str, Any]:
+        """Returns the metadata. Arrays of strings are lists of bytes, and others are NumPy's."""
+        return {name: self._value(field) for name, field in self.fields.items()}
+
+    def _value(self, field: ReaderField) -> Any:
+        if field.types[0] == GGUFValueType.ARRAY:
+            return self._arrays[field.offset + sum(part.nbytes for part in field.parts)]
+        if field.types[0] == GGUFValueType.STRING:
+            return field.parts[-1].tobytes().decode(errors="replace")
+        return field.contents()
+
+    def _get(
+        self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None
+    ) -> NDArray[Any]:
+        if self.byte_order != "I":
+            raise ValueError("it is big-endian")
+        if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
+            raise CutOffError
+        return np.frombuffer(self.data, dtype, int(count), offset)
+
+    def _build_fields(self, offs: int, count: int) -> int:
+        return super()._build_fields(offs, _limited(count, MAX_ENTRIES, "metadata keys"))
+
+    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
+        end, fields = super()._build_tensor_info(offs, _limited(count, MAX_ENTRIES, "tensors"))
+        for field in fields:
+            shape, code, offset = (part.tolist() for part in field.parts[3:])
+            if code[0] not in GGML_QUANT_SIZES:
+                raise ValueError(f"tensor {field.name!r} has the unknown type {code[0]}")
+            if not 0 < len(shape) <= MAX_DIMENSIONS or 0 in shape:
+                raise ValueError(f"tensor {field.name!r} has the shape {shape[:8]}")
+            # The stock reader does this arithmetic in 64 bits, where it could wrap around.
+            columns, size = GGML_QUANT_SIZES[GGMLQuantizationType(code[0])]
+            if offset[0] + math.prod(shape) // columns * size > len(self.data):
+                raise CutOffError
+        return end, fields
+
+    def _get_field_parts(
+        self, orig_offs: int, raw_type: int
+    ) -> tuple[int, list[NDArray[Any]], list[int], list[GGUFValueType]]:
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        item_type = GGUFValueType(int(self._get(orig_offs, np.uint32)[0]))
+        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if item_type == GGUFValueType.ARRAY:
+            raise ValueError("it holds an array of arrays")
+        if item_type == GGUFValueType.STRING:
+            self._arrays[orig_offs], end = self._strings(start, count)
+        else:
+            numbers = self._get(start, self.gguf_scalar_to_np[item_type], count)
+            self._arrays[orig_offs], end = numbers.copy(), start + numbers.nbytes
+        return end - orig_offs, [], [], [GGUFValueType.ARRAY, item_type]
+
+    def _strings(self, offset: int, count: int) -> tuple[list[bytes], int]:
+        mapping: Any = self.data.base
+        read_length, size = struct.Struct("<Q").unpack_from, len(mapping)
+        strings = []
+        try:
+            for _ in range(_limited(count, MAX_STRINGS, "strings in one array")):
+                start = offset + 8
+                offset = start + read_length(mapping, offset)[0]
+                if offset > size:
+                    raise CutOffError
+                strings.append(mapping[start:offset])
+        except struct.error:
+            raise CutOffError from None
+        return strings, offset
+
+
+def _limited(count: int, limit: int, what: str) -> int:
+    if count > limit:
+        raise ValueError(f"it claims {count} {what}, and the limit is {limit}")
+    return int(count)
 
 
 def _read(path: Path) -> BulkReader:

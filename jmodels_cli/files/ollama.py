@@ -1,13 +1,12 @@
-"""Files from Ollama's library have llama.cpp's architecture names, and differ within."""
+"""Corrects files from Ollama's library, whose keys and tensor names differ from llama.cpp's."""
 
 import re
 from typing import Any
 
 import numpy as np
 
-from jmodels_cli.files.tensor import Tensor
-
 Keys = dict[str, Any]
+Tensors = dict[str, Any]  # Only their names and shapes matter here.
 
 RENAMED = {
     re.compile(r"ssm_dt$"): "ssm_dt.bias",
@@ -39,7 +38,7 @@ GEMMA4_TEMPLATE = (
 )
 
 
-def standardize(keys: Keys, tensors: dict[str, Tensor]) -> None:
+def standardize(keys: Keys, tensors: Tensors) -> None:
     """Rewrites such a file's keys and names as llama.cpp's converter has them."""
     for pattern, replacement in RENAMED.items():
         for name in list(filter(pattern.search, tensors)):
@@ -49,7 +48,7 @@ def standardize(keys: Keys, tensors: dict[str, Tensor]) -> None:
         fix(keys, tensors)
 
 
-def _gemma3(keys: Keys, tensors: dict[str, Tensor]) -> None:
+def _gemma3(keys: Keys, tensors: Tensors) -> None:
     epsilon = "gemma3.attention.layer_norm_rms_epsilon"
     has_vision = any(name.startswith(("v.", "mm.")) for name in tensors)
     if epsilon in keys and not has_vision and not keys.keys() & GEMMA3_MARKS:
@@ -68,13 +67,13 @@ def _gemma3(keys: Keys, tensors: dict[str, Tensor]) -> None:
             keys[f"tokenizer.ggml.{name}"] = values[: tensors["token_embd.weight"].shape[0]]
 
 
-def _gemma4(keys: Keys, tensors: dict[str, Tensor]) -> None:
+def _gemma4(keys: Keys, tensors: Tensors) -> None:
     if str(keys.get("tokenizer.ggml.model")) == "llama" and "tokenizer.ggml.merges" in keys:
         keys["tokenizer.ggml.model"] = "gemma4"
         keys.setdefault("tokenizer.chat_template", GEMMA4_TEMPLATE)
 
 
-def _lfm2(keys: Keys, tensors: dict[str, Tensor]) -> None:
+def _lfm2(keys: Keys, tensors: Tensors) -> None:
     if "output_norm.weight" in tensors and "token_embd_norm.weight" not in tensors:
         tensors["token_embd_norm.weight"] = tensors.pop("output_norm.weight")
         keys["tokenizer.ggml.pre"] = "lfm2"
@@ -82,8 +81,8 @@ def _lfm2(keys: Keys, tensors: dict[str, Tensor]) -> None:
             keys["lfm2.feed_forward_length"] = gate.shape[0]
 
 
-def _llama(keys: Keys, tensors: dict[str, Tensor]) -> None:
-    """The first Llama 3 files, in Ollama's library and elsewhere, name no pre-tokenizer."""
+def _llama(keys: Keys, tensors: Tensors) -> None:
+    """Names the pre-tokenizer that the first Llama 3 files lack, Ollama's and others' alike."""
     tokens = keys.get("tokenizer.ggml.tokens")
     is_llama3 = isinstance(tokens, list) and tokens[LLAMA3_END_OF_TURN:][:1] == [b"<|eot_id|>"]
     if is_llama3 and str(keys.get("tokenizer.ggml.pre", "")) in ("", "default"):

@@ -6,8 +6,7 @@ import pytest
 from gguf import GGUFReader
 
 from jmodels_cli import JModelsError, Model
-from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.files.reader import BulkReader
+from jmodels_cli.files.gguf_file import BulkReader, GGUFFile
 from support import assert_same_bits, llama_cpp
 
 

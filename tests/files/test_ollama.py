@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jmodels_cli import JModelsError, Model
-from jmodels_cli.chat.templates import ChatTemplate
 from jmodels_cli.files.ollama import GEMMA3_TEMPLATE, GEMMA4_TEMPLATE, standardize
+from jmodels_cli.system.sandbox import Sandbox
 from random_model import as_type, write_model
 from support import assert_same_bits
 from tiny import PROMPT, TINY
@@ -100,4 +100,5 @@ def test_mislabelled_tokenizers():
 def test_the_templates_that_the_files_lack(template, expected):
     turns = ("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "V")
     messages = [{"role": role, "content": content} for role, content in turns]
-    assert ChatTemplate(template).render(messages=messages, bos_token="<bos>") == expected
+    variables = {"messages": messages, "bos_token": "<bos>"}
+    assert Sandbox("templates").run(template, variables, None) == {"text": expected}

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -123,13 +123,6 @@ class ReplyPrinter:
         """Ends an open line of thinking. On a terminal, the answer's own line feed does that."""
         if self._thinking_line_is_open and not sys.stdout.isatty():
             click.echo(err=True)
-
-
-def show_reply(parts: Iterable["Part"], quiet: bool) -> None:
-    printer = ReplyPrinter(quiet)
-    for part in parts:
-        printer.show(part)
-    printer.finish()
 
 
 def show_ending(result: "Result", max_tokens: int, quiet: bool) -> None:

@@ -14,8 +14,8 @@ from jmodels_cli.architectures.layers.network import MAX_LAYERS
 from jmodels_cli.architectures.layers.rope import frequencies
 from jmodels_cli.engine.native import MAX_HEAD
 from jmodels_cli.errors import JModelsError, check_integer
+from jmodels_cli.files.gguf_file import MAX_STRINGS
 from jmodels_cli.files.metadata import MAX_SIZE
-from jmodels_cli.files.reader import MAX_STRINGS
 from jmodels_cli.files.safetensors import read_json
 from jmodels_cli.tokenizer.bpe import BYTE_PIECE, DIGIT, GPT2_WORDS, SPACE, SPLITTERS
 
