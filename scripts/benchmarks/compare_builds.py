@@ -1,0 +1,57 @@
+"""Compares two jmodels executables on one `bench` command, and prints a Markdown table.
+
+The two take turns, and swap places each round, so that a noisy machine treats them alike. Every row
+gets the same number of rounds. A row's ratio is the median over the rounds of NEW / OLD.
+
+\b
+Example:
+  python scripts/benchmarks/compare_builds.py old/bin/jmodels jmodels -- model.gguf -p 512 -n 0
+"""
+
+import json
+import shlex
+import statistics
+import subprocess
+from collections import defaultdict
+
+import click
+
+Test = tuple[str, str, int]  # its name, the instruction set and the threads
+
+
+def run_bench(executable: str, arguments: tuple[str, ...]) -> dict[Test, float]:
+    """Tokens/s for each test."""
+    command = [*shlex.split(executable), "bench", *arguments, "-o", "json"]
+    try:
+        rows = json.loads(subprocess.check_output(command))
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise click.ClickException(str(error)) from None
+    return {(row["test"], row["isa"], row["n_threads"]): row["avg_ts"] for row in rows}
+
+
+@click.command(help=__doc__)
+@click.argument("old")
+@click.argument("new")
+@click.argument("arguments", nargs=-1, required=True)
+@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+def main(old: str, new: str, arguments: tuple[str, ...], rounds: int) -> None:
+    pairs: defaultdict[Test, list[tuple[float, float]]] = defaultdict(list)
+    for index in range(rounds):
+        if index % 2:
+            after, before = run_bench(new, arguments), run_bench(old, arguments)
+        else:
+            before, after = run_bench(old, arguments), run_bench(new, arguments)
+        for test, rate in before.items():
+            pairs[test].append((rate, after[test]))
+
+    click.echo("| Test | ISA | Threads | Old t/s | New t/s | Ratio | Lowest | Highest |")
+    click.echo("|---|---|--:|--:|--:|--:|--:|--:|")
+    for test, rates in pairs.items():
+        ratios = [after / before for before, after in rates]
+        medians = [f"{statistics.median(side):.1f}" for side in zip(*rates, strict=True)]
+        spread = [f"{pick(ratios):.2f}" for pick in (statistics.median, min, max)]
+        click.echo(f"| {' | '.join([*map(str, test), *medians, *spread])} |")
+
+
+if __name__ == "__main__":
+    main()
