@@ -22,6 +22,7 @@
 #else
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
+#define UNROLL_4 _Pragma("GCC unroll 4")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 enum {
@@ -43,6 +44,7 @@ enum { MOST_STRIPS = 2 };
 
 typedef struct {
     const uint8_t *panels;
+    ptrdiff_t to_next;       /* the strip that will likely take this one's place, for prefetching */
     const float *row_scales; /* if the weights are per channel */
     float (*out)[JM_STRIP];  /* a row for each token, and then JM_TILE_SLACK that may be written */
 } weight_strip;

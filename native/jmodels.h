@@ -76,11 +76,14 @@ typedef struct {
 } jm_bucket;
 
 typedef struct {
-    int32_t bucket, member;
+    int32_t expert;
     float weight;
+    int32_t slot;
 } jm_choice;
 
+/* JM_ROUTE makes the choices, and JM_SCATTER sorts them into slots and buckets. */
 typedef struct {
+    int32_t experts;
     int32_t used; /* experts for each row */
     int32_t bucket_count;
     jm_bucket buckets[JM_MAX_EXPERTS];
@@ -234,10 +237,10 @@ typedef struct {
     jm_routes *routes;
 } jm_route;
 
-/* Copies each row to its slots. `in` has every form that `out` has. */
+/* Gives each choice a slot, and copies its row there. `in` has every form that `out` has. */
 typedef struct {
     jm_value in, out;
-    const jm_routes *routes;
+    jm_routes *routes;
 } jm_scatter;
 
 /* out = the weighted sum of a row's slots + sigmoid(shared_gate) * shared, or out += that. The

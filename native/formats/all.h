@@ -21,3 +21,6 @@
     X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(MXFP4)  \
     X(Q2_K) X(Q3_K) X(IQ4_XS) X(Q4_K) X(Q5_K) X(Q6_K)
 /* clang-format on */
+
+#define NAME_SLOT(FORMAT) FORMAT##_SLOT,
+enum { LAST_FLOAT_SLOT = FLOAT_FORMATS - 1, EACH_QUANT_FORMAT(NAME_SLOT) };

@@ -131,7 +131,11 @@ INLINE block_scales read_scales(const quant_format *format, const uint8_t *panel
     return format->scales(panel + at.header, panel + at.block_header, row);
 }
 
-INLINE void clear_tile(vint dots[][STRIP_VECTORS], int vectors, int tokens) {
+/* A tile's integer sums, by token and vector. Only those that it uses take up registers. */
+enum { MOST_TILE_TOKENS = 8, MOST_VECTORS = MOST_STRIPS * STRIP_VECTORS };
+typedef vint tile_dots[MOST_TILE_TOKENS][MOST_VECTORS];
+
+INLINE void clear_tile(tile_dots dots, int vectors, int tokens) {
     UNROLL for (int i = 0; i < tokens * vectors; i++) {
         dots[i / vectors][i % vectors] = vi_splat(0);
     }

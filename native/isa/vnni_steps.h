@@ -15,9 +15,11 @@ INLINE vint start_run(const quant_format *format, const jm_block *block, int run
     return start_from_centre(code_bits(format) == 8 ? 128 : format->zero_point, block, run);
 }
 
+INLINE vbytes as_operand(const quant_format *format, vbytes codes) {
+    return code_bits(format) == 8 ? codes ^ (vbytes)vi_splat((int32_t)0x80808080) : codes;
+}
+
 INLINE vint add_quad(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
                      int quad, bool few_tokens) {
-    if (code_bits(format) == 8)
-        codes ^= (vbytes)vi_splat((int32_t)0x80808080);
     return dpbusd(sums, codes, vi_splat((int32_t)load_u32(block->codes + 4 * quad)));
 }

@@ -11,7 +11,8 @@ typedef struct {
 INLINE void stage_codes(const quant_format *format, const vbytes quads[BLOCK_QUADS], int vector,
                         staged_codes *staged) {
     UNROLL for (int q = 0; q < BLOCK_QUADS; q++) {
-        staged->planes[vector / PANEL_VECTORS][q][vector % PANEL_VECTORS] = quads[q];
+        staged->planes[vector / PANEL_VECTORS][q][vector % PANEL_VECTORS] =
+            as_operand(format, quads[q]);
     }
 }
 
@@ -25,9 +26,9 @@ INLINE void find_planes(const staged_codes *staged, unsigned first_vector,
     }
 }
 
-INLINE void tile_dots(const quant_format *format, const staged_codes *staged, unsigned first_vector,
-                      const block_scales scales[TILE_VECTORS], const jm_block *inputs,
-                      vint dots[TILE_TOKENS][STRIP_VECTORS]) {
+INLINE void staged_dots(const quant_format *format, const staged_codes *staged,
+                        unsigned first_vector, const block_scales scales[TILE_VECTORS],
+                        const jm_block *inputs, tile_dots dots) {
     const uint8_t *planes[TILE_VECTORS];
     find_planes(staged, first_vector, planes);
     lane_dots(format, true, planes, scales, TILE_VECTORS, inputs, TILE_TOKENS, dots);
@@ -35,11 +36,10 @@ INLINE void tile_dots(const quant_format *format, const staged_codes *staged, un
 
 /* A run of 8-bit codes sums in int32 everywhere, so it can go on from block to block. */
 INLINE void add_raw_dots(const quant_format *format, const staged_codes *staged,
-                         unsigned first_vector, const jm_block *inputs,
-                         vint sums[TILE_TOKENS][STRIP_VECTORS]) {
+                         unsigned first_vector, const jm_block *inputs, tile_dots sums) {
     const uint8_t *planes[TILE_VECTORS];
     find_planes(staged, first_vector, planes);
     add_run(format, true, planes, TILE_VECTORS, inputs, TILE_TOKENS, 0, sums);
 }
 
-INLINE void arrange_raw_dots(vint sums[TILE_TOKENS][STRIP_VECTORS]) {}
+INLINE void arrange_raw_dots(tile_dots sums) {}

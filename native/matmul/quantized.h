@@ -1,22 +1,61 @@
-/* A strip of quantized weights times int8 activations. An instruction set supplies each block's
- * exact integer sum; join_block, here, is the only float arithmetic, so every path rounds alike. */
+/* Strips of quantized weights times int8 activations. An instruction set supplies each block's
+ * exact integer sum; join_block, here, is the only float arithmetic, so every path rounds alike.
+ *
+ * A few tokens go direct: codes pass from the packed stream to the multiplier. For more, a chunk is
+ * staged: it is unpacked once, into the first-level cache. Both paths prefetch at an even pace, so
+ * that reading and multiplying overlap. */
 #pragma once
 
 #include "../formats/format.h"
 #include "../ops/scratch.h"
 
-/* out[token][0..31] = strip * in[token]. `out` has room for whole tiles. */
-typedef struct {
-    const uint8_t *strip;
-    int columns;
-    const jm_value *in;
-    int tokens;
-    float (*out)[JM_STRIP];
-    void *stage;
-} quant_product;
+/* ---- What the paths share ---- */
 
-/* A tile's float sums stay in registers, as far as there are any, while a chunk goes by. */
-typedef vfloat tile_sums[TILE_TOKENS][STRIP_VECTORS];
+/* Up to 256 columns of a strip, and the same columns of the batch. */
+typedef struct {
+    const uint8_t *weights; /* in the first panel */
+    size_t panel_bytes;
+    int blocks;
+    const jm_block *inputs; /* tokens are CHUNK_BLOCKS apart */
+    float (*out)[JM_STRIP];
+    ptrdiff_t to_panel_end, to_next_strip;
+} strip_chunk;
+
+INLINE strip_chunk find_chunk(const quant_format *format, const strip_product *product, int nth,
+                              int first_block) {
+    const weight_strip *strip = &product->strips[nth];
+    const size_t panel_bytes = quant_panel_bytes(format, product->columns);
+    const size_t before = place_block(format, first_block).header;
+    return (strip_chunk){
+        .weights = strip->panels + before,
+        .panel_bytes = panel_bytes,
+        .blocks = min_int(CHUNK_BLOCKS, product->columns / JM_BLOCK - first_block),
+        .inputs = row_block(product->in, product->tokens, 0, first_block),
+        .out = strip->out,
+        .to_panel_end = panel_bytes - before,
+        .to_next_strip = strip->to_next,
+    };
+}
+
+INLINE block_place place_in_chunk(const quant_format *format, int block) {
+    return format->blocks == CHUNK_BLOCKS ? place_in_superblock(format, block)
+                                          : place_block(format, block);
+}
+
+/* Prefetches a block's worth of a panel, `distance` bytes on. Where a panel ends, its stream goes
+ * on in the same panel of the next strip, which would otherwise start cold. */
+INLINE void prefetch_block(const quant_format *format, const strip_chunk *chunk, int panel,
+                           int block, int distance) {
+    ptrdiff_t at = place_in_chunk(format, block).block_header + distance;
+    if (at >= chunk->to_panel_end)
+        at += chunk->to_next_strip - chunk->panel_bytes;
+    const int bytes = superblock_bytes(format) / format->blocks;
+    UNROLL for (int line = 0; line < ceil_div(bytes, CACHE_LINE); line++) {
+        __builtin_prefetch(chunk->weights + panel * chunk->panel_bytes + at + line * CACHE_LINE);
+    }
+}
+
+typedef vfloat tile_sums[MOST_TILE_TOKENS][MOST_VECTORS];
 
 INLINE void load_sums(tile_sums sums, int vectors, int tokens, const float *from) {
     UNROLL for (int i = 0; i < tokens * vectors; i++) {
@@ -31,9 +70,13 @@ INLINE void store_sums(tile_sums sums, int vectors, int tokens, float *to) {
     }
 }
 
-INLINE void join_block(const quant_format *format, vint dots[][STRIP_VECTORS],
-                       const block_scales scales[], int vectors, const jm_block *inputs, int tokens,
-                       tile_sums sums) {
+INLINE void clear_sums(const strip_product *product, int nth) {
+    memset(product->strips[nth].out, 0,
+           (product->tokens + TILE_TOKENS - 1) * sizeof(float[JM_STRIP]));
+}
+
+INLINE void join_block(const quant_format *format, tile_dots dots, const block_scales scales[],
+                       int vectors, const jm_block *inputs, int tokens, tile_sums sums) {
     UNROLL for (int i = 0; i < tokens * vectors; i++) {
         const int t = i / vectors, v = i % vectors;
         const jm_block *input = &inputs[t * CHUNK_BLOCKS];
@@ -46,12 +89,7 @@ INLINE void join_block(const quant_format *format, vint dots[][STRIP_VECTORS],
     }
 }
 
-INLINE void prefetch_block(const quant_format *format, const uint8_t *from) {
-    const int bytes = superblock_bytes(format) / format->blocks;
-    UNROLL for (int line = 0; line < ceil_div(bytes, CACHE_LINE); line++) {
-        __builtin_prefetch(from + line * CACHE_LINE);
-    }
-}
+/* ---- Staged: a chunk is unpacked once, and tiles of tokens go by ---- */
 
 typedef struct {
     staged_codes codes;
@@ -60,26 +98,36 @@ typedef struct {
 
 _Static_assert(sizeof(staged_block[CHUNK_BLOCKS]) <= STAGE_BYTES, "a chunk must fit the scratch");
 
-INLINE void stage_block(const quant_format *format, const uint8_t *strip, size_t panel_bytes,
-                        int block, staged_block *staged) {
-    const block_place at = place_block(format, block);
-    for (int p = 0; p < 2; p++, strip += panel_bytes) {
-        prefetch_block(format, strip + at.block_header + quant_panel_bytes(format, JM_CHUNK));
-        for (int row = 0; row < JM_PANEL; row += LANES) {
-            const int vector = (p * JM_PANEL + row) / LANES;
-            vbytes quads[BLOCK_QUADS];
-            read_codes(format, strip + at.planes, row, quads);
-            stage_codes(format, quads, vector, &staged->codes);
-            block_scales scales = read_scales(format, strip, at, row);
-            staged->scales[vector].scale = scales.scale;
-            if (format->has_minimum)
-                staged->scales[vector].minimum = scales.minimum;
-            if (format->has_minimum && format->has_half_scales)
-                staged->scales[vector].second_minimum = scales.second_minimum;
-            UNROLL for (int half = 0; half < 2 * format->has_half_scales; half++) {
-                staged->scales[vector].half_scales[half] = scales.half_scales[half];
-            }
+INLINE void stage_block(const quant_format *format, const strip_chunk *chunk, int block,
+                        staged_block *staged) {
+    const block_place at = place_in_chunk(format, block);
+    UNROLL_4 for (unsigned vector = 0; vector < STRIP_VECTORS; vector++) {
+        const uint8_t *panel = chunk->weights + vector / PANEL_VECTORS * chunk->panel_bytes;
+        const int row = vector % PANEL_VECTORS * LANES;
+        vbytes quads[BLOCK_QUADS];
+        read_codes(format, panel + at.planes, row, quads);
+        stage_codes(format, quads, vector, &staged->codes);
+        block_scales scales = read_scales(format, panel, at, row);
+        staged->scales[vector].scale = scales.scale;
+        if (format->has_minimum)
+            staged->scales[vector].minimum = scales.minimum;
+        if (format->has_minimum && format->has_half_scales)
+            staged->scales[vector].second_minimum = scales.second_minimum;
+        UNROLL for (int half = 0; half < 2 * format->has_half_scales; half++) {
+            staged->scales[vector].half_scales[half] = scales.half_scales[half];
         }
+    }
+}
+
+/* One tile's share of a chunk's prefetches. All of them at once would stall the multiplier until
+ * memory had answered. */
+INLINE void prefetch_share(const quant_format *format, const strip_chunk *chunk, int tile,
+                           int blocks_per_tile) {
+    const int distance = quant_panel_bytes(format, JM_CHUNK) + STAGED_PREFETCH_BYTES;
+    const int end = min_int((tile + 1) * blocks_per_tile, chunk->blocks);
+    for (int b = tile * blocks_per_tile; b < end; b++) {
+        prefetch_block(format, chunk, 0, b, distance);
+        prefetch_block(format, chunk, 1, b, distance);
     }
 }
 
@@ -89,104 +137,107 @@ INLINE void staged_tile(const quant_format *format, const staged_block *staged, 
     load_sums(sums, TILE_VECTORS, TILE_TOKENS, out);
     NO_UNROLL for (int b = 0; b < blocks; b++) {
         const block_scales *scales = &staged[b].scales[first_vector];
-        vint dots[TILE_TOKENS][STRIP_VECTORS];
-        tile_dots(format, &staged[b].codes, first_vector, scales, inputs + b, dots);
+        tile_dots dots;
+        staged_dots(format, &staged[b].codes, first_vector, scales, inputs + b, dots);
         join_block(format, dots, scales, TILE_VECTORS, inputs + b, TILE_TOKENS, sums);
     }
     store_sums(sums, TILE_VECTORS, TILE_TOKENS, out);
 }
 
-/* For prefill: a chunk is unpacked once, and stays in the first-level cache while tokens go by. */
-INLINE void multiply_staged(const quant_format *format, const quant_product *product) {
-    const size_t panel_bytes = quant_panel_bytes(format, product->columns);
-    staged_block *staged = product->stage;
+enum { TILES_ACROSS = STRIP_VECTORS / TILE_VECTORS };
 
-    for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
-        const int blocks = min_int(CHUNK_BLOCKS, product->columns / JM_BLOCK - first);
-        for (int b = 0; b < blocks; b++)
-            stage_block(format, product->strip, panel_bytes, first + b, &staged[b]);
-
-        for (int token = 0; token < product->tokens; token += TILE_TOKENS) {
-            const jm_block *inputs = row_block(product->in, product->tokens, token, first);
-            for (int v = 0; v < STRIP_VECTORS; v += TILE_VECTORS)
-                staged_tile(format, staged, blocks, v, inputs, &product->out[token][v * LANES]);
+INLINE void multiply_staged(const quant_format *format, const strip_chunk *chunk, int tokens,
+                            staged_block *staged) {
+    for (int b = 0; b < chunk->blocks; b++)
+        stage_block(format, chunk, b, &staged[b]);
+    const int share = ceil_div(CHUNK_BLOCKS, ceil_div(tokens, TILE_TOKENS) * TILES_ACROSS);
+    for (int token = 0, tile = 0; token < tokens; token += TILE_TOKENS) {
+        for (int v = 0; v < STRIP_VECTORS; v += TILE_VECTORS, tile++) {
+            prefetch_share(format, chunk, tile, share);
+            staged_tile(format, staged, chunk->blocks, v, chunk->inputs + token * CHUNK_BLOCKS,
+                        &chunk->out[token][v * LANES]);
         }
     }
 }
 
 #ifdef HAS_LANE_DOTS
-/* Some blocks of a chunk, for as many rows at a time as there are registers for. */
-INLINE void direct_tile(const quant_format *format, const uint8_t *chunk, size_t panel_bytes,
-                        int blocks, const jm_block *inputs, int tokens, float (*out)[JM_STRIP]) {
-    const int vectors = min_int(min_int(STRIP_VECTORS, MOST_DIRECT_VECTORS), DIRECT_SUMS / tokens);
+/* ---- Direct: a tile's sums stay in registers, and each tile unpacks for itself ---- */
+
+/* Finds a block's planes and scales for some of the strip's vectors, and prefetches their panels.
+ * The two panels advance together or by turns, since two streams draw more from memory than one. */
+INLINE void open_block(const quant_format *format, const strip_chunk *chunk, int block,
+                       unsigned first_vector, int vectors, const uint8_t *planes[],
+                       block_scales scales[]) {
+    const block_place at = place_in_chunk(format, block);
+    UNROLL for (int v = 0; v < vectors; v++) {
+        const int p = first_vector / PANEL_VECTORS + v / PANEL_VECTORS;
+        const int row = (first_vector % PANEL_VECTORS + v % PANEL_VECTORS) * LANES;
+        const uint8_t *panel = chunk->weights + p * chunk->panel_bytes;
+        if (v % PANEL_VECTORS == 0)
+            prefetch_block(format, chunk, p, block, PREFETCH_BYTES);
+        planes[v] = panel + at.planes + 4 * row;
+        scales[v] = read_scales(format, panel, at, row);
+    }
+}
+
+/* As many as there are registers for. */
+INLINE int direct_vectors(int tokens) {
+    const int most = min_int(STRIP_VECTORS, MOST_DIRECT_VECTORS);
+    return most * tokens <= DIRECT_SUMS ? most : most / 2;
+}
+
+INLINE void direct_tile(const quant_format *format, const strip_chunk *chunk, int token,
+                        int tokens) {
+    const int vectors = direct_vectors(tokens);
+    const jm_block *inputs = chunk->inputs + token * CHUNK_BLOCKS;
     for (unsigned first = 0; first < STRIP_VECTORS; first += vectors) {
-        const uint8_t *start = chunk + first / PANEL_VECTORS * panel_bytes;
         tile_sums sums;
-        load_sums(sums, vectors, tokens, *out + first * LANES);
-        NO_UNROLL for (int b = 0; b < blocks; b++) {
-            const block_place at = format->blocks == CHUNK_BLOCKS ? place_in_superblock(format, b)
-                                                                  : place_block(format, b);
+        load_sums(sums, vectors, tokens, &chunk->out[token][first * LANES]);
+        NO_UNROLL for (int b = 0; b < chunk->blocks; b++) {
             const uint8_t *planes[STRIP_VECTORS];
             block_scales scales[STRIP_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) {
-                const uint8_t *panel = start + v / PANEL_VECTORS * panel_bytes;
-                const int row = (first % PANEL_VECTORS + v % PANEL_VECTORS) * LANES;
-                if (v % PANEL_VECTORS == 0)
-                    prefetch_block(format, panel + at.block_header + PREFETCH_BYTES);
-                planes[v] = panel + at.planes + 4 * row;
-                scales[v] = read_scales(format, panel, at, row);
-            }
-            vint dots[TILE_TOKENS][STRIP_VECTORS];
+            tile_dots dots;
+            open_block(format, chunk, b, first, vectors, planes, scales);
             lane_dots(format, false, planes, scales, vectors, inputs + b, tokens, dots);
             join_block(format, dots, scales, vectors, inputs + b, tokens, sums);
         }
-        store_sums(sums, vectors, tokens, *out + first * LANES);
+        store_sums(sums, vectors, tokens, &chunk->out[token][first * LANES]);
     }
 }
 
-/* For decode, which is bound by memory: codes go from the packed stream to the multiplier. The two
- * panels advance together or by turns, since two streams draw more from memory than one. */
-INLINE void multiply_direct(const quant_format *format, const quant_product *product) {
-    const size_t panel_bytes = quant_panel_bytes(format, product->columns);
-    for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
-        const int blocks = min_int(CHUNK_BLOCKS, product->columns / JM_BLOCK - first);
-        const uint8_t *chunk = product->strip + place_block(format, first).header;
-        for (int token = 0; token < product->tokens; token += 4) {
-            const jm_block *inputs = row_block(product->in, product->tokens, token, first);
-            if (product->tokens - token == 1)
-                direct_tile(format, chunk, panel_bytes, blocks, inputs, 1, product->out + token);
-            else if (product->tokens - token == 2)
-                direct_tile(format, chunk, panel_bytes, blocks, inputs, 2, product->out + token);
-            else
-                direct_tile(format, chunk, panel_bytes, blocks, inputs, 4, product->out + token);
+INLINE void multiply_direct(const quant_format *format, const strip_chunk *chunk, int first,
+                            int end) {
+    for (int token = first; token < end; token += DIRECT_TILE_TOKENS) {
+        const int left = min_int(DIRECT_TILE_TOKENS, end - token);
+        UNROLL for (int tokens = 1; tokens <= DIRECT_TILE_TOKENS; tokens++) {
+            if (tokens == left)
+                direct_tile(format, chunk, token, tokens);
         }
     }
 }
+
+/* Few tokens all go direct. Of more, so do a few that would leave the last tile nearly empty. */
+INLINE int staged_tokens(int tokens) {
+    const int leftover = tokens % TILE_TOKENS;
+    return tokens <= MOST_DIRECT_TOKENS       ? 0
+           : leftover <= MOST_LEFTOVER_TOKENS ? tokens - leftover
+                                              : tokens;
+}
+#else
+INLINE int staged_tokens(int tokens) { return tokens; }
 #endif
-
-INLINE void clear_sums(const quant_product *product) {
-    memset(product->out, 0, (product->tokens + TILE_TOKENS - 1) * sizeof *product->out);
-}
-
-INLINE quant_product one_strip(const strip_product *product, int s) {
-    return (quant_product){product->strips[s].panels, product->columns,       product->in,
-                           product->tokens,           product->strips[s].out, product->stage};
-}
-
-INLINE void multiply_strip(const quant_format *format, const quant_product *product) {
-    clear_sums(product);
-#ifdef HAS_LANE_DOTS
-    if (product->tokens <= MOST_DIRECT_TOKENS) {
-        multiply_direct(format, product);
-        return;
-    }
-#endif
-    multiply_staged(format, product);
-}
 
 INLINE void multiply_quant(const quant_format *format, const strip_product *product) {
+    const int staged = staged_tokens(product->tokens);
     for (int s = 0; s < product->strip_count; s++) {
-        const quant_product one = one_strip(product, s);
-        multiply_strip(format, &one);
+        clear_sums(product, s);
+        for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
+            const strip_chunk chunk = find_chunk(format, product, s, first);
+            if (staged)
+                multiply_staged(format, &chunk, staged, product->stage);
+#ifdef HAS_LANE_DOTS
+            multiply_direct(format, &chunk, staged, product->tokens);
+#endif
+        }
     }
 }

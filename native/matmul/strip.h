@@ -78,7 +78,9 @@ static void multiply_float_inputs(int format, const strip_product *product) {
         for (int column = 0; column < product->columns; column += JM_CHUNK) {
             float_product chunk = {
                 .weights = product->strips[s].panels + bytes_before(&shape, column),
+                .panels = 2,
                 .panel_bytes = panel_bytes,
+                .ahead = quant ? 0 : FLOAT_PREFETCH_BYTES,
                 .columns = min_int(JM_CHUNK, product->columns - column),
                 .x = product->in->floats + column,
                 .x_stride = product->in->stride,
@@ -111,10 +113,10 @@ static void multiply_BF16(const strip_product *product) { multiply_float_inputs(
     }
 EACH_QUANT_FORMAT(DEFINE_STRIP_KERNEL)
 
-#define STRIP_KERNEL(FORMAT) multiply_##FORMAT,
+#define SHARED_SLOT(FORMAT) .strips[FORMAT##_SLOT] = multiply_##FORMAT,
 #define SHARED_STRIP_KERNELS                                                                       \
-    {multiply_F32, multiply_F16, multiply_BF16,                                                    \
-     EACH_QUANT_FORMAT(STRIP_KERNEL) multiply_per_channel}
+    .strips[F32] = multiply_F32, .strips[F16] = multiply_F16, .strips[BF16] = multiply_BF16,       \
+    EACH_QUANT_FORMAT(SHARED_SLOT).strips[PER_CHANNEL_SLOT] = multiply_per_channel
 
 /* ---- From a matrix to its slot ---- */
 
@@ -125,16 +127,22 @@ typedef struct {
     float (*out)[JM_STRIP];
 } matrix_strip;
 
-INLINE weight_strip find_strip(matrix_strip strip) {
+/* `step` is the number of this matrix's strips that are multiplied together. */
+INLINE weight_strip find_strip(matrix_strip strip, int step) {
     const jm_matrix *matrix = strip.matrix;
-    return (weight_strip){matrix->panels + 2 * bytes_before(matrix, matrix->columns) * strip.index,
-                          matrix->row_scales ? matrix->row_scales + strip.index * JM_STRIP : NULL,
-                          strip.out};
+    const size_t strip_bytes = 2 * bytes_before(matrix, matrix->columns);
+    return (weight_strip){
+        .panels = matrix->panels + strip.index * strip_bytes,
+        .to_next = step * strip_bytes,
+        .row_scales = matrix->row_scales ? matrix->row_scales + strip.index * JM_STRIP : NULL,
+        .out = strip.out,
+    };
 }
 
 /* Strips of one format go to their kernel together. All have the same number of columns. */
 static void multiply_strips(const matrix_strip strips[], int count, const jm_value *in, int tokens,
                             op_context context) {
+    const int step = strips[0].matrix == strips[count - 1].matrix ? count : 1;
     for (int s = 0; s < count;) {
         const int slot = strip_slot(strips[s].matrix);
         const jm_value by_row = {.blocks = in->row_blocks};
@@ -143,7 +151,7 @@ static void multiply_strips(const matrix_strip strips[], int count, const jm_val
                                  .tokens = tokens,
                                  .stage = ((matmul_scratch *)context.scratch)->stage};
         for (; s < count && strip_slot(strips[s].matrix) == slot; s++)
-            product.strips[product.strip_count++] = find_strip(strips[s]);
+            product.strips[product.strip_count++] = find_strip(strips[s], step);
         if (slot >= FLOAT_FORMATS && !product.in->blocks)
             multiply_float_inputs(slot, &product);
         else

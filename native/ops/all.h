@@ -34,6 +34,6 @@
         [JM_MIX] = run_mix,                     \
         [JM_SELECT] = run_select,               \
     },                                          \
-    .strips = SHARED_STRIP_KERNELS,             \
+    SHARED_STRIP_KERNELS,                       \
     .softmax_weights = softmax_weights
 /* clang-format on */

@@ -22,54 +22,63 @@ INLINE size_t partial_size(const jm_cache *cache) {
     return JM_PARTIAL_HEAD + padded(cache->value_size);
 }
 
-static void add_values(const jm_cache *cache, head_page page, slot_range slots,
+/* A page to attend to, and the distance to the one that this thread will read next. Prefetching
+ * that one, in the same pattern, keeps memory busy through the softmax and between pages. */
+typedef struct {
+    head_page at;
+    int index;
+    ptrdiff_t to_next;
+} page_visit;
+
+static void add_values(const jm_cache *cache, page_visit page, slot_range slots,
                        float (*weights)[JM_PAGE], int queries, float *partials, bool resume) {
     if (resume && slots.first >= slots.end)
         return;
-    for (int i = 0; i < cache->value_size; i += JM_STRIP)
-        multiply_f16(&(float_product){
-            .weights = page.values + i / JM_PANEL * VALUE_PANEL_BYTES + slots.first * COLUMN_BYTES,
-            .panel_bytes = VALUE_PANEL_BYTES,
-            .columns = slots.end - slots.first,
-            .x = *weights + slots.first,
-            .x_stride = JM_PAGE,
-            .out = partials + JM_PARTIAL_HEAD + i,
-            .out_stride = partial_size(cache),
-            .tokens = queries,
-            .resume = resume,
-        });
+    multiply_f16(&(float_product){
+        .weights = page.at.values + slots.first * COLUMN_BYTES,
+        .panels = padded(cache->value_size) / JM_PANEL,
+        .panel_bytes = VALUE_PANEL_BYTES,
+        .columns = slots.end - slots.first,
+        .ahead = page.to_next,
+        .x = *weights + slots.first,
+        .x_stride = JM_PAGE,
+        .out = partials + JM_PARTIAL_HEAD,
+        .out_stride = partial_size(cache),
+        .tokens = queries,
+        .resume = resume,
+    });
 }
 
 /* Partial results for a group of queries from each of `count` rows, which all see some of the page.
  */
-static void attend_page(const jm_cache *cache, const jm_call *call, const jm_row *rows, int count,
-                        int page_index, int kv_head, const float *queries, float (*scores)[JM_PAGE],
-                        float *partials) {
+static void attend_page(const jm_cache *cache, const jm_row *rows, int count, page_visit page,
+                        const float *queries, float (*scores)[JM_PAGE], float *partials) {
     const int group = group_size(cache);
     const size_t size = partial_size(cache);
-    const head_page page = find_page(cache, call, rows->sequence, page_index, kv_head);
-    const slot_range oldest = visible_slots(cache, rows[0].position, page_index);
-    const slot_range newest = visible_slots(cache, rows[count - 1].position, page_index);
+    const slot_range oldest = visible_slots(cache, rows[0].position, page.index);
+    const slot_range newest = visible_slots(cache, rows[count - 1].position, page.index);
 
     /* A lane is a key, so whatever a masked slot holds stays in its own score. */
-    for (int slot = oldest.first / JM_STRIP * JM_STRIP; slot < newest.end; slot += JM_STRIP)
-        multiply_f16(&(float_product){
-            .weights = page.keys + slot / JM_PANEL * key_panel_bytes(cache),
-            .panel_bytes = key_panel_bytes(cache),
-            .columns = cache->key_size,
-            .x = queries,
-            .x_stride = cache->key_size,
-            .out = *scores + slot,
-            .out_stride = JM_PAGE,
-            .tokens = count * group,
-        });
+    const int first_key = oldest.first / JM_STRIP * JM_STRIP;
+    multiply_f16(&(float_product){
+        .weights = page.at.keys + first_key / JM_PANEL * key_panel_bytes(cache),
+        .panels = (padded(newest.end) - first_key) / JM_PANEL,
+        .panel_bytes = key_panel_bytes(cache),
+        .columns = cache->key_size,
+        .ahead = page.to_next,
+        .x = queries,
+        .x_stride = cache->key_size,
+        .out = *scores + first_key,
+        .out_stride = JM_PAGE,
+        .tokens = count * group,
+    });
 
     /* Masked values are never multiplied. The slots that every row sees go through in full tiles,
      * and each row adds its own before and after them, which keeps the order ascending. */
     const slot_range common = {newest.first, oldest.end};
     const bool shares = common.first < common.end, staggered = oldest.first < newest.first;
     for (int r = 0; r < count; r++) {
-        slot_range own = visible_slots(cache, rows[r].position, page_index);
+        slot_range own = visible_slots(cache, rows[r].position, page.index);
         for (int q = r * group; q < (r + 1) * group; q++)
             exponentiate(scores[q], own.first, own.end, partials + q * size);
         if (!shares || staggered)
@@ -80,7 +89,7 @@ static void attend_page(const jm_cache *cache, const jm_call *call, const jm_row
         return;
     add_values(cache, page, common, scores, count * group, partials, staggered);
     for (int r = 0; r < count; r++) {
-        slot_range rest = {common.end, visible_slots(cache, rows[r].position, page_index).end};
+        slot_range rest = {common.end, visible_slots(cache, rows[r].position, page.index).end};
         add_values(cache, page, rest, scores + r * group, group, partials + r * group * size, true);
     }
 }
@@ -100,25 +109,36 @@ INLINE void finish_head(const jm_attend *attend, int row, int head, const float 
     const int size = attend->cache.value_size;
     float *out = row_floats(&attend->out, row) + head * size;
     const float scale = 1.0f / total[PARTIAL_SUM];
-    for (int i = 0; i < size; i++)
+    int i = 0;
+    for (; i + LANES <= size; i += LANES)
+        vf_store(out + i, vf_load(total + JM_PARTIAL_HEAD + i) * scale);
+    for (; i < size; i++)
         out[i] = total[JM_PARTIAL_HEAD + i] * scale;
 }
 
-INLINE const float *group_queries(const jm_attend *attend, int row, int kv_head) {
-    const jm_cache *cache = &attend->cache;
-    return row_floats(&attend->queries, row) + kv_head * group_size(cache) * cache->key_size;
+INLINE void gather_queries(const jm_attend *attend, int first_row, int count, int kv_head,
+                           float *to) {
+    const int floats = group_size(&attend->cache) * attend->cache.key_size;
+    for (int r = 0; r < count; r++)
+        memcpy(to + r * floats, row_floats(&attend->queries, first_row + r) + kv_head * floats,
+               floats * sizeof(float));
 }
 
-/* All pages for `count` rows of one sequence, from `first_row` on. */
+/* `next` has no keys if nothing follows. */
+INLINE page_visit visit(head_page at, int index, head_page next) {
+    return (page_visit){at, index, next.keys ? (intptr_t)next.keys - (intptr_t)at.keys : 0};
+}
+
+/* ---- Many rows: a unit takes a few of them through all pages of one KV head ---- */
+
+/* For `count` rows of one sequence, from `first_row` on. `then` is the page that follows theirs. */
 static void attend_rows(const jm_attend *attend, const jm_call *call, int first_row, int count,
-                        int kv_head, attention_scratch *scratch) {
+                        int kv_head, head_page then, attention_scratch *scratch) {
     const jm_cache *cache = &attend->cache;
     const jm_row *rows = call->rows + first_row;
-    const int group = group_size(cache), group_floats = group * cache->key_size;
+    const int group = group_size(cache), last_page = rows[count - 1].position / JM_PAGE;
     const size_t size = partial_size(cache);
-    for (int r = 0; r < count; r++)
-        memcpy(scratch->queries + r * group_floats, group_queries(attend, first_row + r, kv_head),
-               group_floats * sizeof(float));
+    gather_queries(attend, first_row, count, kv_head, scratch->queries);
 
     /* Rows [from, to) see the page. Both ends only move forward. */
     int from = 0, to = 0;
@@ -128,8 +148,11 @@ static void attend_rows(const jm_attend *attend, const jm_call *call, int first_
             to++;
         if (from == to)
             continue;
-        attend_page(cache, call, rows + from, to - from, page, kv_head,
-                    scratch->queries + from * group_floats, scratch->scores,
+        const head_page next =
+            page < last_page ? find_page(cache, call, rows->sequence, page + 1, kv_head) : then;
+        attend_page(cache, rows + from, to - from,
+                    visit(find_page(cache, call, rows->sequence, page, kv_head), page, next),
+                    scratch->queries + from * group * cache->key_size, scratch->scores,
                     scratch->page + from * group * size);
         for (int q = from * group; q < old * group; q++)
             merge_partial(scratch->total + q * size, scratch->page + q * size, size);
@@ -143,62 +166,118 @@ static void attend_rows(const jm_attend *attend, const jm_call *call, int first_
                     scratch->total + q * size);
 }
 
-/* A row's partial results for its nth visible page, with one for each head. */
-INLINE float *stored_partials(const jm_cache *cache, const jm_call *call, int row, int nth) {
-    return call->partials +
-           ((size_t)nth * call->row_count + row) * cache->heads * partial_size(cache);
+/* The nth page that a row sees, or one with no keys if it sees fewer. */
+INLINE head_page nth_page(const jm_cache *cache, const jm_call *call, int row, int nth,
+                          int kv_head) {
+    const jm_row at = call->rows[row];
+    if (nth >= pages_seen(cache, at.position))
+        return (head_page){NULL};
+    return find_page(cache, call, at.sequence, first_page(cache, at.position) + nth, kv_head);
 }
 
-static void run_attend(const jm_op *op, const jm_call *call, int first, int end,
-                       op_context context) {
-    const jm_attend *attend = &op->attend;
-    const jm_cache *cache = &attend->cache;
-    attention_scratch *scratch = context.scratch;
-
+static void attend_by_rows(const jm_attend *attend, const jm_call *call, int first, int end,
+                           attention_scratch *scratch) {
+    const int span = rows_per_unit(&attend->cache, call), spans = ceil_div(call->row_count, span);
     for (int unit = first; unit < end; unit++) {
-        if (splits_by_page(call)) {
-            /* Rows vary fastest, since drafts of one sequence read the same page. */
-            int row = unit % call->row_count, kv_head = unit / call->row_count % cache->kv_heads;
-            int nth = unit / call->row_count / cache->kv_heads, position = call->rows[row].position;
-            if (nth < pages_seen(cache, position))
-                attend_page(cache, call, call->rows + row, 1, first_page(cache, position) + nth,
-                            kv_head, group_queries(attend, row, kv_head), scratch->scores,
-                            stored_partials(cache, call, row, nth) +
-                                kv_head * group_size(cache) * partial_size(cache));
-            continue;
-        }
         /* The last rows see the most, so they go first and leave small units for the end. */
-        const int span = rows_per_unit(cache, call), spans = ceil_div(call->row_count, span);
-        const int stop = call->row_count - unit % spans * span;
+        const int kv_head = unit / spans, stop = call->row_count - unit % spans * span;
         for (int row = max_int(0, stop - span), next; row < stop; row = next) {
             next = end_of_sequence(call, row, stop);
-            attend_rows(attend, call, row, next - row, unit / spans, scratch);
+            const head_page then =
+                next < stop ? nth_page(&attend->cache, call, next, 0, kv_head) : (head_page){NULL};
+            attend_rows(attend, call, row, next - row, kv_head, then, scratch);
         }
     }
 }
 
-/* A unit is a row: joins its pages if they were split, and quantizes it. */
+/* ---- Few rows: a unit is one page of one KV head for one row, and JM_MERGE joins the pages ----
+ */
+
+typedef struct {
+    int row, kv_head, nth;
+} page_unit;
+
+/* Rows vary fastest, since drafts of one sequence read the same page. */
+INLINE page_unit page_unit_at(const jm_cache *cache, const jm_call *call, int unit) {
+    const int rows = call->row_count;
+    return (page_unit){unit % rows, unit / rows % cache->kv_heads, unit / rows / cache->kv_heads};
+}
+
+INLINE head_page page_of_unit(const jm_cache *cache, const jm_call *call, page_unit unit) {
+    return nth_page(cache, call, unit.row, unit.nth, unit.kv_head);
+}
+
+/* A head's partial result for the nth page that its row sees. */
+INLINE float *stored_partial(const jm_cache *cache, const jm_call *call, int row, int nth,
+                             int head) {
+    return call->partials +
+           (((size_t)nth * call->row_count + row) * cache->heads + head) * partial_size(cache);
+}
+
+static void attend_by_pages(const jm_attend *attend, const jm_call *call, int first, int end,
+                            attention_scratch *scratch) {
+    const jm_cache *cache = &attend->cache;
+    const int group = group_size(cache);
+    const size_t group_floats = group * partial_size(cache);
+    for (int index = first, count; index < end; index += count) {
+        const page_unit unit = page_unit_at(cache, call, index);
+        const head_page page = page_of_unit(cache, call, unit);
+        count = 1;
+        if (!page.keys)
+            continue;
+        /* Rows of a sequence that read the same page go through it together. */
+        const int most = min_int(end - index, MAX_QUERIES / group);
+        const int stop = end_of_sequence(call, unit.row, min_int(call->row_count, unit.row + most));
+        while (unit.row + count < stop &&
+               nth_page(cache, call, unit.row + count, unit.nth, unit.kv_head).keys == page.keys)
+            count++;
+
+        const head_page next = page_of_unit(cache, call, page_unit_at(cache, call, index + count));
+        const jm_row *rows = call->rows + unit.row;
+        gather_queries(attend, unit.row, count, unit.kv_head, scratch->queries);
+        attend_page(cache, rows, count,
+                    visit(page, first_page(cache, rows->position) + unit.nth, next),
+                    scratch->queries, scratch->scores, scratch->page);
+        for (int r = 0; r < count; r++)
+            memcpy(stored_partial(cache, call, unit.row + r, unit.nth, unit.kv_head * group),
+                   scratch->page + r * group_floats, group_floats * sizeof(float));
+    }
+}
+
+static void run_attend(const jm_op *op, const jm_call *call, int first, int end,
+                       op_context context) {
+    if (splits_by_page(call))
+        attend_by_pages(&op->attend, call, first, end, context.scratch);
+    else
+        attend_by_rows(&op->attend, call, first, end, context.scratch);
+}
+
+static void merge_heads(const jm_attend *attend, const jm_call *call, int row, int first, int end) {
+    const jm_cache *cache = &attend->cache;
+    for (int nth = 1; nth < pages_seen(cache, call->rows[row].position); nth++)
+        for (int head = first; head < end; head++)
+            merge_partial(stored_partial(cache, call, row, 0, head),
+                          stored_partial(cache, call, row, nth, head), partial_size(cache));
+    for (int head = first; head < end; head++)
+        finish_head(attend, row, head, stored_partial(cache, call, row, 0, head));
+}
+
+/* A unit is a row, or one head of it: joins its pages if they were split, and quantizes it. */
 static void run_merge(const jm_op *op, const jm_call *call, int first, int end,
                       op_context context) {
     const jm_attend *attend = &op->attend;
     const jm_cache *cache = &attend->cache;
-    const size_t size = partial_size(cache);
-
-    for (int row = first; row < end; row++) {
-        if (splits_by_page(call)) {
-            float *totals = stored_partials(cache, call, row, 0);
-            for (int nth = 1; nth < pages_seen(cache, call->rows[row].position); nth++)
-                for (int h = 0; h < cache->heads; h++)
-                    merge_partial(totals + h * size,
-                                  stored_partials(cache, call, row, nth) + h * size, size);
-            for (int h = 0; h < cache->heads; h++)
-                finish_head(attend, row, h, totals + h * size);
-        }
-        clear_padding(&attend->out, row);
-        const float *out = row_floats(&attend->out, row);
-        for (int i = 0; attend->out.blocks && i < attend->out.stride; i += JM_BLOCK) {
+    const int per_row = merges_per_row(cache, call), unit_heads = cache->heads / per_row;
+    for (int row = first / per_row; row * per_row < end; row++) {
+        const int first_head = max_int(first - row * per_row, 0) * unit_heads;
+        const int end_head = min_int(end - row * per_row, per_row) * unit_heads;
+        if (splits_by_page(call))
+            merge_heads(attend, call, row, first_head, end_head);
+        clear_padding(&attend->out, row); /* There is none if heads are units. */
+        for (int i = first_head * cache->value_size;
+             attend->out.blocks && i < end_head * cache->value_size; i += JM_BLOCK) {
             vfloat values[BLOCK_VECTORS];
-            load_block(out + i, values);
+            load_block(row_floats(&attend->out, row) + i, values);
             quantize_block(values, row_block(&attend->out, call->row_count, row, i / JM_BLOCK));
         }
     }

@@ -59,3 +59,12 @@ INLINE int rows_per_unit(const jm_cache *cache, const jm_call *call) {
     int cached = max_int(1, 48 / group_size(cache));
     return min_int(cached, ceil_div(call->row_count * cache->kv_heads, call->threads));
 }
+
+/* Merging few pages takes less time than sharing the work out. With more, each head is a unit, if
+ * it is whole blocks of the output and so can be quantized alone. */
+INLINE int merges_per_row(const jm_cache *cache, const jm_call *call) {
+    enum { FEWEST_SHARED_PARTIALS = 64 };
+    const bool by_head = splits_by_page(call) && cache->value_size % JM_BLOCK == 0 &&
+                         most_pages_seen(cache, call) * cache->heads >= FEWEST_SHARED_PARTIALS;
+    return by_head ? cache->heads : 1;
+}

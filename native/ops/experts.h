@@ -34,7 +34,7 @@ static void mark_best(const float *scores, int experts, int used, bool chosen[JM
         chosen[best[i]] = true;
 }
 
-/* Gives a row its choices in the order of the experts, with the expert's index as `bucket`. */
+/* Gives a row its choices in the order of the experts. */
 static void choose(const jm_route *route, int row, jm_choice *choices) {
     const float *scores = row_floats(&route->scores, row);
     const int experts = route->scores.width;
@@ -49,45 +49,62 @@ static void choose(const jm_route *route, int row, jm_choice *choices) {
     for (int expert = 0, count = 0; expert < experts; expert++) {
         if (chosen[expert]) {
             const float weight = first_lane(vf_exp(vf_splat(scores[expert] - top)));
-            choices[count++] = (jm_choice){.bucket = expert, .weight = weight};
+            choices[count++] = (jm_choice){.expert = expert, .weight = weight};
             total += weight;
         }
     }
     for (int i = 0; i < route->used; i++)
-        choices[i].weight *= (route->scales ? route->scales[choices[i].bucket] : 1) / total;
-}
-
-/* One unit, since each slot's place depends on every row. */
-static void run_route(const jm_op *op, const jm_call *call, int first, int end,
-                      op_context context) {
-    const jm_route *route = &op->route;
-    jm_routes *routes = route->routes;
-    const int slots = call->row_count * route->used;
-    for (int row = 0; row < call->row_count; row++)
-        choose(route, row, routes->choices + row * route->used);
-
-    int counts[JM_MAX_EXPERTS] = {0}, bucket_of[JM_MAX_EXPERTS];
-    for (int i = 0; i < slots; i++)
-        routes->choices[i].member = counts[routes->choices[i].bucket]++;
-    routes->used = route->used;
-    routes->bucket_count = 0;
-    for (int expert = 0, slot = 0; expert < route->scores.width; slot += counts[expert++]) {
-        bucket_of[expert] = routes->bucket_count;
-        if (counts[expert])
-            routes->buckets[routes->bucket_count++] = (jm_bucket){expert, slot, counts[expert]};
-    }
-    for (int i = 0; i < slots; i++)
-        routes->choices[i].bucket = bucket_of[routes->choices[i].bucket];
+        choices[i].weight *= (route->scales ? route->scales[choices[i].expert] : 1) / total;
 }
 
 /* A unit is a row. */
+static void run_route(const jm_op *op, const jm_call *call, int first, int end,
+                      op_context context) {
+    const jm_route *route = &op->route;
+    if (first == 0) {
+        route->routes->experts = route->scores.width;
+        route->routes->used = route->used;
+    }
+    for (int row = first; row < end; row++)
+        choose(route, row, route->routes->choices + row * route->used);
+}
+
+/* Gives every expert its bucket, which may be empty. `taken` counts the slots of each that belong
+ * to choices before `first`. */
+static void sort_choices(const jm_routes *routes, int first, int total, jm_bucket buckets[],
+                         int taken[]) {
+    for (int expert = 0; expert < routes->experts; expert++) {
+        buckets[expert] = (jm_bucket){.expert = expert};
+        taken[expert] = 0;
+    }
+    for (int i = 0; i < total; i++) {
+        buckets[routes->choices[i].expert].count++;
+        taken[routes->choices[i].expert] += i < first;
+    }
+    for (int expert = 1; expert < routes->experts; expert++)
+        buckets[expert].first = buckets[expert - 1].first + buckets[expert - 1].count;
+}
+
+/* A unit is a row. A slot's place depends on every row, but counting is so cheap that each thread
+ * does it for itself, and none waits for another. */
 static void run_scatter(const jm_op *op, const jm_call *call, int first, int end,
                         op_context context) {
-    const jm_routes *routes = op->scatter.routes;
+    jm_routes *routes = op->scatter.routes;
     const jm_value *in = &op->scatter.in;
+    jm_bucket buckets[JM_MAX_EXPERTS];
+    int taken[JM_MAX_EXPERTS];
+    sort_choices(routes, first * routes->used, call->row_count * routes->used, buckets, taken);
+    if (first == 0) {
+        routes->bucket_count = 0;
+        for (int expert = 0; expert < routes->experts; expert++)
+            if (buckets[expert].count)
+                routes->buckets[routes->bucket_count++] = buckets[expert];
+    }
     for (int i = first * routes->used; i < end * routes->used; i++) {
-        const int row = i / routes->used, member = routes->choices[i].member;
-        const jm_bucket bucket = routes->buckets[routes->choices[i].bucket];
+        jm_choice *choice = &routes->choices[i];
+        const jm_bucket bucket = buckets[choice->expert];
+        const int row = i / routes->used, member = taken[choice->expert]++;
+        choice->slot = bucket.first + member;
         const jm_value out = bucket_value(&op->scatter.out, bucket);
         if (out.floats)
             memcpy(row_floats(&out, member), row_floats(in, row), in->stride * sizeof(float));
@@ -112,8 +129,7 @@ static void run_mix(const jm_op *op, const jm_call *call, int first, int end, op
             memset(out, 0, mix->out.stride * sizeof(float));
         for (int i = 0; i < routes->used; i++) {
             const jm_choice choice = routes->choices[row * routes->used + i];
-            add_weighted(row_floats(&mix->in, routes->buckets[choice.bucket].first + choice.member),
-                         choice.weight, out, mix->out.stride);
+            add_weighted(row_floats(&mix->in, choice.slot), choice.weight, out, mix->out.stride);
         }
         if (mix->shared.floats) {
             const vfloat gate = activate(JM_SIGMOID, vf_splat(*row_floats(&mix->shared_gate, row)));

@@ -35,10 +35,13 @@ INLINE void write_strip(const jm_matmul *matmul, const jm_projection *part, int 
     const jm_value out = bucket_value(&part->out, bucket);
     for (int row = 0; row < bucket.count; row++) {
         vfloat values[BLOCK_VECTORS];
+        prefetch_output(&out, bucket.count, row, strip);
         load_biased(sums[row], part, strip, values);
-        if (matmul->softcap != 0)
-            for (int v = 0; v < BLOCK_VECTORS; v++)
+        if (matmul->softcap != 0) {
+            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
                 values[v] = matmul->softcap * vf_tanh(values[v] / matmul->softcap);
+            }
+        }
         if (matmul->accumulate)
             add_block(row_floats(&out, row) + strip * JM_STRIP, values);
         write_block(&out, bucket.count, row, strip, values);
@@ -87,10 +90,12 @@ static void run_gated(const jm_op *op, const jm_call *call, int first, int end,
         const jm_value out = bucket_value(&gated->out, bucket);
         for (int row = 0; row < bucket.count; row++) {
             vfloat gate[BLOCK_VECTORS], values[BLOCK_VECTORS];
+            prefetch_output(&out, bucket.count, row, strip);
             load_biased(gates[row], &gated->gate, strip, gate);
             load_biased(ups[row], &gated->up, strip, values);
-            for (int v = 0; v < BLOCK_VECTORS; v++)
+            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
                 values[v] *= silu_or_gelu(gated->activation, gate[v]);
+            }
             write_block(&out, bucket.count, row, strip, values);
         }
     }

@@ -46,6 +46,21 @@ INLINE void write_block(const jm_value *out, int row_count, int row, int block,
         quantize_block(values, row_block(out, row_count, row, block));
 }
 
+/* For an operation that writes one block of row after row. The rows lie too far apart for the
+ * hardware to foresee, and another core often has them. */
+INLINE void prefetch_output(const jm_value *out, int row_count, int row, int block) {
+    enum { ROWS_AHEAD = 8 };
+    if (row + ROWS_AHEAD >= row_count)
+        return;
+    if (out->floats) {
+        UNROLL for (int i = 0; i < JM_BLOCK; i += CACHE_LINE / sizeof(float)) {
+            __builtin_prefetch(row_floats(out, row + ROWS_AHEAD) + block * JM_BLOCK + i, 1);
+        }
+    }
+    if (out->blocks)
+        __builtin_prefetch(row_block(out, row_count, row + ROWS_AHEAD, block), 1);
+}
+
 INLINE void load_block(const float *from, vfloat values[BLOCK_VECTORS]) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) { values[v] = vf_load(from + v * LANES); }
 }

@@ -23,10 +23,8 @@ INLINE float reduce(reduction from, bool maximum) {
         }
     }
     UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
-        UNROLL for (int i = 0; i < half; i++) {
-            float near = from.lanes[i], far = from.lanes[i + half];
-            from.lanes[i] = maximum ? (far > near ? far : near) : near + far;
-        }
+        vfloat near = from.vectors[0], far = vf_lanes_down(near, half);
+        from.vectors[0] = maximum ? vf_max(far, near) : near + far;
     }
     return from.lanes[0];
 }

@@ -14,7 +14,7 @@ int64_t jm_scratch_bytes(int32_t rows) {
 static jm_plan plan_strips(int strips, const jm_routes *routes, const jm_call *call) {
     const int buckets = routes ? routes->bucket_count : 1;
     const int slots = call->row_count * (routes ? routes->used : 1);
-    return (jm_plan){buckets * strips, max_int(1, 64 * buckets / slots)};
+    return (jm_plan){buckets * strips, max_int(MOST_STRIPS, 64 * buckets / slots)};
 }
 
 static jm_plan plan_attention(const jm_cache *cache, const jm_call *call) {
@@ -33,11 +33,12 @@ jm_plan jm_plan_op(const jm_op *op, const jm_call *call) {
         return plan_strips(strip_count(&op->gated.gate.matrix), op->gated.routes, call);
     case JM_ATTEND:
         return plan_attention(&op->attend.cache, call);
+    case JM_MERGE:
+        return (jm_plan){call->row_count * merges_per_row(&op->attend.cache, call), 32};
     case JM_CONVOLVE:
         return (jm_plan){ceil_div(op->convolve.in.stride, JM_CHUNK), 8};
     case JM_DELTA:
         return (jm_plan){op->delta.value_heads, 1};
-    case JM_ROUTE:
     case JM_SELECT:
         return (jm_plan){1, 1};
     default:

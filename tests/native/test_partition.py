@@ -36,8 +36,9 @@ def product(rows):
     }
 
 
-def attention(heads, kv_heads):
-    return {"kind": lib.JM_ATTEND, "attend": {"cache": {"heads": heads, "kv_heads": kv_heads}}}
+def attention(heads, kv_heads, kind=lib.JM_ATTEND):
+    cache = {"heads": heads, "kv_heads": kv_heads, "value_size": 64}
+    return {"kind": kind, "attend": {"cache": cache}}
 
 
 ONE_ROW_ROUTES = ffi.new("jm_routes *", {"used": 8, "bucket_count": 8})
@@ -59,6 +60,8 @@ def experts(rows):
         pytest.param(attention(32, 8), [1023], id="decode, eight KV heads"),
         pytest.param(attention(4, 1), range(256), id="prefill, one KV head"),
         pytest.param(attention(32, 8), range(256), id="prefill, eight KV heads"),
+        pytest.param(attention(64, 8, lib.JM_MERGE), [1023], id="decode, merging pages"),
+        pytest.param({"kind": lib.JM_ROUTE}, range(256), id="prefill, routing"),
     ],
 )
 def test_every_core_gets_an_equal_share(op, positions):

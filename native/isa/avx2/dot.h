@@ -36,6 +36,8 @@ INLINE vint start_run(const quant_format *format, const jm_block *block, int run
     return vi_splat(block->offsets[offset]);
 }
 
+INLINE vbytes as_operand(const quant_format *format, vbytes codes) { return codes; }
+
 INLINE vint add_quad(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
                      int quad, bool few_tokens) {
     __m256i input = _mm256_set1_epi32((int32_t)load_u32(block->codes + 4 * quad));

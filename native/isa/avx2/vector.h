@@ -18,6 +18,12 @@ INLINE vfloat vf_zero_where_less(vfloat a, vfloat b, vfloat value) {
     return _mm256_andnot_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ), value);
 }
 
+INLINE vfloat vf_lanes_down(vfloat value, int count) {
+    return count == 4   ? _mm256_permute2f128_ps(value, value, 1)
+           : count == 2 ? _mm256_permute_ps(value, 0x0E)
+                        : _mm256_permute_ps(value, 1);
+}
+
 INLINE vfloat vf_from_int(vint value) { return _mm256_cvtepi32_ps((__m256i)value); }
 INLINE vfloat vf_from_bits(vint bits) { return (vfloat)bits; }
 INLINE vint vi_bits(vfloat value) { return (vint)value; }

@@ -18,6 +18,11 @@ INLINE vfloat vf_zero_where_less(vfloat a, vfloat b, vfloat value) {
     return (vfloat)((vint)value & ~(a < b));
 }
 
+INLINE vfloat vf_lanes_down(vfloat value, int count) {
+    const vint lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return _mm512_permutexvar_ps((__m512i)(lanes ^ count), value);
+}
+
 INLINE vfloat vf_from_int(vint value) { return __builtin_convertvector(value, vfloat); }
 INLINE vfloat vf_from_bits(vint bits) { return (vfloat)bits; }
 INLINE vint vi_bits(vfloat value) { return (vint)value; }
@@ -32,11 +37,11 @@ INLINE vint vi_load_i8(const uint8_t *from) {
 }
 
 INLINE void round_to_codes(const vfloat values[JM_BLOCK / LANES], int8_t codes[JM_BLOCK]) {
-    /* The addition rounds, and leaves the integer in the lowest byte. */
-    UNROLL for (int v = 0; v < 2; v++) {
-        _mm_storeu_si128((__m128i *)codes + v,
-                         _mm512_cvtepi32_epi8((__m512i)(values[v] + 0x1.8p23f)));
-    }
+    /* The addition rounds, and leaves the integer in the lowest byte. There is one store, since
+     * sum_codes could not read two back until they had reached the cache. */
+    const __m128i low = _mm512_cvtepi32_epi8((__m512i)(values[0] + 0x1.8p23f));
+    const __m128i high = _mm512_cvtepi32_epi8((__m512i)(values[1] + 0x1.8p23f));
+    _mm256_storeu_si256((__m256i *)codes, _mm256_set_m128i(high, low));
 }
 
 INLINE vfloat vf_load_bf16(const uint8_t *from) {

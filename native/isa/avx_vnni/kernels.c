@@ -8,14 +8,19 @@ BEGIN_TARGET("avx2,fma,f16c,avxvnni")
 
 enum {
     TILE_VECTORS = 2,
-    TILE_TOKENS = 6,
-    MOST_DIRECT_TOKENS = 12,
+    TILE_TOKENS = 6, /* Two vpdpbusd start in a cycle and take five, so ten sums are needed. */
+    MOST_DIRECT_TOKENS = 8,
+    MOST_LEFTOVER_TOKENS = 4,
+    DIRECT_TILE_TOKENS = 4,
     MOST_DIRECT_VECTORS = 4,
     DIRECT_SUMS = 8,
-    PREFETCH_BYTES = 2048,
+    PREFETCH_BYTES = 4096,
+    STAGED_PREFETCH_BYTES = 1024,
+    FLOAT_TILE_PANELS = 1,
+    LONE_TOKEN_PANELS = 4,
     FLOAT_TILE_TOKENS = 6,
     FLOAT_PREFETCH_BYTES = 1024,
-    WIDENED_COLUMNS = 128,
+    WIDENED_FLOATS = 4096,
     MOST_UNWIDENED_TOKENS = 12,
 };
 

@@ -14,6 +14,8 @@ INLINE vint start_run(const quant_format *format, const jm_block *block, int run
     return start_from_centre(format->zero_point, block, run);
 }
 
+INLINE vbytes as_operand(const quant_format *format, vbytes codes) { return codes; }
+
 INLINE vint add_quad(const quant_format *format, vint sums, vbytes codes, const jm_block *block,
                      int quad, bool few_tokens) {
     int8x16_t weights = vreinterpretq_s8_u8(codes), input = vld1q_s8(block->codes + quad / 4 * 16);

@@ -20,6 +20,10 @@ INLINE vfloat vf_zero_where_less(vfloat a, vfloat b, vfloat value) {
     return vreinterpretq_f32_u32(vbicq_u32(vreinterpretq_u32_f32(value), vcltq_f32(a, b)));
 }
 
+INLINE vfloat vf_lanes_down(vfloat value, int count) {
+    return count == 2 ? vextq_f32(value, value, 2) : vextq_f32(value, value, 1);
+}
+
 INLINE vfloat vf_from_int(vint value) { return vcvtq_f32_s32(value); }
 INLINE vfloat vf_from_bits(vint bits) { return vreinterpretq_f32_s32(bits); }
 INLINE vint vi_bits(vfloat value) { return vreinterpretq_s32_f32(value); }

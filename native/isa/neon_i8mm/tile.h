@@ -26,7 +26,7 @@ INLINE void stage_codes(const quant_format *format, const vbytes quads[BLOCK_QUA
 
 /* sums[t + pair][v], for even t, gathers tokens t and t + 1 times a pair of vector v's rows. */
 INLINE void add_octets(const staged_codes *staged, unsigned first_vector, int first, int count,
-                       const jm_block *inputs, vint sums[TILE_TOKENS][STRIP_VECTORS]) {
+                       const jm_block *inputs, tile_dots sums) {
     UNROLL for (int i = 0; i < count; i++) {
         const int octet = first + i;
         UNROLL for (int t = 0; t < TILE_TOKENS; t += 2) {
@@ -44,12 +44,11 @@ INLINE void add_octets(const staged_codes *staged, unsigned first_vector, int fi
 }
 
 INLINE void add_raw_dots(const quant_format *format, const staged_codes *staged,
-                         unsigned first_vector, const jm_block *inputs,
-                         vint sums[TILE_TOKENS][STRIP_VECTORS]) {
+                         unsigned first_vector, const jm_block *inputs, tile_dots sums) {
     add_octets(staged, first_vector, 0, OCTETS, inputs, sums);
 }
 
-INLINE void arrange_raw_dots(vint sums[TILE_TOKENS][STRIP_VECTORS]) {
+INLINE void arrange_raw_dots(tile_dots sums) {
     UNROLL for (int t = 0; t < TILE_TOKENS; t += 2) {
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
             int64x2_t front_rows = (int64x2_t)sums[t][v], back_rows = (int64x2_t)sums[t + 1][v];
@@ -59,12 +58,12 @@ INLINE void arrange_raw_dots(vint sums[TILE_TOKENS][STRIP_VECTORS]) {
     }
 }
 
-INLINE void tile_dots(const quant_format *format, const staged_codes *staged, unsigned first_vector,
-                      const block_scales scales[TILE_VECTORS], const jm_block *inputs,
-                      vint dots[TILE_TOKENS][STRIP_VECTORS]) {
+INLINE void staged_dots(const quant_format *format, const staged_codes *staged,
+                        unsigned first_vector, const block_scales scales[TILE_VECTORS],
+                        const jm_block *inputs, tile_dots dots) {
     const int runs = format->has_half_scales ? 2 : 1;
     UNROLL for (int run = 0; run < runs; run++) {
-        vint sums[TILE_TOKENS][STRIP_VECTORS];
+        tile_dots sums;
         clear_tile(sums, TILE_VECTORS, TILE_TOKENS);
         add_octets(staged, first_vector, run * OCTETS / runs, OCTETS / runs, inputs, sums);
         arrange_raw_dots(sums);

@@ -33,9 +33,9 @@ INLINE int32_t dot_int16(const int16_t *a, const int16_t *b, int count) {
     return sum;
 }
 
-INLINE void tile_dots(const quant_format *format, const staged_codes *staged, unsigned first_vector,
-                      const block_scales scales[TILE_VECTORS], const jm_block *inputs,
-                      vint dots[TILE_TOKENS][STRIP_VECTORS]) {
+INLINE void staged_dots(const quant_format *format, const staged_codes *staged,
+                        unsigned first_vector, const block_scales scales[TILE_VECTORS],
+                        const jm_block *inputs, tile_dots dots) {
     int16_t wide[JM_BLOCK];
     for (int i = 0; i < JM_BLOCK; i++)
         wide[i] = inputs->codes[i];
@@ -50,12 +50,11 @@ INLINE void tile_dots(const quant_format *format, const staged_codes *staged, un
 }
 
 INLINE void add_raw_dots(const quant_format *format, const staged_codes *staged,
-                         unsigned first_vector, const jm_block *inputs,
-                         vint sums[TILE_TOKENS][STRIP_VECTORS]) {
-    vint dots[TILE_TOKENS][STRIP_VECTORS];
-    tile_dots(format, staged, first_vector, NULL, inputs, dots);
+                         unsigned first_vector, const jm_block *inputs, tile_dots sums) {
+    tile_dots dots;
+    staged_dots(format, staged, first_vector, NULL, inputs, dots);
     for (int v = 0; v < TILE_VECTORS; v++)
         sums[0][v] += dots[0][v];
 }
 
-INLINE void arrange_raw_dots(vint sums[TILE_TOKENS][STRIP_VECTORS]) {}
+INLINE void arrange_raw_dots(tile_dots sums) {}

@@ -34,6 +34,8 @@ INLINE vfloat vf_fma(vfloat a, vfloat b, vfloat c) {
     return fmaf(a, b, c);
 }
 
+INLINE vfloat vf_lanes_down(vfloat value, int count) { return value; }
+
 INLINE vfloat vf_from_int(vint value) { return (float)value; }
 INLINE vfloat vf_from_bits(vint bits) { return bits_float(bits); }
 INLINE vint vi_bits(vfloat value) { return (vint)float_bits(value); }
