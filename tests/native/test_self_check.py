@@ -1,3 +1,7 @@
+"""The start-up check must pass real kernels, and notice one wrong float anywhere in a tile."""
+
+import ctypes
+
 import pytest
 
 from jmodels_cli.engine import device as isa
@@ -12,16 +16,41 @@ CHECKED = [
     "ANGLES",
     "HEADS",
     "ATTEND",
+    "MERGE",
+    "MULTIPLY",
     "CONVOLVE",
     "DELTA",
 ]
 SLOTS = lib.JM_OP_KINDS + len(FORMATS) + 1  # the operations, and then the strip kernels
-DO_NOTHING = ffi.callback("void(void *, void *, int, int, void *)", lambda *_: None)
+DO_NOTHING = ffi.callback("void(void *, void *, int, int, void *, void *)", lambda *_: None)
+
+
+class WeightStrip(ctypes.Structure):
+    """As native/internal.h has it."""
+
+    _fields_ = (("unused", ctypes.c_void_p * 3), ("out", ctypes.POINTER(ctypes.c_uint32 * 32)))
+
+
+class StripProduct(ctypes.Structure):
+    _fields_ = (
+        ("strips", WeightStrip * 2),
+        ("strip_count", ctypes.c_int),
+        ("columns", ctypes.c_int),
+        ("input", ctypes.c_void_p),
+        ("tokens", ctypes.c_int),
+    )
+
+
+STRIP_KERNEL = ctypes.CFUNCTYPE(None, ctypes.POINTER(StripProduct))
+
+
+def copy_of_table(name):
+    return ffi.new("void *[]", ffi.unpack(ffi.cast("void **", KERNELS[name]), SLOTS))
 
 
 def scalar_without(kind):
     """A kernel table in which one operation does nothing."""
-    table = ffi.new("void *[]", ffi.unpack(ffi.cast("void **", KERNELS["scalar"]), SLOTS))
+    table = copy_of_table("scalar")
     table[getattr(lib, f"JM_{kind}")] = DO_NOTHING
     return table
 
@@ -39,3 +68,23 @@ def test_broken_kernels_fall_back_with_a_warning(kind, monkeypatch, caplog):
     )
     assert isa.choose_isa("auto") == "scalar"
     assert "neon kernels give wrong results" in caplog.text
+
+
+# A direct tile of one token and of eight, the end of a staged or held one, and of a wide one.
+@pytest.mark.parametrize(("tokens", "row"), [(1, 0), (8, 7), (13, 11), (13, 12), (65, 62)])
+@pytest.mark.parametrize("format_name", ["F16", "Q4_K", "per channel"])
+def test_one_wrong_bit_in_the_last_row_and_vector_of_a_tile(format_name, tokens, row):
+    table = copy_of_table(list(KERNELS)[-1])
+    slot = lib.JM_OP_KINDS + [*FORMATS, "per channel"].index(format_name)
+    real = STRIP_KERNEL(int(ffi.cast("uintptr_t", table[slot])))
+
+    @STRIP_KERNEL
+    def wrong(pointer):
+        real(pointer)
+        product = pointer.contents
+        if product.tokens == tokens and product.strip_count == 2:
+            product.strips[1].out[row][31] ^= 1
+
+    assert isa.matches_scalar(ffi.cast("jm_kernels *", table))
+    table[slot] = ffi.cast("void *", ctypes.cast(wrong, ctypes.c_void_p).value)
+    assert not isa.matches_scalar(ffi.cast("jm_kernels *", table))
