@@ -99,6 +99,11 @@ def test_unused_piped_text_gets_a_notice_and_stays_in_the_pipe(tiny, tmp_path, c
     os.close(reader), os.close(writer)
 
 
+def test_an_empty_file_gets_a_notice(tiny, tmp_path):
+    (empty := tmp_path / "export.txt").touch()
+    assert f"Note: {empty} is empty" in invoke("run", tiny(), "-f", empty, "hi", *SHORT).stderr
+
+
 def stderr_of(folder, stdin, *arguments):
     command = [*COMMAND, *map(str, arguments)]
     done = subprocess.run(command, stdin=stdin, cwd=folder, capture_output=True, check=True)

@@ -77,25 +77,28 @@ def gather_prompt(text: str | None, prompt: str | None, files: Sequence[str], ra
 def read_inputs(files: Sequence[str], use_stdin: bool) -> list[str]:
     """Returns the text of each file, or with no files and `use_stdin`, any piped text.
 
-    Piped text that goes unused gets a notice. It is looked for as the command ends, when even a
-    slow writer has had its turn, and it is left in the pipe for whoever it was meant for.
+    An empty file gets a notice, and so does piped text that goes unused. That is looked for as the
+    command ends, when even a slow writer has had its turn, and it is left in the pipe.
     """
-    if not files and use_stdin and stdin_is_piped():
-        files = ["-"]
-    if not any(map(_is_stdin, files)):
-        click.get_current_context().call_on_close(_note_unused_stdin)
-    return list(map(read_text, files))
+    if not files and use_stdin:
+        return [read_text("-")] if stdin_is_piped() else []
+    texts = list(map(read_text, files))
+
+    @click.get_current_context().call_on_close
+    def note_what_was_missed() -> None:
+        for path, text in zip(files, texts, strict=True):
+            if not text:
+                log.warning("%s is empty", "stdin" if path == "-" else path)
+        if not any(map(_is_stdin, files)) and stdin_has_unread_bytes():
+            log.warning("the text on stdin was not used; --file - reads it")
+
+    return texts
 
 
 def _is_stdin(path: str) -> bool:
     with suppress(OSError):
         return path == "-" or os.path.samestat(Path(path).stat(), os.fstat(0))
     return False
-
-
-def _note_unused_stdin() -> None:
-    if stdin_has_unread_bytes():
-        log.warning("the text on stdin was not used; --file - reads it")
 
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # Tab and line feed are harmless.
