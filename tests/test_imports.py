@@ -1,6 +1,7 @@
 """Imports point one way. Those within functions, and those for types alone, count too."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -66,3 +67,12 @@ def test_only_the_engine_calls_c():
         module for module in MODULES for _, name in imports_of(module) if name in ("ffi", "lib")
     }
     assert set(map(layer, users)) == {"engine"}
+
+
+def test_only_the_system_package_depends_on_the_operating_system():
+    posix = r"\b(fcntl|resource|termios|select)\.[a-zA-Z]|\.madvise\(|/proc/|sys\.platform|SIGALRM"
+    posix += r"|os\.(sched_|sysconf|register_at_fork)|mmap\.(MAP|PROT|MADV)_|pthread_"
+    users = {
+        module for module, path in MODULES.items() if re.search(posix, path.read_text("utf-8"))
+    }
+    assert set(map(layer, users)) == {"system"}

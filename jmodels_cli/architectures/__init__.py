@@ -1,13 +1,15 @@
 """One module for each family of architectures, named as in GGUF. Each has `build(network)`."""
 
+import re
+
 from jmodels_cli.architectures import gemma3, gemma4, gpt2, lfm2, llama, phi3, qwen, qwen35, smollm3
 from jmodels_cli.architectures.layers.network import Network
-from jmodels_cli.architectures.unused_keys import check_unused
 from jmodels_cli.engine.program import buffer_bytes
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.options import DEFAULT_BATCH_SIZE
-from jmodels_cli.reporting import mebibytes
+from jmodels_cli.reporting import log, mebibytes
 
 BUILDERS = {
     "gemma3": gemma3.build,
@@ -26,6 +28,48 @@ NOT_FOR_TEXT = "v.", "a.", "mm.", "mtp.", "model.vision_tower."
 LEAST_WORKING_MEMORY = 128 << 20
 LOGIT_ROWS = 32  # The longest draft has this many.
 
+# Each of these changes a model's arithmetic, unless it has one of the values beside it.
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.output_scale": (0, 1),
+    "attention.scale": (0,),
+    "attention.shared_kv_layers": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_length_per_layer_input": (0,),
+    "embedding_scale": (0, 1),
+    "expert_count": (0,),
+    "expert_gating_func": (0, 1),
+    "expert_group_count": (0, 1),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (0, 1),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (0, 1),
+    "norm_top_k_prob": (True,),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "rope.section_order": ("tyxz",),
+    "router_logit_softcapping": (0,),
+    "ssm.v_head_reordered": (True,),
+    "swiglu_clamp": (0,),
+    "swiglu_clamp_exp": (0,),
+    "swiglu_clamp_shexp": (0,),
+    "use_parallel_residual": (False,),
+}
+
+# These repeat what tensors or other keys say, or describe a part that text never meets.
+# Like llama.cpp, we give Mistral and Phi-3 full attention, whatever window they declare.
+HARMLESS = re.compile(
+    r"(vision|audio|mm)[._].*|.*_token_id|.*mrope_.*|vocab_size|pooling_type|tensor_data_layout"
+    r"|(expert_(shared_)?)?feed_forward_length|expert_used_count|full_attention_interval"
+    r"|attention\.(sliding_window|value_length(_swa)?)|ssm\.inner_size"
+    r"|rope\.(scale_linear|scaling\.(finetuned|original_context_length))"
+)
+
 
 def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> Network:
     """Checks the file and lays the model out, without reading its matrices."""
@@ -40,10 +84,24 @@ def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> N
     BUILDERS[name](network)
     network.weights.skip(*NOT_FOR_TEXT)
     network.weights.check_all_used()
-    check_unused(network.keys)
+    _check_unused_keys(network.keys)
     network.graph.finish()
     _check_proportions(network, file.size)
     return network
+
+
+def _check_unused_keys(keys: Metadata) -> None:
+    """Refuses a key that would change the arithmetic, and mentions one that is unknown."""
+    unknown = []
+    for key in keys.unread():
+        if key not in NEUTRAL_VALUES:
+            unknown += [] if HARMLESS.fullmatch(key) else [key]
+        elif not keys.is_among(key, NEUTRAL_VALUES[key]):
+            raise JModelsError(
+                f"the model file sets {keys.prefix}{key}, which jmodels cannot apply"
+            )
+    if unknown:
+        log.warning("jmodels does not use the model file's key %r", keys.prefix + unknown[0])
 
 
 def _check_proportions(network: Network, file_size: int) -> None:

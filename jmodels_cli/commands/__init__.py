@@ -34,7 +34,7 @@ class _Commands(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(context, args)
         if command and not context.resilient_parsing:
-            _check_repeats(click.Context(command, context, name), rest)
+            _note_repeats(click.Context(command, context, name), rest)
         return name, command, rest
 
     def invoke(self, context: click.Context) -> Any:
@@ -56,21 +56,15 @@ class _Commands(click.Group):
             sys.exit(INTERRUPTED)
 
 
-def _check_repeats(context: click.Context, args: list[str]) -> None:
-    """Of an option that is given twice, click keeps the last value in silence. That is a usual way
-    to override a setting, which gets a notice, but it would lose a text or a path."""
+def _note_repeats(context: click.Context, args: list[str]) -> None:
+    """Of an option that is given twice, click keeps the last value in silence. Scripts rely on that
+    to override a setting, so it is no error, but nobody should lose a text unawares."""
     values, _, given = context.command.make_parser(context).parse_args(list(args))
     for option, count in Counter(given).items():
-        if (
-            count > 1
-            and isinstance(option, click.Option)
-            and not (option.multiple or option.is_flag)
-        ):
-            repeat = f"{max(option.opts, key=len)} was given {count} times"
-            if option.type.name in ("text", "path", "file", "directory"):
-                raise click.UsageError(f"{repeat}; give it once", context)
-            if not values.get("quiet"):
-                log.warning("%s, and only the last value is used", repeat)
+        takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+        if count > 1 and takes_one and not values.get("quiet"):
+            name = max(option.opts, key=len)
+            log.warning("%s was given %d times, and only the last value is used", name, count)
 
 
 class _Notices(logging.Handler):

@@ -79,6 +79,8 @@ def run(
         generation = Generation(loaded, start, chosen)
         if not (is_chat or raw):
             log.warning("the model has no chat template, so it continues the prompt")
+            if think is not None:
+                log.warning("--think and --no-think change nothing without a chat template")
 
         printer = ReplyPrinter(quiet)
         generation.prefill()

@@ -131,9 +131,13 @@ def test_stdin_that_is_empty_or_used_gets_no_notice(tiny, tmp_path):
         "batch m in --output a --output b",
     ],
 )
-def test_a_text_or_a_path_that_is_given_twice_is_refused(arguments):
-    done = invoke(*arguments.split())
-    assert done.returncode == 2 and "was given 2 times; give it once" in done.stderr
+def test_a_text_or_a_path_that_is_given_twice_gets_a_notice(arguments):
+    assert "was given 2 times, and only the last value is used" in invoke(*arguments.split()).stderr
+
+
+def test_think_gets_a_notice_where_there_is_no_template(tmp_path):
+    path = edited(tmp_path, {"tokenizer.chat_template": ""})
+    assert "--think" in invoke("run", path, "hi", "-n", 1, "--think").stderr
 
 
 def test_a_setting_that_is_given_twice_gets_a_notice(tiny):

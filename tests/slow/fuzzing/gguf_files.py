@@ -5,8 +5,7 @@ import numpy as np
 from fuzzing.mutations import FLOATS, INTEGERS, TEXTS, mutated_bytes, mutated_text, near, several
 from fuzzing.seeds import NAMES, raw_model
 from jmodels_cli import Model
-from jmodels_cli.architectures import BUILDERS
-from jmodels_cli.architectures.unused_keys import NEUTRAL_VALUES
+from jmodels_cli.architectures import BUILDERS, NEUTRAL_VALUES
 from jmodels_cli.options import POLICIES
 from jmodels_cli.tokenizer import SCHEMES
 from jmodels_cli.tokenizer.bpe import SPLITTERS
