@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import socket
+import warnings
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
@@ -82,6 +83,8 @@ class Cluster:
             # Ray itself would try a wrong address for many minutes.
             if named := re.fullmatch(r"(?:\w+://)?\[?(.+?)\]?:(\d{1,5})", self.address):
                 socket.create_connection((named[1], int(named[2])), CONNECT_SECONDS).close()
+            # Some versions of Ray warn of changes that concern only GPUs.
+            warnings.filterwarnings("ignore", category=FutureWarning, module=r"ray\.")
             ray.init(self.address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, RuntimeError, ValueError, exceptions.RayError) as error:
             raise JModelsError(f"cannot reach Ray at {self.address}: {first_line(error)}") from None

@@ -38,7 +38,7 @@ from jmodels_cli.serving.protocol import (
 )
 
 # A client has this long to send its headers, to send its body, and to make room for more response.
-HEADER_SECONDS, BODY_SECONDS, SEND_SECONDS = 20, 60, 30
+HEADER_SECONDS, BODY_SECONDS, SEND_SECONDS = 20, 60, 60
 # Running requests have this long to finish after a signal. Kubernetes kills a process after 30.
 STOP_SECONDS = 20
 # A larger buffer in the system would hide for many minutes that a client has stopped reading.
