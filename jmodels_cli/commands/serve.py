@@ -25,7 +25,7 @@ def serving_options(command: Command) -> Command:
         type=click.IntRange(1),
         metavar="MIB",
         help="Memory for the KV caches of running requests. Further requests wait. "
-        "Default: half of what is free.",
+        "Default: the memory that is free.",
     )
     return parallel(memory(date_option(command)))
 

@@ -16,7 +16,6 @@ from jmodels_cli.reporting import progress
 from jmodels_cli.serving.batch_files import Fingerprint, Input, Line, Output
 from jmodels_cli.serving.openai_api import ROUTES, prepare
 from jmodels_cli.serving.protocol import ApiError, Cancellation, Fields, Json, as_api_errors
-from jmodels_cli.store import open_model
 
 
 @dataclass(frozen=True)
@@ -88,8 +87,8 @@ class Worker:
             LoadedModel.load(options.model, **options.load_options),
             options.name,
         )
-        numerics = options.load_options["policy"]
-        sha256 = _hash_of(open_model(options.model))
+        numerics = "+".join(self._model.numerics.key)
+        sha256 = _hash_of(self._model.file)
         self.fingerprint = Fingerprint(sha256, numerics, options.load_options["date"])
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray import exceptions
 
-from jmodels_cli.errors import JModelsError, first_line
+from jmodels_cli.errors import JModelsError, OutOfMemoryError, first_line
 from jmodels_cli.reporting import log
 from jmodels_cli.serving.batch import Check, Worker, WorkerOptions
 from jmodels_cli.serving.batch_files import Fingerprint, Line
@@ -136,6 +136,12 @@ class _Dispatcher:
             except WORKER_LOST as error:
                 yield from self._replace(owners[call], first_line(error))
                 continue
+            except exceptions.RayTaskError as error:
+                # A node that has just lost a worker for memory may lack the room for a new one.
+                if not isinstance(error.cause, OutOfMemoryError):
+                    raise
+                yield from self._replace(owners[call], str(error.cause))
+                continue
             if owners[call].calls.pop(call):
                 yield result
             elif fingerprint is None:
@@ -163,7 +169,7 @@ class _Dispatcher:
             # The new worker gets lines only once it has loaded, which may be never.
             self._replicas.append(_Replica.start(self._options, lost_loads))
         elif not self._replicas:
-            raise JModelsError(f"every worker keeps dying as it loads the model: {reason}")
+            raise JModelsError(f"no worker could load the model: {reason}")
         log.warning("a worker was lost; its lines go to the others, or to the next node that joins")
         for line in filter(None, lost.calls.values()):
             self._deaths[line.number] += 1

@@ -1,6 +1,7 @@
 """OpenAI's chat and completions APIs: from a request's body to its response, whole or in chunks."""
 
 import json
+import re
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -15,13 +16,24 @@ from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.loop import Generation
 from jmodels_cli.generation.result import LogProbability, Result, TokenLogProbabilities
 from jmodels_cli.options import DEFAULT_MAX_TOKENS, Options
-from jmodels_cli.serving.protocol import ApiError, Cancellation, Fields, Json, as_api_errors
+from jmodels_cli.serving.protocol import (
+    ApiError,
+    Cancellation,
+    Fields,
+    Json,
+    as_api_errors,
+    parse_json,
+)
+from jmodels_cli.tokenizer import too_long
 
 MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 4_000_000  # A response holds about 80 bytes for each.
 DEFAULT_COMPLETION_TOKENS = 16
+TOO_MANY_CHOICES = f"and n together must make {MAX_CHOICES} choices or fewer"
+# This cannot match within a string, where the quotes would be escaped.
+TOKEN_IDS = re.compile(rb'"prompt"\s*:\s*(\[[\[\]0-9, \t\r\n]*)')
 
 ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
 DELTA_KEYS = {"reasoning": "reasoning_content", "text": "content"}
@@ -58,7 +70,12 @@ class Job(ABC):
     CHUNK_OBJECT: str
 
     def __init__(
-        self, model: LoadedModel, name: str, fields: Fields, cancellation: Cancellation
+        self,
+        model: LoadedModel,
+        name: str,
+        fields: Fields,
+        cancellation: Cancellation,
+        default_seed: int | None,
     ) -> None:
         self._model, self._cancellation = model, cancellation
         self.is_streamed = fields.flag("stream", False)
@@ -70,6 +87,7 @@ class Job(ABC):
         self._head = {"id": self.id, "created": int(time.time()), "model": name}
         self._pending, self._choices_per_prompt = deque[Generation](), 1
         self._tokens = Counter[str]()
+        self._read(fields, default_seed)
 
     def response(self) -> Json:
         def choice(index: int) -> Json:
@@ -88,6 +106,10 @@ class Job(ABC):
                 yield head | {"choices": [{"index": index, "finish_reason": None, **choice}]}
         if self._streams_usage:
             yield head | {"choices": [], "usage": self._usage()}
+
+    @abstractmethod
+    def _read(self, fields: Fields, default_seed: int | None) -> None:
+        """Reads the route's own fields, and calls `_start`."""
 
     @abstractmethod
     def _choice(self, index: int, generation: Generation) -> Json: ...
@@ -144,15 +166,7 @@ class ChatJob(Job):
     ID_PREFIX, RESPONSE_OBJECT = "chatcmpl", "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(
-        self,
-        model: LoadedModel,
-        name: str,
-        fields: Fields,
-        cancellation: Cancellation,
-        default_seed: int | None,
-    ) -> None:
-        super().__init__(model, name, fields, cancellation)
+    def _read(self, fields: Fields, default_seed: int | None) -> None:
         messages, tools = _messages(fields), _tools(fields)
         think, schema = _think(fields), _schema(fields)
         self._most_calls = None if fields.flag("parallel_tool_calls", True) else 1
@@ -169,8 +183,8 @@ class ChatJob(Job):
         for options in choices:
             options.update({"json_schema": schema, "logprobs": top if self._has_logprobs else None})
             options["max_tokens"] = options["max_tokens"] if limit is None else limit
-        cancellation.check()
-        prompt = model.chat_prompt(messages, tools, think, constrained=schema is not None)
+        self._cancellation.check()
+        prompt = self._model.chat_prompt(messages, tools, think, constrained=schema is not None)
         self._start([prompt], choices, "top_logprobs")
 
     def _choice(self, index: int, generation: Generation) -> Json:
@@ -217,15 +231,7 @@ class ChatJob(Job):
 class CompletionJob(Job):
     ID_PREFIX, RESPONSE_OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(
-        self,
-        model: LoadedModel,
-        name: str,
-        fields: Fields,
-        cancellation: Cancellation,
-        default_seed: int | None,
-    ) -> None:
-        super().__init__(model, name, fields, cancellation)
+    def _read(self, fields: Fields, default_seed: int | None) -> None:
         self._echoes = fields.flag("echo", False)
         self._top = fields.integer("logprobs", None, 0, MAX_TOP_LOGPROBS)
         choices = _choice_options(fields, DEFAULT_COMPLETION_TOKENS, default_seed)
@@ -238,9 +244,9 @@ class CompletionJob(Job):
         # The longest prompt is the likeliest not to fit, so it is tried before work goes to others.
         encoded = {}
         for index, given in sorted(enumerate(self._given), key=lambda pair: -len(pair[1])):
-            cancellation.check()
-            encoded[index] = model.plain_prompt(given)
-            model.context.room_after(encoded[index].tokens)
+            self._cancellation.check()
+            encoded[index] = self._model.plain_prompt(given)
+            self._model.context.room_after(encoded[index].tokens)
         self._prompts = [encoded[index] for index in sorted(encoded)]
         self._start(self._prompts, choices, "logprobs")
 
@@ -300,10 +306,24 @@ class CompletionJob(Job):
         return self._model.tokenizer.piece(token).decode(errors="replace")
 
 
-ROUTES: dict[str, type[ChatJob | CompletionJob]] = {
+ROUTES: dict[str, type[Job]] = {
     "/v1/chat/completions": ChatJob,
     "/v1/completions": CompletionJob,
 }
+
+
+def parse_body(model: LoadedModel, route: str, data: bytes) -> object:
+    """Parses a request, but first measures the token ids in it. Parsing millions of them would take
+    a hundred MiB, and no other thread could run meanwhile."""
+    if ROUTES[route] is CompletionJob and (found := TOKEN_IDS.search(data)):
+        *lists, rest = found[1].split(b"]", MAX_CHOICES + 1)
+        if b"]" in rest:
+            raise ApiError(f"prompt {TOO_MANY_CHOICES}", "prompt")
+        for ids in lists:
+            if (count := ids.count(b",", ids.rfind(b"[")) + 1) > model.context.size:
+                with as_api_errors(400):
+                    raise too_long(count, model.context.size)
+    return parse_json(data)
 
 
 def prepare(
@@ -364,7 +384,7 @@ def _prompts(fields: Fields, choices: int) -> list[str | list[int]]:
     is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts = prompt if is_several else [prompt]
     if len(prompts) * choices > MAX_CHOICES:
-        raise fields.error("prompt", f"and n together must make {MAX_CHOICES} choices or fewer")
+        raise fields.error("prompt", TOO_MANY_CHOICES)
     if not all(isinstance(item, str | list) for item in prompts):
         raise fields.error("prompt", "must be a string, a list of token ids, or a list of those")
     return list(prompts)

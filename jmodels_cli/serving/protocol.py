@@ -10,7 +10,13 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from jmodels_cli.chat.templates import ContextError
-from jmodels_cli.errors import JModelsError, check_flag, check_integer, check_number
+from jmodels_cli.errors import (
+    JModelsError,
+    OutOfMemoryError,
+    check_flag,
+    check_integer,
+    check_number,
+)
 from jmodels_cli.generation.loop import Generation
 from jmodels_cli.generation.schemas import SchemaError
 
@@ -49,8 +55,8 @@ def as_api_errors(status: int) -> Iterator[None]:
         raise ApiError(f"response_format: {error}", "response_format") from None
     except ContextError as error:
         raise ApiError(str(error), code="context_length_exceeded") from None
-    except MemoryError:
-        raise ApiError("out of memory", status=503) from None
+    except (MemoryError, OutOfMemoryError) as error:
+        raise ApiError(str(error) or "out of memory", status=503) from None
     except RecursionError:
         raise ApiError("the request is nested too deeply") from None
     except JModelsError as error:

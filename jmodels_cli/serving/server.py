@@ -26,7 +26,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.serving.openai_api import ROUTES, Job, prepare
+from jmodels_cli.serving.openai_api import ROUTES, Job, parse_body, prepare
 from jmodels_cli.serving.protocol import (
     MAX_BODY_BYTES,
     ApiError,
@@ -34,7 +34,6 @@ from jmodels_cli.serving.protocol import (
     Json,
     as_api_errors,
     encode_json,
-    parse_json,
 )
 
 # A client has this long to send its headers, to send its body, and to make room for more response.
@@ -226,7 +225,8 @@ class Endpoint:
     ) -> None:
         def check() -> Job:
             route = request.scope["path"]
-            return prepare(self._model, self._name, route, parse_json(body), cancellation)
+            parsed = parse_body(self._model, route, body)
+            return prepare(self._model, self._name, route, parsed, cancellation)
 
         # An error that left this task would keep the request in memory, in a reference cycle.
         async with _reporting_errors(request, send):

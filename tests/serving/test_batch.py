@@ -16,12 +16,13 @@ from click.testing import CliRunner
 
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.commands.batch import batch
+from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.serving import batch_files
 from jmodels_cli.serving.batch_files import Output
 from jmodels_cli.system.files import lock
 from random_model import CHAT_TEMPLATE, as_type, write_model
-from support import COMMAND, assert_refused, jmodels
+from support import COMMAND, assert_refused, invoke, jmodels
 from tiny import TINY
 
 COUNT = 40
@@ -29,7 +30,7 @@ COUNT = 40
 
 def request(number, **body):
     messages = [{"role": "user", "content": f"rain {number} é"}]
-    body = {"model": "m", "messages": messages, "max_tokens": 60, "ignore_eos": True, **body}
+    body = {"model": "m", "messages": messages, "max_tokens": 30, "ignore_eos": True, **body}
     return json.dumps(
         {"custom_id": f"r{number}", "method": "POST", "url": "/v1/chat/completions", "body": body},
         ensure_ascii=False,
@@ -50,7 +51,7 @@ def job(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     (folder / "in").write_text("".join(f"{request(n)}\n" for n in range(COUNT)), "utf-8")
     arguments = ["batch", tiny("qwen35"), folder / "in", "--output"]
-    assert jmodels(*arguments, folder / "out", "--parallel", 1).returncode == 0
+    assert invoke(*arguments, folder / "out", "--parallel", 1).returncode == 0
     return arguments, answers(folder / "out")
 
 
@@ -78,7 +79,7 @@ def test_bad_lines_become_error_rows_and_the_rest_go_on(tiny, tmp_path):
     ]
     source, out = tmp_path / "é.jsonl", tmp_path / "out.jsonl"
     source.write_bytes("\r\n".join(lines).encode("utf-8-sig") + b"\n\xff")
-    done = jmodels("batch", tiny(), source, "--output", out)
+    done = invoke("batch", tiny(), source, "--output", out)
     assert (done.returncode, done.stdout) == (
         0,
         "",
@@ -89,7 +90,7 @@ def test_bad_lines_become_error_rows_and_the_rest_go_on(tiny, tmp_path):
     with Model.load(tiny()) as model:
         reply = model.chat(
             [{"role": "user", "content": "rain 0 é"}],
-            max_tokens=60,
+            max_tokens=30,
             ignore_eos=True,
             temp=1,
             seed=1,
@@ -98,7 +99,7 @@ def test_bad_lines_become_error_rows_and_the_rest_go_on(tiny, tmp_path):
         assert bodies["c"]["choices"][0]["text"] == model.generate("a", max_tokens=16).result().text
     assert (
         "8 rows, 0 of them new; 6 are errors"
-        in jmodels("batch", tiny(), source, "--output", out).stderr
+        in invoke("batch", tiny(), source, "--output", out).stderr
     )
 
 
@@ -110,7 +111,7 @@ def test_after_a_kill_no_row_is_lost_or_doubled(job, tmp_path, ending):
         process.send_signal(ending)
     assert process.returncode in (-9, 130)
     out.write_bytes(out.read_bytes()[:-25])  # A kill may come in the middle of a row.
-    assert jmodels(*arguments, out).returncode == 0
+    assert invoke(*arguments, out).returncode == 0
     assert answers(out) == expected
 
 
@@ -203,7 +204,10 @@ def test_a_job_keeps_one_date(small, tmp_path):
     assert answers(small.out) == expected
 
 
-@pytest.mark.parametrize("failure", [MemoryError(), JModelsError("the template took too long")])
+@pytest.mark.parametrize(
+    "failure",
+    [MemoryError(), OutOfMemoryError("no room"), JModelsError("the template took too long")],
+)
 def test_lines_that_failed_for_a_passing_cause_are_done_again(small, monkeypatch, failure):
     chat_prompt = LoadedModel.chat_prompt
 
@@ -481,7 +485,13 @@ def test_a_line_that_kills_every_worker_gets_an_error_row(small, tiny, cluster):
     code = """import os
 from jmodels_cli.commands import main
 from jmodels_cli.serving import cluster
+from jmodels_cli.errors import OutOfMemoryError
 class Fragile(cluster._Actor):
+    def load(self, options):
+        if not os.path.exists(mark := os.path.expanduser("~/tried")):
+            os.mkdir(mark)
+            raise OutOfMemoryError("the first load finds no room")
+        return super().load(options)
     def answer(self, line):
         return os._exit(1) if line.custom_id == "r1" else super().answer(line)
 cluster._Actor = Fragile

@@ -12,10 +12,10 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.serving.openai_api import MAX_LOGPROBS, prepare
+from jmodels_cli.serving.openai_api import MAX_LOGPROBS, parse_body, prepare
 from jmodels_cli.serving.protocol import MAX_BODY_BYTES, ApiError, Cancellation, encode_json
 from serving import serving
-from support import PROJECT, assert_refused, jmodels
+from support import PROJECT, assert_refused, invoke
 
 PATH, KEY = "/v1/completions", {"Authorization": "Bearer sesame"}
 QUICK = {"prompt": "a", "max_tokens": 1}
@@ -70,11 +70,10 @@ def allowed_origin(server, origin):
         return connection.getresponse().getheader("Access-Control-Allow-Origin")
 
 
-def test_cors_only_when_asked_for(server, tiny):
+def test_cors_only_when_asked_for(server, impatient):
     assert allowed_origin(server, "https://a.example") is None
-    with serving(tiny(), "--cors-origin", "https://a.example") as other:
-        assert allowed_origin(other, "https://a.example") == "https://a.example"
-        assert allowed_origin(other, "https://b.example") is None
+    assert allowed_origin(impatient, "https://a.example") == "https://a.example"
+    assert allowed_origin(impatient, "https://b.example") is None
 
 
 @pytest.mark.parametrize(
@@ -143,7 +142,8 @@ def read_until_closed(client):
 @pytest.fixture(scope="module")
 def impatient(tiny):
     deadlines = {"HEADER_SECONDS": 0.5, "BODY_SECONDS": 0.5, "SEND_SECONDS": 0.5}
-    with serving(tiny(), *ONE_SLOT, **deadlines, MAX_ARRIVING_BYTES=20_000) as server:
+    options = *ONE_SLOT, "--cors-origin", "https://a.example"
+    with serving(tiny(), *options, **deadlines, MAX_ARRIVING_BYTES=20_000) as server:
         yield server
 
 
@@ -244,6 +244,19 @@ def test_a_prompt_that_cannot_fit_is_refused_before_the_others_are_read(model, t
     assert tokenized == [2_000_000]
 
 
+@pytest.mark.parametrize("layout", [{}, {"separators": (",", ":")}, {"indent": 1}])
+def test_token_ids_that_cannot_fit_are_not_even_parsed(model, layout):
+    def parsed(prompt):
+        return parse_body(model, PATH, json.dumps({"prompt": prompt, "n": 1}, **layout).encode())
+
+    full, over = [5] * 8192, [5] * 8193
+    for prompt in full, [full, full], [[5]] * 128, f'"prompt": {over}':
+        assert parsed(prompt)["prompt"] == prompt
+    for prompt, cause in (over, "8193 tokens"), ([[5], over], "8193 tokens"), ([[5]] * 129, "128"):
+        with pytest.raises(ApiError, match=cause):
+            parsed(prompt)
+
+
 def test_no_more_prompts_are_read_after_a_hang_up(model, tokenized, monkeypatch):
     cancellation, counting = Cancellation(), LoadedModel.plain_prompt
     monkeypatch.setattr(
@@ -291,16 +304,13 @@ def test_starting_up(server, tiny):
     with serving(tiny(), "--host", "0.0.0.0") as public:
         assert "--api-key" in public.notices
         assert public.ask("/health", None, {"Host": "box.example"})[0] == 200
-    assert_refused(jmodels("serve", tiny(), "--port", server.port), "cannot listen")
-    assert jmodels("serve", tiny(), "--api-key", "").returncode == 2
+    assert_refused(invoke("serve", tiny(), "--port", server.port), "cannot listen")
+    assert invoke("serve", tiny(), "--api-key", "").returncode == 2
 
 
-def test_without_the_extra_it_says_how_to_install_it(tiny):
-    code = (
-        "import sys; sys.modules['uvicorn'] = None; from jmodels_cli.commands import main; main()"
-    )
-    command = [sys.executable, "-c", code, "serve", tiny()]
-    assert_refused(subprocess.run(command, capture_output=True, text=True, check=False), "[server]")
+def test_without_the_extra_it_says_how_to_install_it(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert_refused(invoke("serve", tiny()), "[server]")
 
 
 @pytest.mark.slow

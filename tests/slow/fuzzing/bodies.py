@@ -8,16 +8,15 @@ from fuzzing.seeds import model_path, raw_model
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.serving.batch import Worker, WorkerOptions
 from jmodels_cli.serving.batch_files import Line
-from jmodels_cli.serving.openai_api import prepare
+from jmodels_cli.serving.openai_api import parse_body, prepare
 from jmodels_cli.serving.protocol import (
     ApiError,
     Cancellation,
     as_api_errors,
     encode_json,
-    parse_json,
 )
 
-SETTINGS = {"threads": 1, "ctx_size": 200, "policy": "packed", "date": "2025-01-01"}
+SETTINGS = {"threads": 1, "ctx_size": 200, "date": "2025-01-01"}
 TEMPLATE = (
     "{% if tools %}<tool_call>{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role }}"
     "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}"
@@ -84,7 +83,7 @@ def requests(random, folder):
         assert "server_error" not in json.dumps(row, allow_nan=False)
         return
     try:
-        job = prepare(model, "name", route, parse_json(data), Cancellation())
+        job = prepare(model, "name", route, parse_body(model, route, data), Cancellation())
         with as_api_errors(500):
             for item in job.chunks() if job.is_streamed else [job.response()]:
                 json.dumps(json.loads(encode_json(item)), allow_nan=False)
