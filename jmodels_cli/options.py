@@ -49,7 +49,12 @@ NUMBERS = {
     "batch_size": Number(int, DEFAULT_BATCH_SIZE, 1, 16384, "The most prompt tokens in one pass."),
     "ctx_size": Number(int, None, 1, math.inf, "The most tokens in the context."),
     "kv_memory": Number(
-        int, None, 1, math.inf, "Memory for the KV caches of running requests. Further ones wait."
+        int,
+        None,
+        1,
+        math.inf,
+        "Memory for the KV caches of running requests. Further requests wait. "
+        "Default: the memory that is free.",
     ),
     "max_tokens": Number(int, DEFAULT_MAX_TOKENS, 0, math.inf, "The most tokens to generate."),
     "temp": Number(float, 0, 0, 100, "The sampling temperature. At 0, the likeliest token wins."),

@@ -183,6 +183,9 @@ typedef struct {
 typedef struct {
     int32_t heads, kv_heads, key_size, value_size;
     int32_t window; /* positions that a query sees, its own included; 0 for all */
+    /* Unless this is set, attention is causal. If it is, a query also sees the rows that follow it
+     * in the pass, as far ahead as its window reaches back. */
+    int32_t bidirectional;
     int32_t table;  /* which of a sequence's page tables */
     int64_t offset; /* of this layer within a page, in bytes */
 } jm_cache;
@@ -283,6 +286,7 @@ typedef struct {
 
 typedef struct {
     int32_t token, sequence, position;
+    int32_t last_position; /* of the same sequence in this pass */
 } jm_row;
 
 /* The recurrent layers' memory of a sequence. `before` is only read, so a call can be abandoned. */

@@ -5,7 +5,12 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands.helpers.options import Command, compute_options, date_option
+from jmodels_cli.commands.helpers.options import (
+    Command,
+    compute_options,
+    date_option,
+    number_option,
+)
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
 
@@ -20,13 +25,7 @@ def serving_options(command: Command) -> Command:
         show_default=True,
         help="The number of requests that a model works on at once.",
     )
-    memory = click.option(
-        "--kv-memory",
-        type=click.IntRange(1),
-        metavar="MIB",
-        help="Memory for the KV caches of running requests. Further requests wait. "
-        "Default: the memory that is free.",
-    )
+    memory = number_option("kv_memory", metavar="MIB")
     return parallel(memory(date_option(command)))
 
 

@@ -116,14 +116,15 @@ class Calls:
 
     def make(self, segments: list[Segment], threads: int) -> Any:
         """Returns a jm_call, which is valid until the next one is made."""
-        rows: list[tuple[int, int, int]] = []
+        rows: list[tuple[int, int, int, int]] = []
         wanted: list[int] = []
         for index, segment in enumerate(segments):
             sequence, tokens = segment.sequence, segment.tokens
             assert sequence.layout is self._layout and sequence.has_room(len(tokens))
             assert segment.wanted == sorted(set(segment.wanted).intersection(range(len(tokens))))
             wanted += [len(rows) + at for at in segment.wanted]
-            rows += [(token, index, at) for at, token in enumerate(tokens, sequence.length)]
+            last = sequence.length + len(tokens) - 1
+            rows += [(token, index, at, last) for at, token in enumerate(tokens, sequence.length)]
         sequences = [segment.sequence for segment in segments]
         assert len(rows) <= self._rows and threads <= self._threads
         assert len(set(sequences)) == len(sequences)

@@ -1,4 +1,4 @@
-/* Causal attention, one page at a time. A page's partial result (maximum, sum of weights, weighted
+/* Attention, one page at a time. A page's partial result (maximum, sum of weights, weighted
  * values) is computed from zero, and pages merge from left to right. Whether one thread does that
  * as it goes or JM_MERGE does it afterwards, the arithmetic is the same. */
 #pragma once
@@ -13,9 +13,9 @@ typedef struct {
     int first, end;
 } slot_range;
 
-INLINE slot_range visible_slots(const jm_cache *cache, int position, int page) {
-    return (slot_range){max_int(first_visible(cache, position) - page * JM_PAGE, 0),
-                        min_int(position + 1 - page * JM_PAGE, JM_PAGE)};
+INLINE slot_range visible_slots(const jm_cache *cache, jm_row row, int page) {
+    return (slot_range){max_int(first_visible(cache, row.position) - page * JM_PAGE, 0),
+                        min_int(last_visible(cache, row) + 1 - page * JM_PAGE, JM_PAGE)};
 }
 
 INLINE size_t partial_size(const jm_cache *cache) {
@@ -55,8 +55,8 @@ static void attend_page(const jm_cache *cache, const jm_row *rows, int count, pa
                         const float *queries, float (*scores)[JM_PAGE], float *partials) {
     const int group = group_size(cache);
     const size_t size = partial_size(cache);
-    const slot_range oldest = visible_slots(cache, rows[0].position, page.index);
-    const slot_range newest = visible_slots(cache, rows[count - 1].position, page.index);
+    const slot_range oldest = visible_slots(cache, rows[0], page.index);
+    const slot_range newest = visible_slots(cache, rows[count - 1], page.index);
 
     /* A lane is a key, so whatever a masked slot holds stays in its own score. */
     const int first_key = oldest.first / JM_STRIP * JM_STRIP;
@@ -78,7 +78,7 @@ static void attend_page(const jm_cache *cache, const jm_row *rows, int count, pa
     const slot_range common = {newest.first, oldest.end};
     const bool shares = common.first < common.end, staggered = oldest.first < newest.first;
     for (int r = 0; r < count; r++) {
-        slot_range own = visible_slots(cache, rows[r].position, page.index);
+        slot_range own = visible_slots(cache, rows[r], page.index);
         for (int q = r * group; q < (r + 1) * group; q++)
             exponentiate(scores[q], own.first, own.end, partials + q * size);
         if (!shares || staggered)
@@ -89,7 +89,7 @@ static void attend_page(const jm_cache *cache, const jm_row *rows, int count, pa
         return;
     add_values(cache, page, common, scores, count * group, partials, staggered);
     for (int r = 0; r < count; r++) {
-        slot_range rest = {common.end, visible_slots(cache, rows[r].position, page.index).end};
+        slot_range rest = {common.end, visible_slots(cache, rows[r], page.index).end};
         add_values(cache, page, rest, scores + r * group, group, partials + r * group * size, true);
     }
 }
@@ -136,7 +136,7 @@ static void attend_rows(const jm_attend *attend, const jm_call *call, int first_
                         int kv_head, head_page then, attention_scratch *scratch) {
     const jm_cache *cache = &attend->cache;
     const jm_row *rows = call->rows + first_row;
-    const int group = group_size(cache), last_page = rows[count - 1].position / JM_PAGE;
+    const int group = group_size(cache), last = last_page(cache, rows[count - 1]);
     const size_t size = partial_size(cache);
     gather_queries(attend, first_row, count, kv_head, scratch->queries);
 
@@ -149,7 +149,7 @@ static void attend_rows(const jm_attend *attend, const jm_call *call, int first_
         if (from == to)
             continue;
         const head_page next =
-            page < last_page ? find_page(cache, call, rows->sequence, page + 1, kv_head) : then;
+            page < last ? find_page(cache, call, rows->sequence, page + 1, kv_head) : then;
         attend_page(cache, rows + from, to - from,
                     visit(find_page(cache, call, rows->sequence, page, kv_head), page, next),
                     scratch->queries + from * group * cache->key_size, scratch->scores,
@@ -158,7 +158,7 @@ static void attend_rows(const jm_attend *attend, const jm_call *call, int first_
             merge_partial(scratch->total + q * size, scratch->page + q * size, size);
         memcpy(scratch->total + old * group * size, scratch->page + old * group * size,
                (to - old) * group * size * sizeof(float));
-        while (from < to && rows[from].position / JM_PAGE == page)
+        while (from < to && last_page(cache, rows[from]) == page)
             from++;
     }
     for (int q = 0; q < count * group; q++)
@@ -170,7 +170,7 @@ static void attend_rows(const jm_attend *attend, const jm_call *call, int first_
 INLINE head_page nth_page(const jm_cache *cache, const jm_call *call, int row, int nth,
                           int kv_head) {
     const jm_row at = call->rows[row];
-    if (nth >= pages_seen(cache, at.position))
+    if (nth >= pages_seen(cache, at))
         return (head_page){NULL};
     return find_page(cache, call, at.sequence, first_page(cache, at.position) + nth, kv_head);
 }
@@ -254,7 +254,7 @@ static void run_attend(const jm_op *op, const jm_call *call, int first, int end,
 
 static void merge_heads(const jm_attend *attend, const jm_call *call, int row, int first, int end) {
     const jm_cache *cache = &attend->cache;
-    for (int nth = 1; nth < pages_seen(cache, call->rows[row].position); nth++)
+    for (int nth = 1; nth < pages_seen(cache, call->rows[row]); nth++)
         for (int head = first; head < end; head++)
             merge_partial(stored_partial(cache, call, row, 0, head),
                           stored_partial(cache, call, row, nth, head), partial_size(cache));

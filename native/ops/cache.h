@@ -35,14 +35,23 @@ INLINE int first_page(const jm_cache *cache, int position) {
     return first_visible(cache, position) / JM_PAGE;
 }
 
-INLINE int pages_seen(const jm_cache *cache, int position) {
-    return position / JM_PAGE - first_page(cache, position) + 1;
+INLINE int last_visible(const jm_cache *cache, jm_row row) {
+    const int ahead = cache->bidirectional ? row.last_position - row.position : 0;
+    return row.position + (cache->window ? min_int(ahead, cache->window - 1) : ahead);
+}
+
+INLINE int last_page(const jm_cache *cache, jm_row row) {
+    return last_visible(cache, row) / JM_PAGE;
+}
+
+INLINE int pages_seen(const jm_cache *cache, jm_row row) {
+    return last_page(cache, row) - first_page(cache, row.position) + 1;
 }
 
 INLINE int most_pages_seen(const jm_cache *cache, const jm_call *call) {
     int most = 0;
     for (int row = 0; row < call->row_count; row++)
-        most = max_int(most, pages_seen(cache, call->rows[row].position));
+        most = max_int(most, pages_seen(cache, call->rows[row]));
     return most;
 }
 

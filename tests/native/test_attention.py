@@ -16,6 +16,8 @@ CASES = {
     "ragged": (Heads(2, 2, 20, 36), 12, False),
     "window": (Heads(4, 1, 32, 32, window=131), 32, False),
     "narrow window": (Heads(1, 1, 8, 8, window=3), 8, True),
+    "bidirectional": (Heads(4, 2, 16, 16, bidirectional=True), 16, True),
+    "bidirectional window": (Heads(2, 1, 32, 32, window=70, bidirectional=True), 32, False),
 }
 
 
@@ -56,6 +58,7 @@ def reference(heads, rotated, adjacent, q, k, v, norms):
 
     scores = 0.4 * np.einsum("qhd,khd->hqk", prepared(q, norms[0]), cached(prepared(k, norms[1])))
     distance = np.subtract.outer(np.arange(LENGTH), np.arange(LENGTH))
+    distance = abs(distance) if heads.bidirectional else distance
     weights = np.exp(scores) * ((distance >= 0) & (distance < (heads.window or LENGTH)))
     weights /= weights.sum(axis=2, keepdims=True)
     values = cached(v.reshape(LENGTH, heads.kv_heads, -1))
@@ -78,11 +81,20 @@ def test_attention(case):
     expected = in_batches(rig, out, "scalar", [LENGTH])
     # A key that rounds the other way to float16 accounts for the tolerance.
     np.testing.assert_allclose(expected, reference(*CASES[case], *inputs, norms), atol=3e-3)
-    ragged = [1, 3, 120, 1, 8, 9, 113, 1, 1, 13]
+    ragged = [LENGTH] if heads.bidirectional else [1, 3, 120, 1, 8, 9, 113, 1, 1, 13]
     assert_same_bits(in_batches(rig, out, "scalar", ragged), expected)
     for isa in SIMD:
         assert_same_bits(in_batches(rig, out, isa, [LENGTH]), expected)
         assert_same_bits(in_batches(rig, out, isa, ragged), expected)
+
+
+@pytest.mark.parametrize("isa", KERNELS)
+@pytest.mark.parametrize("count", [3, 20])
+def test_a_bidirectional_query_sees_its_whole_text(isa, count):
+    values, zeros = np.arange(count * 32.0).reshape(count, 32), np.zeros((count, 2))
+    rig, out = build(Heads(1, 1, 2, 32, bidirectional=True), 2, True, zeros, zeros, values)
+    means = np.tile(values.mean(axis=0), (count, 1))
+    np.testing.assert_allclose(in_batches(rig, out, isa, [count]), means, rtol=1e-6)
 
 
 @pytest.mark.parametrize("isa", KERNELS)
