@@ -41,6 +41,7 @@ def clean_environment(tmp_path_factory):
                     "JMODELS_PROMPT",
                     "JMODELS_API",
                     "PYTEST_ADDOPTS",
+                    "PYTHONDONTWRITEBYTECODE",  # Each command would compile the package again.
                 )
             ):
                 patch.delenv(name)

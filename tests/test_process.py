@@ -31,6 +31,7 @@ def answer(model, **options):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_a_fork_while_other_threads_use_the_model(tiny):
     with Model.load(tiny("qwen35"), threads=2) as model:
         expected, done, theirs = answer(model), threading.Event(), []
@@ -72,6 +73,7 @@ def holdings():
 
 
 @on_linux
+@pytest.mark.slow
 def test_a_hundred_loads_leave_nothing_behind(tiny, monkeypatch):
     """With the garbage collector off, since `close` must not wait for it."""
     path, started, start = tiny("llama3", "F16"), [], subprocess.Popen
@@ -96,6 +98,7 @@ def test_a_hundred_loads_leave_nothing_behind(tiny, monkeypatch):
 
 
 @on_linux
+@pytest.mark.slow
 def test_weights_are_held_once(tiny, tmp_path):
     def peak(path):
         code = (

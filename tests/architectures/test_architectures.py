@@ -91,7 +91,13 @@ def test_only_an_unknown_key_gets_a_notice(tmp_path, caplog, name):
     ]
 
 
-@pytest.mark.parametrize("name", TINY)
+# Between them, the quick ones have a window, recurrent layers and experts.
+QUICK = "llama", "gemma3", "qwen35moe"
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in TINY]
+)
 def test_logits_never_move(tiny, name):
     path = tiny(name, "mixed")
     expected = logits(path, threads=1)

@@ -85,6 +85,7 @@ def enter(child, keys, expected):
     child.expect(">>>")
 
 
+@pytest.mark.slow
 def test_editing_pasting_and_history(tiny, tmp_path, terminal):
     child = terminal(tiny(), *SHORT)
     enter(child, "\x1b[200~one\ntwo\x1b[201~", "tokens/s")

@@ -61,6 +61,7 @@ def test_the_profile_gives_each_operation_its_own_time(tiny, monkeypatch):
     assert len(passes) == 4 and all((nanoseconds > 0).all() for nanoseconds in passes)
 
 
+@pytest.mark.slow
 def test_bench_tables(tiny):
     arguments = ["bench", tiny(), "-p", "4", "-n", "2", "--parallel", "3", "--isa", "scalar,auto"]
     table = jmodels(*arguments).stdout.splitlines()

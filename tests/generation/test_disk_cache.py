@@ -88,6 +88,7 @@ def test_longropes_choice_is_part_of_the_key(tiny):
         assert short.prompt_cache.find(prompt)[1] == 0 < long.prompt_cache.find(prompt)[1]
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_is_dropped_and_computed_again(tiny, folder):
     cached_tokens(tiny("qwen35"))
     [entry], generator = folder.iterdir(), random.Random(0)
@@ -121,6 +122,7 @@ def test_an_entry_that_cannot_be_read_just_now_stays(tiny, folder, monkeypatch, 
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_run_that_is_stopped_in_its_prompt_leaves_what_it_computed(tiny, number):
     stopped = f"""import os, time
 from jmodels_cli.commands import main

@@ -100,6 +100,7 @@ def array_of(items):
         ({"type": "string", "allOf": [{"pattern": str(n)} for n in range(250)]}, "seconds|memory"),
     ],
 )
+@pytest.mark.slow
 def test_a_schema_that_would_crash_or_hang_its_compiler(tiny, schema, reason):
     with Model.load(tiny()) as model:
         with pytest.raises(JModelsError, match=reason):

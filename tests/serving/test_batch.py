@@ -104,6 +104,7 @@ def test_bad_lines_become_error_rows_and_the_rest_go_on(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_after_a_kill_no_row_is_lost_or_doubled(job, tmp_path, ending):
     (arguments, expected), out = job, tmp_path / "out"
     with subprocess.Popen([*COMMAND, *arguments, out]) as process:
@@ -275,6 +276,7 @@ def test_a_row_that_was_cut_short_is_done_again(small, cut, place):
 
 
 @pytest.mark.parametrize("call", ["shutil.copymode", "Output._open"])
+@pytest.mark.slow
 def test_a_kill_while_stale_rows_are_removed_loses_no_answer(small, tiny, call):
     small.write(["{", *small.lines])
     small.run()

@@ -177,6 +177,7 @@ def test_a_reader_that_stalls_is_cut_off_and_its_work_stops(impatient):
         assert b"[DONE]" not in read_until_closed(client)
 
 
+@pytest.mark.slow
 def test_slow_clients_keep_nobody_out_and_do_not_hold_up_a_stop(tiny):
     with serving(tiny(), *ONE_SLOT, STOP_SECONDS=0.2) as server, ExitStack() as clients:
         for start in HEADERS[:30], HEADERS + b"{":
@@ -195,6 +196,7 @@ def test_slow_clients_keep_nobody_out_and_do_not_hold_up_a_stop(tiny):
 @pytest.mark.parametrize(
     ("signals", "seconds", "status"), [([signal.SIGTERM], 0.2, 0), ([signal.SIGINT] * 2, 600, 130)]
 )
+@pytest.mark.slow
 def test_what_a_stop_cuts_short_never_looks_finished(tiny, signals, seconds, status):
     endless = {"max_tokens": 8000, "ignore_eos": True, "n": 100}
     chat = endless | {"messages": [{"role": "user", "content": "a"}], "stream": True}
@@ -286,6 +288,7 @@ def test_log_probabilities_have_a_bound(model):
         assert (error.value.status, error.value.param) == (400, f"{field}logprobs")
 
 
+@pytest.mark.slow
 def test_a_response_takes_little_more_memory_than_its_text(model):
     body = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20}
     body |= {"n": 32, "max_tokens": 8, "ignore_eos": True, "temperature": 0}

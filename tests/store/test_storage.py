@@ -45,6 +45,7 @@ def visible(folder):
 
 
 @pytest.mark.parametrize(("number", "status"), ENDINGS)
+@pytest.mark.slow
 def test_a_conversion_that_is_stopped(tmp_path, cache, number, status):
     source, method = (
         RawFolder.make().write(tmp_path / "source"),
@@ -58,6 +59,7 @@ def test_a_conversion_that_is_stopped(tmp_path, cache, number, status):
 
 
 @pytest.mark.parametrize(("number", "status"), ENDINGS)
+@pytest.mark.slow
 def test_a_cache_write_that_is_stopped(tiny, cache, number, status):
     arguments = "run", tiny(), "-p", "x " * 300, "-n", 1, "--json"
     assert stopped("zipfile.ZipFile.writestr", number, *arguments) == status
