@@ -2,15 +2,15 @@
 
 import datetime
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.chat.replies import Part
-from jmodels_cli.chat.templates import Message
-from jmodels_cli.chat.tools import Tool
-from jmodels_cli.errors import JModelsError, check_integer
+from jmodels_cli.chat.messages import Message
+from jmodels_cli.chat.templates import Chat, check_date
+from jmodels_cli.chat.tools import Tool, ToolChoice
+from jmodels_cli.errors import JModelsError, check_flag, check_integer
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.loop import Generation
 from jmodels_cli.generation.result import Result
@@ -32,9 +32,13 @@ class Stream(Iterator[str]):
             pass
         return part[1]
 
-    def with_reasoning(self) -> Iterator[Part]:
+    def with_reasoning(self) -> Iterator[tuple[Literal["reasoning", "text"], str]]:
         """Returns the rest of the stream as pairs of "reasoning" or "text", and a piece of it."""
-        return self._generation
+        return (
+            ("text" if kind == "text" else "reasoning", piece)
+            for kind, piece in self._generation
+            if kind in ("reasoning", "text")
+        )
 
     def close(self) -> None:
         """Stops generating now, from any thread. `result` then covers what there was so far."""
@@ -145,14 +149,22 @@ class Model:
         messages: Sequence[Message],
         *,
         tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
         think: bool | None = None,
         date: datetime.date | str | None = None,
         **options: "Unpack[Options]",
     ) -> Stream:
-        """Starts the assistant's reply. The messages and the tools are in OpenAI's form."""
-        constrained = options.get("json_schema") is not None
-        prompt = self._loaded.chat_prompt(messages, tools, think, constrained, date)
-        return Stream(Generation(self._loaded, prompt, options))
+        """Starts the assistant's reply. The messages, the tools and the choice among them are
+        in OpenAI's form."""
+        chat = Chat(
+            messages,
+            tools,
+            tool_choice,
+            think=None if think is None else check_flag("think", think),
+            has_schema=options.get("json_schema") is not None,
+            date=check_date(date),
+        )
+        return Stream(Generation(self._loaded, self._loaded.chat_format.encode(chat), options))
 
     @property
     def _loaded(self) -> LoadedModel:

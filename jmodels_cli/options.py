@@ -64,6 +64,12 @@ NUMBERS = {
         float, 0, 0, 1, "Skip tokens that are less than X times as likely as the best."
     ),
     "repeat_penalty": Number(float, 1, 0.01, 100, "Penalize the last 64 tokens. 1 is no penalty."),
+    "presence_penalty": Number(
+        float, 0, -2, 2, "Subtract X from the logit of each token that the reply has used."
+    ),
+    "frequency_penalty": Number(
+        float, 0, -2, 2, "Subtract X from a token's logit for each time that the reply has used it."
+    ),
     "seed": Number(int, None, 0, (1 << 64) - 1, "The same seed samples the same tokens anywhere."),
     "logprobs": Number(int, None, 0, 100, "Report log-probabilities, with N alternatives."),
 }
@@ -81,6 +87,9 @@ class Options(TypedDict, total=False):
     top_p: float
     min_p: float
     repeat_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
     seed: int | None
     json_schema: Mapping[str, Any] | str | None
     logprobs: int | None
@@ -106,6 +115,14 @@ def checked_options(given: Options) -> Options:
     if "" in stops:
         raise JModelsError("a stop string must not be empty")
     options = {"ignore_eos": False, "json_schema": None, **given, "stop": stops}
+    if not isinstance(bias := given.get("logit_bias") or {}, Mapping):
+        raise JModelsError("logit_bias must map token ids to numbers")
+    options["logit_bias"] = {
+        check_integer("a token id in logit_bias", token, 0): check_number(
+            "a value in logit_bias", value, -100, 100
+        )
+        for token, value in bias.items()
+    }
     for name in sorted(NUMBERS.keys() & Options.__optional_keys__):
         options[name] = checked(name, options.get(name, NUMBERS[name].default))
     for name, default in FLAGS.items():

@@ -18,9 +18,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Marks the tests in slow/ and those that download a model, and leaves all slow ones out."""
+    """Marks the tests in slow/, and those that need a download or torch, and leaves them out."""
     for item in items:
-        if item.path.parent.name == "slow" or {"smollm2_folder", "gpt2_folder"} & {
+        if item.path.parent.name == "slow" or {"smollm2_folder", "gpt2_folder", "transformers"} & {
             *item.fixturenames
         }:
             item.add_marker("slow")

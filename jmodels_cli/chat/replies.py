@@ -1,44 +1,51 @@
 """Takes the bytes of a model's tokens apart as they come: thinking, the answer and tool calls."""
 
 import codecs
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from itertools import groupby
 
-from jmodels_cli.chat.tools import Call, ToolCall, Tools
+from jmodels_cli.chat.forms import Call, Calls, TooManyCallsError
+from jmodels_cli.chat.forms import Part as Part
+from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, partial_mark
+from jmodels_cli.chat.tools import ToolCall, Tools
+
+# Decoded text never holds a surrogate, so these can stand for control tokens among stop strings.
+_STAND_INS = [chr(code) for code in range(0xD800, 0xE000)]
+_STAND_IN = re.compile("[\ud800-\udfff]")
 
 
-class Cutter:
-    """Passes streamed text on until the first of some marks, such as stop strings, appears."""
+class StopStrings:
+    """Passes the answer on until a stop string appears. One may hold control tokens' spellings,
+    and then matches those tokens, although they print nothing."""
 
-    def __init__(self, marks: Sequence[str]) -> None:
-        self._marks = marks
-        self._longest = max(map(len, marks), default=0)
+    def __init__(self, stops: Sequence[str], spellings: Iterable[str]) -> None:
+        self.stand_ins = dict(zip(spellings, _STAND_INS, strict=False))
+        self._stops = {stop: stop for stop in stops}
+        for stop in stops:
+            variant = stop
+            for spelling, stand_in in self.stand_ins.items():
+                variant = variant.replace(spelling, stand_in)
+            self._stops[variant] = stop
         self._held = ""
-        self.rest: str | None = None  # This is the text from the mark on, once there is one.
+        self.found: str | None = None
 
     def push(self, text: str, last: bool = False) -> str:
-        """Returns the text that is now certain, and holds back what may yet become a mark."""
-        if self.rest is not None:
+        """Returns the text that is now certain, and holds back what may yet become a stop."""
+        if self.found is not None:
             return ""
-        text = self._held + text
-        # The mark that is complete first wins, so the result does not depend on the token split.
-        found = [(at + len(mark), at) for mark in self._marks if (at := text.find(mark)) >= 0]
-        if found:
-            self.rest = text[min(found)[1] :]
-            return text[: min(found)[1]]
-        certain = len(text) if last else self._start_of_partial_mark(text)
+        text, stops = self._held + text, list(self._stops)
+        # The stop that is complete first wins, so the result does not depend on the token split.
+        if found := [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]:
+            _, certain, stop = min(found)
+            self.found = self._stops[stop]
+        else:
+            certain = len(text) if last else partial_mark(text, stops)
         self._held = text[certain:]
-        return text[:certain]
-
-    def _start_of_partial_mark(self, text: str) -> int:
-        for start in range(max(0, len(text) - self._longest), len(text)):
-            if any(mark.startswith(text[start:]) for mark in self._marks):
-                return start
-        return len(text)
-
-
-Part = tuple[Literal["reasoning", "text"], str]
+        return _STAND_IN.sub("", text[:certain])
 
 
 @dataclass(frozen=True)
@@ -47,9 +54,19 @@ class Thinking:
 
     opener: str
     closer: str
+    padding: str = ""  # The template puts this between the closer and the answer.
+    label: str = ""  # If the opener has one, both marks are never text, wherever they stand.
+
+    @property
+    def opening(self) -> str:
+        return self.opener + self.label
 
 
-THINKING_STYLES = Thinking("<think>", "</think>"), Thinking("<|channel>thought", "<channel|>")
+THINKING_STYLES = (
+    Thinking("<think>", "</think>", "\n\n"),
+    Thinking("<|channel>", "<channel|>", label="thought"),
+    Thinking("[THINK]", "[/THINK]"),
+)
 
 
 @dataclass(frozen=True)
@@ -58,90 +75,192 @@ class Syntax:
 
     strips_space: bool = False  # The tokenizer adds a space before a text, which is dropped.
     thinking: Thinking | None = None
-    starts_thinking: bool = False  # The prompt ends with the opener.
+    starts_thinking: bool = False  # The prompt ends within the thinking.
     tools: Tools | None = None
+    may_think: bool = False  # Even under a grammar, the reply may begin by opening its thinking.
+    thinking_budget: int | None = None  # After this many tokens, the thinking is closed.
+    continues: bool = False  # The prompt holds the start of the reply.
+    ends: frozenset[int] = frozenset()  # The template ends turns with these tokens.
+    salt: str = ""  # It makes the ids of this reply's calls differ from those of any other.
 
     def marks(self) -> set[bytes]:
         """Returns the spellings that must reach the parser, even if they are control tokens."""
-        marks = list(self.tools.format.tokens) if self.tools else []
+        marks = list(self.tools.form.tokens) if self.tools else []
         if self.thinking:
-            marks += [self.thinking.opener.partition(">")[0] + ">", self.thinking.closer]
+            marks += [self.thinking.opener, self.thinking.closer]
         return {mark.encode() for mark in marks}
 
 
 class Reply:
-    """Parses one reply, a token's bytes at a time."""
+    """Parses one reply, a token's bytes at a time. If the answer `is_json`, no mark within it
+    means anything. `spellings` are those of the control tokens that the stop strings hold."""
 
-    def __init__(self, syntax: Syntax, stops: Sequence[str]) -> None:
-        self._syntax, self._strips_space = syntax, syntax.strips_space
+    def __init__(
+        self,
+        syntax: Syntax,
+        stops: Sequence[str],
+        spellings: Iterable[str] = (),
+        is_json: bool = False,
+    ) -> None:
+        self._syntax, self._strips_space, self._is_json = syntax, syntax.strips_space, is_json
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._scanner, self._parts = Scanner(), list[Part]()
+        schemas = syntax.tools.schemas if syntax.tools else {}
+        self._calls = Calls(self._scanner, self._parts, schemas, syntax.salt)
+        self._calls.most = syntax.tools.most_calls if syntax.tools else None
+        self._stops = StopStrings(stops, spellings)
         self.thinking = syntax.starts_thinking
-        # The start of the reply is held here for as long as it may become the opener.
-        self._opening: str | None = "" if syntax.thinking and not self.thinking else None
-        self._skips_spaces = self.thinking
-        self._thought = Cutter([syntax.thinking.closer] if syntax.thinking else [])
-        self._prose = Cutter([syntax.tools.format.opener] if syntax.tools else [])
-        self._has_prose = False
-        self._calls: list[Call] = []
-        self._answer = Cutter(stops)
+        self.call_start: int | None = None  # This is where the opener that is being read begins.
+        self._has_handed_over = self._was_cut_short = False
+        self._parser = self._read()
 
     @property
     def stopped(self) -> bool:
-        tools, calls = self._syntax.tools, self._prose.rest
-        handed_over = tools and calls and tools.format.ending and tools.format.ending in calls
-        return bool(handed_over) or self._answer.rest is not None
+        return self._has_handed_over or self._stops.found is not None
 
-    def tool_calls(self, id_prefix: str) -> list[ToolCall]:
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
+    @property
+    def calls(self) -> list[Call]:
+        """Lists the calls that parts have announced, of which some may never become whole."""
+        return self._calls.begun
+
+    def call_text(self) -> str:
+        return self._scanner.text[self.call_start :]
+
+    def tool_calls(self) -> list[ToolCall]:
         return [
-            {"id": f"{id_prefix}_{index}", "type": "function", "function": call}
-            for index, call in enumerate(self._calls)
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.loads(call.arguments)},
+            }
+            for call in self._calls.whole()
         ]
 
-    def push(self, piece: bytes, last: bool = False) -> list[Part]:
+    def push(self, piece: bytes, last: bool = False, is_cut_short: bool = False) -> list[Part]:
         """Returns the parts that are now certain, in whole characters and with no stop string."""
         if self._strips_space and piece:
             piece, self._strips_space = piece.removeprefix(b" "), False
-        text, thought = self._after_opener(self._decoder.decode(piece, last), last), ""
-        if self.thinking and self._syntax.thinking:
-            thought, text = self._thought.push(self._unpadded(text), last), ""
-            if self._thought.rest is not None:
-                text = self._thought.rest.removeprefix(self._syntax.thinking.closer)
-                self.thinking, self._skips_spaces = False, True
-        answer = self._answer.push(self._without_calls(self._unpadded(text), last), last)
-        parts: list[Part] = [("reasoning", thought), ("text", answer)]
-        return [part for part in parts if part[1]]
+        self._scanner.ended, self._was_cut_short = last, is_cut_short
+        return self._parse(self._decoder.decode(piece, last))
 
-    def _after_opener(self, text: str, last: bool) -> str:
-        if self._opening is None or not self._syntax.thinking:
-            return text
-        text, self._opening, opener = self._opening + text, None, self._syntax.thinking.opener
-        if text.lstrip().startswith(opener):
-            self.thinking = self._skips_spaces = True
-            return text.lstrip().removeprefix(opener)
-        if opener.startswith(text.lstrip()) and not last:
-            self._opening, text = text, ""
-        return text
+    def push_control(self, spelling: str) -> list[Part]:
+        """Takes a control token, which matters only if it is part of a stop string."""
+        if self.thinking or self.call_start is not None or spelling not in self._stops.stand_ins:
+            return []
+        return self._parse(self._stops.stand_ins[spelling])
 
-    def _unpadded(self, text: str) -> str:
+    def _parse(self, text: str) -> list[Part]:
+        self._scanner.text += text
+        if not self.stopped:
+            next(self._parser, None)
+        if self._scanner.ended:
+            self._parts.append(("text", self._stops.push("", last=True)))
+        parts: list[Part] = []
+        for kind, alike in groupby(filter(lambda part: part[1], self._parts), lambda part: part[0]):
+            parts.append((kind, "".join(piece for _, piece in alike)))
+        self._parts.clear()
+        return parts
+
+    def _write_thought(self, text: str) -> None:
+        self._parts.append(("reasoning", text))
+
+    def _write_text(self, text: str) -> None:
+        self._parts.append(("text", self._stops.push(text)))
+
+    def _read(self) -> Parsing[None]:
+        scanner, style = self._scanner, self._syntax.thinking
+        if style and not self.thinking and not self._syntax.continues:
+            self.thinking = bool((yield from scanner.take_spaced(style.opening)))
+            scanner.at *= self.thinking
+        try:
+            if self.thinking:
+                yield from self._read_thinking(self._syntax.continues)
+            yield from self._read_answer()
+        except TooManyCallsError:
+            self._has_handed_over = True
+
+    def _read_thinking(self, continues: bool = False) -> Parsing[None]:
         """Drops the line breaks around the thinking, which a template puts back next turn."""
-        if self._skips_spaces:
-            text = text.lstrip()
-            self._skips_spaces = not text
-        return text
+        scanner, style, tools = self._scanner, self._syntax.thinking, self._syntax.tools
+        assert style
+        openers = tools.form.openers if tools else ()
+        self.thinking = True
+        if not continues:
+            yield from scanner.skip_spaces()
+        if (yield from scanner.until((style.closer, *openers), self._write_thought)) in openers:
+            # This is a mention if the thinking is closed after it, but may be a call if it is not.
+            start = scanner.at
+            is_closed = yield from scanner.until((style.closer,))
+            if not is_closed and not self._was_cut_short:
+                scanner.at = self._start_of_last_calls(start, openers)
+            self._write_thought(scanner.text[start : scanner.at])
+        if (yield from scanner.take(style.closer)) or scanner.at < len(scanner.text):
+            self.thinking = False
+            yield from scanner.skip_spaces()
 
-    def _without_calls(self, text: str, last: bool) -> str:
-        """Holds text back from the first call to the end, and then returns what was no call."""
-        tools = self._syntax.tools
-        if not tools or (self._has_prose and tools.format.whole_reply):
-            return text
-        if self._prose.rest is None:
-            text = self._prose.push(text, last)
-            self._has_prose |= bool(text.strip())
+    def _start_of_last_calls(self, start: int, openers: tuple[str, ...]) -> int:
+        """Returns the first place from which the reply holds nothing but calls."""
+        text = self._scanner.text
+        for found in re.compile("|".join(map(re.escape, openers))).finditer(text, start):
+            trial = Reply(Syntax(tools=self._syntax.tools), [])
+            parts = trial.push(text[found.start() :].encode(), last=True)
+            if trial.calls and all(kind != "text" for kind, _ in parts):
+                return found.start()
+        return len(text)
+
+    def _read_answer(self) -> Parsing[None]:
+        scanner, style, tools = self._scanner, self._syntax.thinking, self._syntax.tools
+        openers = (tools.form.opener, *tools.form.other_openers) if tools else ()
+        marks: tuple[str, ...] = (style.opener, style.closer) if style and style.label else ()
+        if tools and not (self._syntax.continues and tools.form.is_bare):
+            start = scanner.at
+            yield from scanner.skip_spaces()
+            if not ((yield from scanner.sees(*openers)) and (yield from self._read_calls())):
+                scanner.at = start
+                yield from self._skip_opener(openers)
+            if not tools.form.is_bare:
+                marks += openers + (tools.form.ending,) * bool(tools.form.ending)
+        while mark := (yield from scanner.until(() if self._is_json else marks, self._write_text)):
+            if self.stopped:
+                return
+            if mark in openers:
+                if not (yield from self._read_calls()):
+                    yield from self._skip_opener(openers)
+            elif tools and mark == tools.form.ending:
+                self._has_handed_over = True
+                return
+            else:
+                scanner.at += len(mark)
+                if style and mark == style.opener and (yield from scanner.take(style.label)):
+                    yield from self._read_thinking()
+
+    def _skip_opener(self, openers: tuple[str, ...]) -> Parsing[None]:
+        """Writes an opener that began no call as the text that it is."""
+        start = self._scanner.at
+        if (yield from self._scanner.take_spaced(*openers)):
+            self._write_text(self._scanner.text[start : self._scanner.at])
         else:
-            self._prose.rest, text = self._prose.rest + text, ""
-        if self._prose.rest and self._has_prose and tools.format.whole_reply:
-            return text + self._prose.rest
-        if self._prose.rest and last:
-            self._calls, others = tools.parse(self._prose.rest)
-            text += others
-        return text
+            self._scanner.at = start
+
+    def _read_calls(self) -> Parsing[bool]:
+        """Reads calls up to the next text, and says whether there were any."""
+        scanner, calls, tools = self._scanner, self._calls, self._syntax.tools
+        assert tools
+        first = calls.settled = scanner.at
+        with suppress(MalformedError):
+            while True:
+                self.call_start = scanner.at
+                yield from tools.form.read(calls)
+                calls.settled = scanner.at
+                yield from scanner.take_spaced(tools.form.closer.lstrip("]\n"))
+                yield from scanner.skip_spaces()
+                calls.settled = scanner.at
+                if not (yield from scanner.sees(*tools.form.openers)):
+                    break
+        calls.give_up()
+        self.call_start = None
+        return scanner.at > first

@@ -1,26 +1,43 @@
 """Turns a conversation into the tokens of a prompt."""
 
 import datetime
-import json
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from jmodels_cli.chat import messages as reshaping
+from jmodels_cli.chat.forms import FORMS, GENERIC, MISTRAL_OPENER, Form, GemmaForm
+from jmodels_cli.chat.messages import Message, checked_message
 from jmodels_cli.chat.replies import THINKING_STYLES, Syntax
-from jmodels_cli.chat.tools import Tool, Tools
+from jmodels_cli.chat.tools import Tool, ToolChoice, Tools
 from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.system.sandbox import Sandbox, SandboxError
-from jmodels_cli.tokenizer import ContextError as ContextError
 from jmodels_cli.tokenizer import Tokenizer, too_long
+from jmodels_cli.tokenizer.vocabulary import SpecialTokens
 
 # Messages of up to this many characters are always rendered, since a template may drop some.
 ALWAYS_RENDERED = 1 << 21
 MAX_DEPTH = 100
+OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 
-Message = Mapping[str, Any]
+# A template is tried on these, to find out what it shows and what it drops or refuses.
+_SYSTEM, _USER, _ASSISTANT, _LATER_SYSTEM, _LATER_USER = (
+    {"role": role, "content": f"Probe{number}"}
+    for number, role in enumerate(["system", "user", "assistant", "system", "user"])
+)
+_FUNCTION = {
+    "name": "probe",
+    "description": "Probe",
+    "parameters": {"type": "object", "properties": {}},
+}
+# Gemma 4's template ends the model's turn after a result if text came with the call, and does not
+# open it again.
+_UNOPENED_TURN = re.compile(r"<turn\|>\n(?!<\|turn>)")
 
 
 def check_date(date: object) -> str | None:
@@ -58,6 +75,26 @@ class Context:
         return self.size - len(tokens)
 
 
+@dataclass(frozen=True)
+class Chat:
+    """A conversation and its tools, in OpenAI's forms, and what is asked of the next reply."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] | None = None
+    tool_choice: ToolChoice = None
+    parallel_calls: bool = True
+    think: bool | None = None
+    thinking_budget: int | None = None
+    has_schema: bool = False
+    continues: bool = False  # The last message is the start of the reply.
+    date: str | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # The template gets these too.
+
+
+class _RefusalError(JModelsError):
+    pass
+
+
 class ChatFormat:
     """A model's chat template. It is compiled on first use, so that a broken one does not stand in
     the way of a raw prompt. It sees `date` as today, unless a call gives another date."""
@@ -68,6 +105,8 @@ class ChatFormat:
         self._source = metadata.text("tokenizer.chat_template", "")
         self._tokenizer, self._context, self._date = tokenizer, context, date
         self._sandbox = Sandbox("templates")
+        known = [style for style in THINKING_STYLES if style.closer in self._source]
+        self._style, self._can_think = (known or THINKING_STYLES)[0], bool(known)
 
     def close(self) -> None:
         self._sandbox.close()
@@ -76,58 +115,121 @@ class ChatFormat:
     def available(self) -> bool:
         return bool(self._source)
 
-    def encode(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] | None = None,
-        think: bool | None = None,
-        constrained: bool = False,
-        date: str | None = None,
-    ) -> Prompt:
-        """Encodes the conversation so far, and the opening of the assistant's turn.
+    def encode(self, chat: Chat, must_fit: bool = True) -> Prompt:
+        """Encodes the conversation so far, and the opening of the assistant's turn."""
+        text, syntax = self.render(chat)
+        size = self._context.size if must_fit else None
+        return Prompt(self._tokenizer.encode_rendered(text, size), syntax)
 
-        A reply that is `constrained` by a schema cannot open its thinking itself, so it thinks only
-        if `think` asks for that.
-        """
-        think = bool(think) if constrained else think
-        text = self.render(messages, tools, think, date)
-        known = [style for style in THINKING_STYLES if style.closer in self._source]
-        style = (known or THINKING_STYLES)[0]
-        is_open = text.rstrip().endswith(style.opener)
+    def render(self, chat: Chat) -> tuple[str, Syntax]:
+        """Returns the prompt's text, with the special tokens in the messages escaped."""
+        messages, tools = self._checked(chat)
+        # A reply that follows a schema cannot open its thinking itself, so it thinks only if asked.
+        think = bool(chat.think) if chat.has_schema else chat.think
+        is_constrained = chat.has_schema or bool(tools and tools.needs_grammar)
+        style, thought, said = self._style, "", ""
+        if chat.continues:
+            thought, said = self._begun_reply(messages.pop(), messages)
+            if said and (chat.has_schema or (tools and tools.must_call)):
+                raise JModelsError("a reply that has begun cannot be held to a schema or a call")
+            think = bool(thought) if thought or said else think
+        variables = {**chat.variables, **({} if think is None else {"enable_thinking": think})}
+        variables = self._protected(variables, hides_marks=True)
+        listed = self._protected(chat.tools, hides_marks=True) if tools else None
+        text = self._render_fitted(messages, listed, variables, chat.date)
+
+        is_open = text.rstrip().endswith(style.opening)
         if is_open and think is False:  # Some templates have no switch for thinking.
             text, is_open = f"{text}\n{style.closer}\n\n", False
-        elif known and think and constrained and not is_open:
-            text, is_open = f"{text}{style.opener}\n", True
-        parser = Tools(self._source, tools) if tools else None
-        syntax = Syntax(self._tokenizer.adds_space, style, is_open, parser)
-        return Prompt(self._tokenizer.encode_rendered(text, self._context.size), syntax)
+        elif not is_open and (thought or (self._can_think and think and is_constrained)):
+            text, is_open = f"{text}{style.opening}\n", True
+        if thought and said:
+            thought, is_open = f"{thought.strip()}\n{style.closer}{style.padding}", False
+        text += thought + said
+        ids = [call.get("id") for message in messages for call in message.get("tool_calls", ())]
+        is_closed = text.rstrip().endswith(style.closer)
+        return text, Syntax(
+            strips_space=self._tokenizer.adds_space and not (thought or said),
+            thinking=style,
+            starts_thinking=is_open,
+            tools=tools,
+            may_think=self._can_think and think is None and not is_closed,
+            thinking_budget=chat.thinking_budget,
+            continues=bool(thought or said),
+            ends=self._turn_ends,
+            salt=hashlib.sha256(ascii([text, ids]).encode()).hexdigest() if tools else "",
+        )
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] | None,
-        think: bool | None,
-        date: str | None = None,
-    ) -> str:
-        """Returns the template's text, with the control tokens in the messages escaped."""
+    def _checked(self, chat: Chat) -> tuple[list[Message], Tools | None]:
         if not self.available:
             raise JModelsError("the model has no chat template; give it a plain prompt")
-        if not isinstance(messages, list | tuple) or not messages:
+        if not isinstance(chat.messages, list | tuple) or not chat.messages:
             raise JModelsError("messages must be a list with at least one message")
-        if not isinstance(tools, list | tuple | None):
+        if not isinstance(chat.tools, list | tuple | None):
             raise JModelsError("tools must be a list")
-        checked = list(map(checked_message, messages))
-        characters, longest = _characters([checked, tools]), self._tokenizer.vocabulary.longest
+        messages = list(map(checked_message, chat.messages))
+        characters = _characters([messages, chat.tools, chat.variables])
+        longest = self._tokenizer.vocabulary.longest
         if characters > max(ALWAYS_RENDERED, longest * self._context.size):
             raise too_long(f"at least {characters // longest}", self._context.size)
+        tools = None
+        if chat.tool_choice != "none" and (chat.tools or chat.tool_choice):
+            tools = Tools.of(self._form, chat.tools or [], chat.tool_choice, chat.parallel_calls)
+        protected = list(map(self._protected_message, messages))
+        return protected, tools if tools and tools.schemas else None
+
+    def _begun_reply(self, last: Message, earlier: list[Message]) -> tuple[str, str]:
+        """Returns the thinking and the answer of a message that the model is to go on with."""
+        if last["role"] != "assistant" or "tool_calls" in last or not earlier:
+            raise JModelsError(
+                "only an assistant's message that follows others and has no calls can be continued"
+            )
+        thought, said = last.get("reasoning_content") or "", last["content"]
+        if not thought and said.lstrip().startswith(self._style.opening):
+            thought, _, said = said.partition(self._style.opening)[2].partition(self._style.closer)
+            thought, said = thought.lstrip() or "\n", said.lstrip()
+        return str(thought), said
+
+    def _render_fitted(
+        self, messages: list[Message], tools: Any, variables: dict[str, Any], date: str | None
+    ) -> str:
+        """Renders a conversation, after doing for the template whatever it cannot do."""
+        messages = reshaping.with_one_leading_system(messages)
+        has_calls = any("tool_calls" in m or m["role"] == "tool" for m in messages)
+        if tools and self._form is GENERIC:
+            messages, tools = reshaping.with_tools_listed(messages, tools), None
+        if has_calls and not self._writes_calls:
+            messages = reshaping.with_calls_written(messages, self._form)
+        elif has_calls and self._form.is_bare:
+            messages = reshaping.with_single_calls(messages)
+        elif has_calls and self._form.opener == MISTRAL_OPENER:
+            messages = reshaping.with_short_ids(messages)
+        if messages[0]["role"] == "system" and not self._takes_system:
+            messages = reshaping.with_system_as_user(messages, 0)
+        if any(m["role"] == "system" for m in messages[1:]) and not self._takes_later_system:
+            messages = reshaping.with_system_as_user(messages, 1)
+        try:
+            text = self._run(messages, tools, variables, date)
+        except _RefusalError as refusal:
+            try:
+                text = self._run(reshaping.alternating(messages), tools, variables, date)
+            except _RefusalError:
+                raise refusal from None
+        if has_calls and isinstance(self._form, GemmaForm):
+            text = _UNOPENED_TURN.sub("<turn|>\n<|turn>model\n", text)
+        return text
+
+    def _run(
+        self, messages: Sequence[Message], tools: Any, given: dict[str, Any], date: str | None
+    ) -> str:
         variables = {
-            "messages": self._protected(checked),
-            "tools": self._protected(tools or None),
             "documents": None,
+            **given,
+            "messages": messages,
+            "tools": tools,
             "add_generation_prompt": True,
             "bos_token": self._tokenizer.vocabulary.spelling(self._tokenizer.bos),
             "eos_token": self._tokenizer.vocabulary.spelling(self._tokenizer.eos),
-            **({} if think is None else {"enable_thinking": think}),
         }
         try:
             reply: dict[str, str] = self._sandbox.run(self._source, variables, date or self._date)
@@ -136,24 +238,87 @@ class ChatFormat:
                 f"the model's chat template failed ({error}); --raw runs without it"
             ) from None
         if "refusal" in reply:
-            raise JModelsError(
+            raise _RefusalError(
                 f"the model's chat template refuses these messages: {reply['refusal']!r}"
             )
         return reply["text"]
 
-    def _protected(self, value: object) -> object:
+    def _probe(self, *messages: Message, tools: Any = None) -> str:
+        """Returns what the template makes of some messages, or nothing if it will not have them."""
+        with suppress(JModelsError):
+            return self._run(messages, tools, {}, "2000-01-01")
+        return ""
+
+    def _shows(self, *messages: Message) -> bool:
+        text = self._probe(*messages)
+        return all(message["content"] in text for message in messages)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return self._shows(_SYSTEM, _USER) or not self._shows(_USER)
+
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        return self._shows(_SYSTEM, _USER, _ASSISTANT, _LATER_SYSTEM, _LATER_USER)
+
+    @cached_property
+    def _form(self) -> Form:
+        """Some templates know of a form, and yet never show the model its tools."""
+        form = next((form for form in FORMS if form.sign in self._source), GENERIC)
+        if form is not GENERIC:
+            with_tools = self._probe(_USER, tools=[{"type": "function", "function": _FUNCTION}])
+            if with_tools and with_tools == self._probe(_USER):
+                return GENERIC
+        return form
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        return self._form is not GENERIC and "tool_calls" in self._source
+
+    @cached_property
+    def _turn_ends(self) -> frozenset[int]:
+        """A file may not declare the token with which its template ends the assistant's turn."""
+        text = self._probe(_USER, _ASSISTANT, _LATER_USER).partition(_ASSISTANT["content"])[2]
+        for specials in self._tokenizer.control, self._marks:
+            if isinstance(first := next(specials.split(text.lstrip()), None), int):
+                return frozenset([first])
+        return frozenset()
+
+    @cached_property
+    def _marks(self) -> SpecialTokens:
+        """Finds the user-defined tokens that give a prompt its structure. Others, such as Gemma's
+        runs of spaces and HTML tags, are how the model reads ordinary text."""
+        own = Syntax(thinking=self._style).marks() | {t.encode() for f in FORMS for t in f.tokens}
+
+        def is_mark(spelling: str) -> bool:
+            is_used = spelling in self._source or spelling.encode() in own or "|" in spelling
+            return is_used and spelling[:1] in "<[" and len(spelling) > 2
+
+        return self._tokenizer.user_defined(is_mark)
+
+    def _protected_message(self, message: Message) -> Message:
+        """The system and the assistant may use marks such as `<think>` in what they say."""
+        may_use_marks = message["role"] in ("system", "assistant")
+        return {
+            self._protected(str(key), True): self._protected(
+                value, hides_marks=not may_use_marks or key == "tool_calls"
+            )
+            for key, value in message.items()
+        }
+
+    def _protected(self, value: object, hides_marks: bool) -> Any:
         """Returns a value in JSON's types, with no text that could become a control token."""
         if isinstance(value, Mapping):
             return {
-                self._protected(key if isinstance(key, str) else str(key)): self._protected(item)
+                self._protected(str(key), hides_marks): self._protected(item, hides_marks)
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self._protected(item) for item in value]
+            return [self._protected(item, hides_marks) for item in value]
         if isinstance(value, int | float | None):
             return value
-        text = value if isinstance(value, str) else str(value)
-        return self._tokenizer.protect(check_text("a message", text))
+        text = self._tokenizer.protect(check_text("a message", str(value)))
+        return self._marks.escape(text) if hides_marks else text
 
 
 def _characters(value: object, depth: int = 0) -> int:
@@ -165,37 +330,3 @@ def _characters(value: object, depth: int = 0) -> int:
     if isinstance(value, list | tuple):
         return 1 + sum(_characters(item, depth + 1) for item in value)
     return len(value) if isinstance(value, str) else 1
-
-
-def checked_message(message: object) -> Message:
-    """Checks a message in OpenAI's form, and returns it as templates expect it. Content that comes
-    in parts is joined, so that no control token can be spelled across two of them."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise JModelsError("each message must be a dict with a 'role' and a 'content'")
-    content, calls = message.get("content"), message.get("tool_calls")
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        content = "".join(check_text("the 'text' of a message's part", text) for text in texts)
-    # Llama 3's template takes any message that has this key for a call, even if it is empty.
-    result = {key: value for key, value in message.items() if key != "tool_calls"}
-    if calls:
-        result["tool_calls"], content = _with_parsed_arguments(calls), content or ""
-    if not (message["role"] == "tool" and isinstance(content, Mapping)):
-        check_text("a message's 'content'", content)
-    return result | {"content": content}
-
-
-def _with_parsed_arguments(calls: Any) -> list[Message]:
-    def parsed(function: Any) -> Message:
-        arguments = function["arguments"]
-        return {
-            **function,
-            "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
-        }
-
-    try:
-        return [{**call, "function": parsed(call["function"])} for call in calls]
-    except (KeyError, RecursionError, TypeError, ValueError):
-        raise JModelsError(
-            "each of a message's 'tool_calls' must have a 'function' with JSON 'arguments'"
-        ) from None

@@ -1,20 +1,26 @@
-"""Reads tool calls, in the form in which each family of models writes them."""
+"""The tools of one request: which the model may call, and the grammar that holds it to that."""
 
-import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, TypedDict
 
+from jmodels_cli.chat.forms import GENERIC, Form, TagsForm
+from jmodels_cli.chat.grammar import Grammar, either, literal, text_without
+from jmodels_cli.chat.json_schema import Schema, closed, enforceable
 from jmodels_cli.errors import JModelsError
 
+# Without a bound, a weak model that is held to a grammar can go on calling for ever.
+MAX_CONSTRAINED_CALLS = 16
+
 Tool = Mapping[str, Any]
-Schemas = Mapping[str, Any]  # It maps each tool's name to its `parameters`.
+ToolChoice = str | Mapping[str, Any] | None
 
 
-class Call(TypedDict):
+class ToolChoiceError(JModelsError):
+    pass
+
+
+class Function(TypedDict):
     name: str
     arguments: dict[str, Any]
 
@@ -22,109 +28,91 @@ class Call(TypedDict):
 class ToolCall(TypedDict):
     id: str
     type: Literal["function"]
-    function: Call
+    function: Function
 
 
 @dataclass(frozen=True)
-class Format:
-    """One way of writing calls."""
-
-    sign: str  # A chat template that uses the format holds this text.
-    opener: str
-    closer: str
-    read: Callable[[str, Schemas], Call]  # It parses the text between them, or raises ValueError.
-    tokens: tuple[str, ...] = ()  # The parser needs these, even if they are control tokens.
-    ending: str = ""  # With this, the model hands over to the tools without ending its turn.
-
-    @property
-    def whole_reply(self) -> bool:
-        """Says whether a call is bare JSON, which counts only if it is the whole reply."""
-        return not self.closer
-
-
-def _call(name: object, arguments: object) -> Call:
-    if not isinstance(name, str) or not isinstance(arguments, dict):
-        raise ValueError("it lacks a name or arguments")
-    return {"name": name, "arguments": arguments}
-
-
-def _read_json(text: str, schemas: Schemas) -> Call:
-    call = json.loads(text)
-    if not isinstance(call, dict):
-        raise ValueError("it is no object")
-    return _call(call.get("name"), call.get("arguments", call.get("parameters")))
-
-
-def _read_tags(text: str, schemas: Schemas) -> Call:
-    """Reads a call in XML tags. Strings are not quoted, so only the schema tells "1" from 1."""
-    if not (function := re.fullmatch(r"\s*<function=([^>]+)>(.*)</function>\s*", text, re.DOTALL)):
-        raise ValueError("it has no function")
-    arguments = {}
-    for key, value in re.findall(
-        r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", function[2], re.DOTALL
-    ):
-        arguments[key] = value
-        with suppress(LookupError, TypeError, ValueError):
-            if "string" not in schemas[function[1]]["properties"][key].get("type", ""):
-                arguments[key] = json.loads(
-                    {"True": "true", "False": "false", "None": "null"}.get(value, value)
-                )
-    return _call(function[1], arguments)
-
-
-def _read_gemma(quote: str, text: str, schemas: Schemas) -> Call:
-    """Reads Gemma's variant of JSON, with bare keys, and unescaped strings between two tokens."""
-    name, brace, body = text.strip().removeprefix("call:").partition("{")
-    parts = [
-        json.dumps(part)
-        if index % 2
-        else re.sub(r'([{,])\s*([^{}\[\],:"]+?)\s*:', r'\1"\2":', part)
-        for index, part in enumerate((brace + body).split(quote))
-    ]
-    return _call(name, json.loads("".join(parts)))
-
-
-def _gemma(opener: str, closer: str, quote: str, ending: str) -> Format:
-    tokens = opener, closer, quote, ending
-    return Format(opener, opener, closer, partial(_read_gemma, quote), tokens, ending)
-
-
-_TAGS = "<tool_call>", "</tool_call>"
-FORMATS = (
-    _gemma("<start_function_call>", "<end_function_call>", "<escape>", "<start_function_response>"),
-    _gemma("<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
-    Format("<function=", *_TAGS, _read_tags, _TAGS),  # Qwen3.5 and Qwen3-Coder
-    Format("<tool_call>", *_TAGS, _read_json, _TAGS),  # Qwen2.5, Qwen3, SmolLM3 and Hermes
-    Format("<|start_header_id|>ipython", "{", "", _read_json),  # Llama 3.1 and later
-)
-
-
 class Tools:
-    """The tools of one request, and the way that the model calls them."""
+    form: Form
+    schemas: Mapping[str, Schema]  # It maps each tool's name to its `parameters`.
+    strict: frozenset[str] = frozenset()
+    allowed: tuple[str, ...] | None = None  # If it is given, only these may be called.
+    must_call: bool = False
+    most_calls: int | None = None
 
-    def __init__(self, template: str, tools: Sequence[Tool]) -> None:
-        formats = [format for format in FORMATS if format.sign in template]
-        if not formats:
-            raise JModelsError("the model's chat template has no tool calls that jmodels can read")
-        self.format = formats[0]
-        functions = [t.get("function") if isinstance(t, Mapping) else None for t in tools]
-        self._schemas = {}
-        for function in functions:
+    @staticmethod
+    def of(form: Form, tools: Sequence[Tool], choice: ToolChoice, parallel: bool = True) -> "Tools":
+        """Checks tools and a `tool_choice` other than "none", in OpenAI's forms."""
+        schemas, strict = {}, set()
+        for tool in tools:
+            function = tool.get("function") if isinstance(tool, Mapping) else None
             if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
                 raise JModelsError("each tool must be a dict whose 'function' has a 'name'")
-            self._schemas[function["name"]] = function.get("parameters")
+            schemas[function["name"]] = function.get("parameters") or {"properties": {}}
+            if function.get("strict"):
+                strict.add(function["name"])
+        allowed: tuple[str, ...] | None = None
+        most = None if parallel and not form.is_bare else 1
+        match choice:
+            case {"type": "function", "function": {"name": str(name)}}:
+                choice, allowed, most = "required", (name,), 1
+            case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*listed]}}:
+                choice, allowed = mode, tuple(Tools.of(form, listed, None).schemas)
+        if choice not in (None, "auto", "required") or allowed == ():
+            raise ToolChoiceError(
+                'tool_choice must be "auto", "none", "required", or '
+                '{"type": "function", "function": {"name": NAME}}'
+            )
+        if unknown := set(allowed or ()) - schemas.keys():
+            raise ToolChoiceError(f"tool_choice names a tool that is not given: {min(unknown)!r}")
+        if choice == "required" and not schemas:
+            raise ToolChoiceError("tool_choice asks for a call, and there are no tools")
+        return Tools(form, schemas, frozenset(strict), allowed, choice == "required", most)
 
-    def parse(self, text: str) -> tuple[list[Call], str]:
-        """Returns the calls in a text that starts with one, and the text that is left over."""
-        format, calls = self.format, []
+    @property
+    def needs_grammar(self) -> bool:
+        return self.must_call or bool(self.strict or self.allowed)
 
-        def take(match: re.Match[str]) -> str:
-            try:
-                calls.append(format.read(match[1], self._schemas))
-            except (ValueError, RecursionError):
-                return match[0]
-            return ""
+    @property
+    def needs_guidance(self) -> bool:
+        """A model that was never taught its form gets its calls wrong unless a grammar helps."""
+        return self.form is GENERIC and not self.needs_grammar
 
-        pattern = f"{re.escape(format.opener)}(.*?){re.escape(format.closer)}"
-        rest = re.sub("(.+)" if format.whole_reply else pattern, take, text, flags=re.DOTALL)
-        return calls, rest.removesuffix(format.ending).strip() if calls else rest
+    def guidance(self) -> str:
+        """Returns the grammar of calls that the model has begun by itself. It leaves the model its
+        own choice of tokens, and takes one call with no list around it too."""
+        grammar, space = Grammar(forces_tokens=False), r"/[ \n]{1,2}/?"
+        call = self._call(grammar, self.schemas)
+        listed = f'"[" {call} (", " {call}){{0,{MAX_CONSTRAINED_CALLS - 1}}} "]"'
+        opener, closer = map(literal, self.form.tokens)
+        return grammar.text(f"{opener} {space} ({listed} | {call}) {space} {closer}")
+
+    def grammar(self, answer: Schema | None) -> str:
+        """Returns the grammar of a reply after its thinking. `answer` is the schema for a reply
+        that calls nothing."""
+        grammar, form = Grammar(), self.form
+        # Beside free text, only the tools that ask for it are held to their schemas.
+        is_free = answer is None and not self.must_call
+        call = self._call(grammar, self.strict if is_free else self.schemas)
+        more = (self.most_calls or MAX_CONSTRAINED_CALLS) - 1
+        rest = f"({literal(form.separator)} {call}){{0,{more}}}" if more else ""
+        calls = grammar.rule(f"{call} {rest} {literal(form.closer)}")
+        opener = "" if form.is_bare else form.opener + form.lead
+        if self.must_call:
+            return grammar.text(f"{literal(opener)} {calls}")
+        if answer is not None:
+            return grammar.text(f"{literal(opener)} {calls} | {grammar.json(answer)}")
+        if form.is_bare:
+            return grammar.text(rf"{calls} | /\s*[^{{\s](?s:.*)/")
+        prose = grammar.terminal(text_without(*form.openers))
+        openers = [opener, *(form.other_openers if isinstance(form, TagsForm) else ())]
+        head = grammar.terminal(f"{prose} {either(map(literal, openers))}")
+        return grammar.text(f"{head} {calls} | {prose}")
+
+    def _call(self, grammar: Grammar, held: Container[str]) -> str:
+        """Matches a call of any allowed tool. Those that are not `held` may have any arguments."""
+        rules = []
+        for name in self.allowed or self.schemas:
+            schema = {**(self.schemas[name] if name in held else {}), "type": "object"}
+            rules.append(self.form.rule(grammar, name, closed(enforceable(schema))))
+        return grammar.rule(either(rules))

@@ -17,7 +17,7 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.system.files import cache_folder, replacing
 
 if TYPE_CHECKING:
-    from jmodels_cli.chat.templates import Message
+    from jmodels_cli.chat.messages import Message
     from jmodels_cli.model import Model
 
 RETRY_TEMPERATURE = 0.7
@@ -45,12 +45,13 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
     """Hold a conversation in the terminal.
 
     Type /help for the commands. Ctrl-C stops a reply, and Ctrl-D leaves. If stdin is a pipe, each
-    line is one message.
+    line is one message. At a terminal, --recommended is always on.
 
     \b
     Example:
       jmodels chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Be brief."
     """
+    options["recommended"] = options["recommended"] or sys.stdin.isatty()
     loaded, generation = generating.load(model, quiet, options)
 
     from jmodels_cli.model import Model
@@ -171,7 +172,7 @@ def _path(name: str) -> Path:
 
 def _read_messages(path: Path, in_request: bool = True) -> list["Message"]:
     """Reads a JSON list of messages. With `in_request`, they may also be under a key `messages`."""
-    from jmodels_cli.chat.templates import checked_message
+    from jmodels_cli.chat.messages import checked_message
 
     try:
         saved = json.loads(read_text(str(path)))

@@ -64,6 +64,7 @@ def run(
     options["caches_on_disk"] = options["prompt_cache"]
     loaded, chosen = load(model, quiet, options)
 
+    from jmodels_cli.chat.templates import Chat
     from jmodels_cli.generation.loop import Generation
 
     with _unwinding_on_sigterm(), closing(loaded):
@@ -71,7 +72,8 @@ def run(
         if is_chat:
             messages = [] if system is None else [{"role": "system", "content": system}]
             messages.append({"role": "user", "content": whole_prompt})
-            start = loaded.chat_prompt(messages, None, think, chosen["json_schema"] is not None)
+            chat = Chat(messages, think=think, has_schema=chosen["json_schema"] is not None)
+            start = loaded.chat_format.encode(chat)
         elif system is not None:
             raise JModelsError("--system needs a chat template, and the model has none")
         else:

@@ -66,6 +66,18 @@ def public_name(model: str) -> str:
     help="Let web pages from this origin call the API. May be repeated.",
 )
 @click.option(
+    "--allow-host",
+    "hosts",
+    multiple=True,
+    metavar="NAME",
+    help="Accept this Host header too, such as host.docker.internal. May be repeated.",
+)
+@click.option(
+    "--parse-special",
+    is_flag=True,
+    help="Parse control tokens in the prompts of /v1/completions, unless a request says otherwise.",
+)
+@click.option(
     "--queue",
     type=click.IntRange(0),
     metavar="N",
@@ -81,11 +93,13 @@ def serve(
     port: int,
     api_key: str | None,
     origins: tuple[str, ...],
+    hosts: tuple[str, ...],
+    parse_special: bool,
     queue: int,
     parallel: int,
     **options: Any,
 ) -> None:
-    """Serve OpenAI's HTTP API.
+    """Serve the HTTP APIs of OpenAI and Anthropic.
 
     Requests run together, and each gets the answer that it would get alone.
 
@@ -98,16 +112,17 @@ def serve(
     require_extra("server", "starlette", "uvicorn")
 
     from jmodels_cli.generation.loaded_model import LoadedModel
-    from jmodels_cli.serving import server
+    from jmodels_cli.serving import access, server
+    from jmodels_cli.serving.job import Service
 
-    settings = server.ServerOptions(public_name(model), parallel, queue, api_key, origins)
+    settings = server.ServerOptions(parallel, queue, api_key, origins, hosts)
     with (
         server.listen(host, port) as listener,
         closing(LoadedModel.load(model, **options)) as loaded,
     ):
         address, port = listener.getsockname()[:2]
-        if not (api_key or server.is_loopback(address)):
+        if not (api_key or access.is_loopback(address)):
             log.warning("anyone who can reach %s can use this server; set --api-key", address)
         host = f"[{address}]" if ":" in address else address
         click.echo(f"listening on http://{host}:{port}", err=True)
-        server.serve(loaded, settings, listener)
+        server.serve(Service(loaded, public_name(model), parse_special), settings, listener)

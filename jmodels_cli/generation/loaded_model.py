@@ -3,23 +3,23 @@
 import copy
 import time
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jmodels_cli.architectures import build_network
 from jmodels_cli.chat.replies import Syntax
-from jmodels_cli.chat.templates import ChatFormat, Context, Message, Prompt, check_date
-from jmodels_cli.chat.tools import Tool
+from jmodels_cli.chat.templates import ChatFormat, Context, Prompt, check_date
 from jmodels_cli.engine import kv_cache
 from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.memory import MemoryAccount
 from jmodels_cli.engine.native import DefaultFloatMode, Floats
 from jmodels_cli.engine.program import Program, Segment
-from jmodels_cli.errors import JModelsError, check_flag
+from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.generation.constraints import GrammarCompiler
 from jmodels_cli.generation.prompt_cache import DiskCache, MemoryCache, PromptCache
+from jmodels_cli.generation.sampling import recommended_options
 from jmodels_cli.generation.scheduler import Request, Scheduler
-from jmodels_cli.generation.schemas import SchemaCompiler
 from jmodels_cli.options import checked
 from jmodels_cli.store import ModelName, open_model
 from jmodels_cli.tokenizer import Tokenizer
@@ -56,7 +56,8 @@ class LoadedModel:
                     self.tokenizer = Tokenizer(file.metadata)
                     network.check_vocabulary(len(self.tokenizer.vocabulary))
                     self.chat_format = ChatFormat(file.metadata, self.tokenizer, self.context, date)
-                    self.schemas = SchemaCompiler(self.tokenizer)
+                    self.grammars = GrammarCompiler(self.tokenizer)
+                    self.recommended = recommended_options(file.metadata)
                 self._run_on(Program(device, network.graph, store))
 
     @staticmethod
@@ -109,25 +110,12 @@ class LoadedModel:
         vars(self).pop("file", None)
         if self._reads_text:
             self.chat_format.close()
-            self.schemas.close()
+            self.grammars.close()
 
     def plain_prompt(self, prompt: str | Iterable[int], special: bool = False) -> Prompt:
         if not isinstance(prompt, str):
             return Prompt(self.tokenizer.checked(prompt, self.context.size), Syntax())
         return Prompt(self.tokenizer.encode(prompt, special, ctx_size=self.context.size), Syntax())
-
-    def chat_prompt(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] | None,
-        think: bool | None,
-        constrained: bool,
-        date: object = None,
-    ) -> Prompt:
-        if tools and constrained:
-            raise JModelsError("a reply that must follow json_schema cannot call tools")
-        think = None if think is None else check_flag("think", think)
-        return self.chat_format.encode(messages, tools, think, constrained, check_date(date))
 
     def logits(self, tokens: list[int], wanted: list[int]) -> Iterator[Floats]:
         """Yields the logits that follow each wanted token. The indices ascend."""

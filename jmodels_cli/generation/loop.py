@@ -11,13 +11,14 @@ from typing import Literal
 
 import numpy as np
 
-from jmodels_cli.chat.replies import Part, Reply
+from jmodels_cli.chat.replies import Part, Reply, Syntax
 from jmodels_cli.chat.templates import Prompt
 from jmodels_cli.engine.device import AbortedError
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import DefaultFloatMode, Floats
 from jmodels_cli.engine.program import Segment
 from jmodels_cli.engine.softmax import Distribution
+from jmodels_cli.generation.constraints import Guide
 from jmodels_cli.generation.drafters import Drafter, PromptLookup
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.prompt_cache import shared_length
@@ -39,22 +40,20 @@ class Generation(Iterator[Part]):
         self._model, self._scheduler = model, model.scheduler
         self._cache = model.prompt_cache if options["prompt_cache"] else None
         self._drafter = (drafter or PromptLookup()) if options["speculate"] else None
-        self._sampler = Sampler.of(options)
-        schema = options["json_schema"]
-        self._constraint = None if schema is None else model.schemas.compile(schema)
-        ignores_ends = options["ignore_eos"] and schema is None
-        self._ends = set() if ignores_ends else model.tokenizer.vocabulary.ends
-        self._reply, self._marks = Reply(prompt.syntax, options["stop"]), prompt.syntax.marks()
+        self._sampler = Sampler.of(options, len(prompt.tokens))
+        most = min(options["max_tokens"], room)
+        self.reply, self._ends = self._begin_reply(prompt.syntax, most)
 
         self.tokens = list(prompt.tokens)  # The reply's tokens are added to the prompt's.
         self.prompt_logprobs: list[TokenLogProbabilities] = []
-        self._prompt_length, self._cached_tokens = len(self.tokens), 0
-        self._most_tokens = len(self.tokens) + min(options["max_tokens"], room)
+        self._prompt_length, self.cached_tokens = len(self.tokens), 0
+        self._most_tokens = len(self.tokens) + most
         self._request = Request(Sequence(model.kv_layout), self._most_tokens)
         self._logits: deque[Floats] = deque()  # These rows are computed, and no token picked yet.
         self._draft: Segment | None = None  # It has been run, and is not committed yet.
         self._drafted = self._accepted = self._logprobs_read = self._parts_read = 0
         self._logprobs: list[TokenLogProbabilities] = []
+        self.ending_logprobs: TokenLogProbabilities | None = None  # They are the end token's.
         self._parts: list[Part] = []
         self._seconds: list[float] = []  # The first entry is the prefill's, and then each step's.
         self._lock = threading.RLock()
@@ -128,6 +127,10 @@ class Generation(Iterator[Part]):
         self._parts_read += 1
         return self._parts[self._parts_read - 1]
 
+    @property
+    def thinking_tokens(self) -> int:
+        return self._guide.thinking_tokens
+
     def new_logprobs(self) -> list[TokenLogProbabilities]:
         """Returns the entries that have come since the last call."""
         entries = self._logprobs[self._logprobs_read :]
@@ -145,13 +148,13 @@ class Generation(Iterator[Part]):
         )
         # The first token needs no pass of its own, so it counts as prefill.
         prefill, decode = self._seconds[:2], self._seconds[2:]
-        computed, settings = self._prompt_length - self._cached_tokens, self._model.device.settings
+        computed, settings = self._prompt_length - self.cached_tokens, self._model.device.settings
         return Result(
             text=text,
             token_ids=self.tokens[self._prompt_length :],
             finish_reason=self.finish_reason,
             prompt_tokens=self._prompt_length,
-            cached_tokens=self._cached_tokens,
+            cached_tokens=self.cached_tokens,
             load_s=self._model.load_s,
             prefill_tokens_per_s=computed / sum(prefill) if len(prefill) == 2 else None,
             decode_tokens_per_s=len(decode) / sum(decode) if decode else None,
@@ -160,12 +163,25 @@ class Generation(Iterator[Part]):
             seed=self._sampler.seed if self._sampler.temp else None,
             text_sha256=hashlib.sha256(text.encode()).hexdigest(),
             reasoning=reasoning.rstrip(),
-            tool_calls=self._reply.tool_calls(f"call_{self._prompt_length}"),
+            tool_calls=self.reply.tool_calls(),
             logprobs=None if self._options["logprobs"] is None else self._logprobs,
             prompt_logprobs=self.prompt_logprobs if self._options["prompt_logprobs"] else None,
             drafted_tokens=self._drafted,
             acceptance_rate=self._accepted / self._drafted if self._drafted else None,
         )
+
+    def _begin_reply(self, syntax: Syntax, most: int) -> tuple[Reply, set[int]]:
+        """Returns the reply's parser, and the tokens that end it."""
+        options, tokenizer = self._options, self._model.tokenizer
+        tokenizer.checked(options["logit_bias"])
+        stops, schema = options["stop"], options["json_schema"]
+        controls = (part for stop in stops for part in tokenizer.control.split(stop))
+        spellings = {tokenizer.vocabulary.spelling(t) for t in controls if isinstance(t, int)}
+        reply = Reply(syntax, stops, sorted(spellings), is_json=schema is not None)
+        self._marks = syntax.marks()
+        self._guide = Guide(self._model.grammars, syntax, reply, schema, most)
+        ignores_ends = options["ignore_eos"] and not self._guide.has_grammar
+        return reply, set() if ignores_ends else set(self._guide.ends)
 
     def _compute_prompt(self) -> None:
         request, cache, end = self._request, self._cache, len(self.tokens)
@@ -174,7 +190,7 @@ class Generation(Iterator[Part]):
         with self._scheduler.sharing_prefix(request, prompt) if cache else nullcontext():
             if cache and not self._options["prompt_logprobs"]:  # It holds no logits to score by.
                 request.sequence, shared = cache.find(prompt)
-            sequence, self._cached_tokens = request.sequence, request.sequence.length
+            sequence, self.cached_tokens = request.sequence, request.sequence.length
             stops = cache.snapshot_lengths(sequence.length, shared, end) if cache else []
             try:
                 with progress("reading the prompt", end - sequence.length, "token") as advance:
@@ -185,7 +201,7 @@ class Generation(Iterator[Part]):
             finally:
                 # A prompt that is cut short keeps what it has, so that a retry gets further.
                 if cache and not self._logits:
-                    is_worth_it = cache.distances(sequence.length - self._cached_tokens)
+                    is_worth_it = cache.distances(sequence.length - self.cached_tokens)
                     snapshots = [*snapshots, sequence] if is_worth_it else []
                 if cache and snapshots:
                     cache.keep(prompt, snapshots)
@@ -243,15 +259,14 @@ class Generation(Iterator[Part]):
         logits = logits[: len(vocabulary)]  # Some models have spare rows, past their last token.
         unbiased = None if top is None else self._distribution(logits.copy())
         logits[vocabulary.suppressed] = -np.inf
-        constraint = None if self._reply.thinking else self._constraint
-        if constraint:
-            logits = constraint.apply(logits)
-        elif self._constraint:
-            logits[list(self._ends)] = -np.inf  # The answer is still to come.
-        token = self._sampler.pick(self._model.device.kernels, logits, self.tokens)
-        if constraint and token not in self._ends:
-            constraint.advance(token)
-        if unbiased and token not in self._ends:
+        token = self._sampler.pick(
+            self._model.device.kernels, self._guide.mask(logits), self.tokens
+        )
+        if token not in self._ends:
+            self._guide.advance(token)
+        if unbiased and token in self._ends:
+            self.ending_logprobs = log_probabilities(unbiased, token, top or 0)
+        elif unbiased:
             self._logprobs.append(log_probabilities(unbiased, token, top or 0))
         return token
 
@@ -260,19 +275,25 @@ class Generation(Iterator[Part]):
 
     def _append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
-        self._parts += self._reply.push(self._piece(token))
-        if self._reply.stopped or (self._constraint and self._constraint.complete):
+        if self._read(token):
             return "stop"
         return "length" if len(self.tokens) == self._most_tokens else None
 
-    def _piece(self, token: int) -> bytes:
-        """A mark of thinking or of a tool call reaches the parser even as a control token."""
-        spelling = self._model.tokenizer.vocabulary.pieces[token]
-        return spelling if spelling in self._marks else self._model.tokenizer.piece(token)
+    def _read(self, token: int) -> bool:
+        """Gives a token to the reply's parser, and says whether the reply is complete."""
+        tokenizer = self._model.tokenizer
+        # A mark of thinking or of a tool call reaches the parser even as a control token.
+        if (spelling := tokenizer.vocabulary.pieces[token]) in self._marks:
+            self._parts += self.reply.push(spelling)
+        elif token in tokenizer.vocabulary.control:
+            self._parts += self.reply.push_control(tokenizer.vocabulary.spelling(token))
+        else:
+            self._parts += self.reply.push(tokenizer.piece(token))
+        return self.reply.stopped or self._guide.is_complete
 
     def _finish(self, reason: FinishReason) -> None:
-        self._parts += self._reply.push(b"", last=True)
-        self._release("stop" if self._reply.stopped else reason)
+        self._parts += self.reply.push(b"", last=True, is_cut_short=reason != "stop")
+        self._release("stop" if self.reply.stopped else reason)
 
     def _release(self, reason: FinishReason) -> None:
         """Gives the sequence to the prompt cache, and the promised memory back."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from jmodels_cli.chat.replies import Syntax
+from jmodels_cli.chat.replies import Reply, Syntax
 from jmodels_cli.chat.templates import Context, Prompt
 from jmodels_cli.engine.device import Device, Settings, isas_up_to
 from jmodels_cli.engine.native import PAGE, Floats
@@ -102,6 +102,9 @@ class _Greedy(Generation):
 
     watch: Callable[[bytes], object] | None
 
+    def _begin_reply(self, syntax: Syntax, most: int) -> tuple[Reply, set[int]]:
+        return Reply(syntax, []), set()
+
     def _score(self, logits: Floats, token: int) -> None:
         if self.watch:
             self.watch(logits.astype("<f4", copy=False).tobytes())
@@ -110,5 +113,5 @@ class _Greedy(Generation):
         self._score(logits, 0)
         return int(logits.argmax())
 
-    def _piece(self, token: int) -> bytes:
-        return b""
+    def _read(self, token: int) -> bool:
+        return False

@@ -14,8 +14,9 @@ from jmodels_cli.files.gguf_file import GGUFFile, shard_names
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import progress
 from jmodels_cli.serving.batch_files import Fingerprint, Input, Line, Output
-from jmodels_cli.serving.openai_api import ROUTES, prepare
+from jmodels_cli.serving.job import Service
 from jmodels_cli.serving.protocol import ApiError, Cancellation, Fields, Json, as_api_errors
+from jmodels_cli.serving.routes import BATCH_ROUTES, prepare
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,8 @@ class Worker:
     """Holds one copy of the model, and answers lines for any number of threads at once."""
 
     def __init__(self, options: WorkerOptions) -> None:
-        self._model, self._name = (
-            LoadedModel.load(options.model, **options.load_options),
-            options.name,
-        )
+        self._model = LoadedModel.load(options.model, **options.load_options)
+        self._service = Service(self._model, options.name)
         numerics = "+".join(self._model.numerics.key)
         sha256 = _hash_of(self._model.file)
         self.fingerprint = Fingerprint(sha256, numerics, options.load_options["date"])
@@ -111,10 +110,10 @@ class Worker:
             message = f"line {line.duplicate_of} has the same custom_id"
             raise ApiError(message, code="duplicate_custom_id")
         fields.choice("method", "POST")
-        route = fields.choice("url", *ROUTES)
+        route = fields.choice("url", *BATCH_ROUTES)
         # This seed makes a row the same after a kill, and on any number of workers.
         seed = int.from_bytes(hashlib.sha256(ascii(custom_id).encode()).digest()[:7], "little")
-        job = prepare(self._model, self._name, route, fields.take("body"), cancellation, seed)
+        job = prepare(self._service, route, fields.take("body"), cancellation, seed)
         fields.finish()
         if job.is_streamed:
             raise ApiError("stream is not supported in a batch", "stream")

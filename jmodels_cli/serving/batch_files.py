@@ -275,7 +275,8 @@ class Output:
         name, stored = str(body["model"]), body.get("system_fingerprint")
         self._models.setdefault(Fingerprint(*str(stored).split(":")) if stored else None, name)
         self._names.add(name)
-        self._first_answer_time = self._first_answer_time or float(body["created"])
+        created = body["created_at" if "created_at" in body else "created"]
+        self._first_answer_time = self._first_answer_time or float(created)
         is_first = number not in self.answered
         self.answered[number] = _hash(row["custom_id"])
         return is_first

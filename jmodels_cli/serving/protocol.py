@@ -5,20 +5,22 @@ Requests and responses are plain data, and nothing here knows of HTTP or of file
 
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from jmodels_cli.chat.templates import ContextError
+from jmodels_cli.chat.json_schema import SchemaError
+from jmodels_cli.chat.tools import ToolChoiceError
 from jmodels_cli.errors import (
     JModelsError,
     OutOfMemoryError,
     check_flag,
     check_integer,
     check_number,
+    check_text,
 )
 from jmodels_cli.generation.loop import Generation
-from jmodels_cli.generation.schemas import SchemaError
+from jmodels_cli.tokenizer import ContextError
 
 MAX_BODY_BYTES = 16 << 20
 
@@ -45,14 +47,17 @@ class ApiError(JModelsError):
 
 
 @contextmanager
-def as_api_errors(status: int) -> Iterator[None]:
+def as_api_errors(status: int, schema_field: str = "response_format") -> Iterator[None]:
     """Turns failures into ApiErrors. Those of no known kind get `status`."""
     try:
         yield
     except ApiError:
         raise
     except SchemaError as error:
-        raise ApiError(f"response_format: {error}", "response_format") from None
+        name = "tools" if error.of_tools else schema_field
+        raise ApiError(f"in {name}, {error}", name) from None
+    except ToolChoiceError as error:
+        raise ApiError(str(error), "tool_choice") from None
     except ContextError as error:
         raise ApiError(str(error), code="context_length_exceeded") from None
     except (MemoryError, OutOfMemoryError) as error:
@@ -120,7 +125,38 @@ class Fields:
         return self._unread.pop(name, default)
 
     def within(self, name: str) -> "Fields":
-        return Fields(self.take(name, {}), f"{self._prefix}{name}.")
+        return self.of(self.take(name, {}), name)
+
+    def each(self, name: str) -> Sequence["Fields"]:
+        return self.of_each(self.take(name, []), name)
+
+    def of(self, value: object, name: str) -> "Fields":
+        """Reads an object that was taken from the field `name`."""
+        return Fields(value, f"{self._prefix}{name}.")
+
+    def of_each(self, values: object, name: str) -> Sequence["Fields"]:
+        if not isinstance(values, list):
+            raise self.error(name, "must be a list")
+        return [self.of(value, f"{name}[{index}]") for index, value in enumerate(values)]
+
+    def names(self) -> Sequence[str]:
+        return tuple(self._unread)
+
+    def text(self, name: str, default: str | None = None) -> str:
+        """Takes a string, which is required unless there is a default."""
+        if default is not None and name not in self._unread:
+            return default
+        return self._checked(name, check_text)
+
+    def mapping(self, name: str, default: Json | None = None) -> Json:
+        if not isinstance(value := self.take(name, default), dict):
+            raise self.error(name, "must be a JSON object")
+        return value
+
+    def array(self, name: str) -> list[Any]:
+        if not isinstance(value := self.take(name, []), list):
+            raise self.error(name, "must be a list")
+        return value
 
     def flag(self, name: str, default: T) -> bool | T:
         return self._checked(name, check_flag) if name in self._unread else default

@@ -1,21 +1,17 @@
 """The HTTP server, on Starlette and uvicorn. Every wait for a client has a deadline."""
 
 import asyncio
-import hmac
-import ipaddress
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
@@ -25,8 +21,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.serving.openai_api import ROUTES, Job, parse_body, prepare
+from jmodels_cli.serving.access import AccessLog, Guards, error_response, host_name, is_loopback
+from jmodels_cli.serving.job import Job, Service
 from jmodels_cli.serving.protocol import (
     MAX_BODY_BYTES,
     ApiError,
@@ -35,6 +31,7 @@ from jmodels_cli.serving.protocol import (
     as_api_errors,
     encode_json,
 )
+from jmodels_cli.serving.routes import ROUTES, parse_body, prepare
 
 # A client has this long to send its headers, to send its body, and to make room for more response.
 HEADER_SECONDS, BODY_SECONDS, SEND_SECONDS = 20, 60, 60
@@ -44,22 +41,19 @@ STOP_SECONDS = 20
 SEND_BUFFER_BYTES = 128 << 10
 # Bodies that are still arriving take no place in the queue, so they have a limit of their own.
 MAX_ARRIVING_BYTES = 1 << 30
+# Proxies and clients give up on a stream that is silent, some after only a minute.
+KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 5
 
 EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-ERROR_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    408: {"Connection": "close"},
-    429: {"Retry-After": "1"},
-}
 
 
 @dataclass(frozen=True)
 class ServerOptions:
-    name: str  # Responses call the model by this name.
     parallel: int
     queue: int
     api_key: str | None
     origins: tuple[str, ...]
+    hosts: tuple[str, ...]  # A server on loopback accepts these Host headers too.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -72,9 +66,9 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(model: LoadedModel, options: ServerOptions, listener: socket.socket) -> None:
+def serve(service: Service, options: ServerOptions, listener: socket.socket) -> None:
     """Answers requests until SIGTERM or Ctrl-C."""
-    with closing(Endpoint(model, options)) as endpoint:
+    with closing(Endpoint(service, options)) as endpoint:
         app = _app(endpoint, options, checks_host=is_loopback(listener.getsockname()[0]))
         server = Server(app, endpoint)
         # uvicorn raises the signal again once it is done, and a clean stop is no failure.
@@ -83,11 +77,17 @@ def serve(model: LoadedModel, options: ServerOptions, listener: socket.socket) -
 
 
 def _app(endpoint: "Endpoint", options: ServerOptions, checks_host: bool) -> ASGIApp:
+    name, size, created = (
+        endpoint.service.name,
+        endpoint.service.model.context.size,
+        int(time.time()),
+    )
+    # One card has the keys that the clients of OpenAI, Anthropic and vLLM look for.
     card = {
-        "id": options.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "jmodels",
+        **{"id": name, "object": "model", "created": created, "owned_by": "jmodels"},
+        **{"type": "model", "display_name": name, "lifecycle": "active"},
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
+        **dict.fromkeys(["context_length", "max_model_len", "max_input_tokens"], size),
     }
 
     def constant(path: str, body: Json) -> Route:
@@ -99,76 +99,33 @@ def _app(endpoint: "Endpoint", options: ServerOptions, checks_host: bool) -> ASG
     async def refuse(request: Request, error: Exception) -> Response:
         status = error.status_code if isinstance(error, HTTPException) else 500
         reason = error.detail if isinstance(error, HTTPException) else "the server has a fault"
-        message = f"{request.method} {request.url.path}: {reason}"
-        return error_response(ApiError(message, status=status))
+        message = f"{reason}: {request.method} {request.url.path}"
+        return error_response(request.scope, ApiError(message, status=status))
 
     routes = [
         constant("/health", {"status": "ok"}),
-        constant("/v1/models", {"object": "list", "data": [card]}),
+        constant("/v1/models", {"object": "list", "data": [card], "has_more": False}),
         constant("/v1/models/{name:path}", card),
         *(Route(path, endpoint, methods=["POST"]) for path in ROUTES),
     ]
     routed = Starlette(routes=routes, exception_handlers={HTTPException: refuse, Exception: refuse})
-    app: ASGIApp = Guards(routed, checks_host, options.api_key)
+    hosts = {host_name(host) for host in options.hosts} - {""} if checks_host else None
+    app: ASGIApp = Guards(routed, hosts, options.api_key)
     if options.origins:  # CORS comes before the guards, since a browser's preflight has no key.
         app = CORSMiddleware(app, options.origins, ["GET", "POST"], ["*"])
-    return app
-
-
-def error_response(error: ApiError) -> Response:
-    headers = ERROR_HEADERS.get(error.status)
-    return Response(encode_json(error.body()), error.status, headers, "application/json")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-class Guards:
-    """Checks the Host header and the API key before a request reaches its route."""
-
-    def __init__(self, app: ASGIApp, checks_host: bool, api_key: str | None) -> None:
-        self._app, self._checks_host, self._api_key = app, checks_host, api_key
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._refusal(scope["path"], Headers(scope=scope))
-        app = error_response(error) if error else self._app
-        await app(scope, receive, send)
-
-    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
-        # A web page can point a name of its own at 127.0.0.1, and then read our answers.
-        if self._checks_host and not is_loopback(_host_name(headers.get("host", ""))):
-            return ApiError("the Host header must name this machine's loopback", status=403)
-        if self._api_key is not None and path != "/health":
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-            if scheme.lower() != "bearer" or not matches:
-                return ApiError(
-                    "the API key is missing or wrong", status=401, code="invalid_api_key"
-                )
-        return None
-
-
-def _host_name(header: str) -> str:
-    try:
-        return urlsplit(f"//{header}").hostname or ""
-    except ValueError:
-        return ""
+    return AccessLog(app)
 
 
 class Endpoint:
-    """The ASGI app of the routes that generate. Each running request has a thread, and the model's
-    scheduler batches them.
+    """The ASGI app of the routes that take a body. Each running request has a thread, and the
+    model's scheduler batches them.
 
     A request counts against the queue from when its body has arrived until its answer has been
     computed. So a client that is slow to send or to read keeps nobody else out.
     """
 
-    def __init__(self, model: LoadedModel, options: ServerOptions) -> None:
-        self._model, self._name = model, options.name
+    def __init__(self, service: Service, options: ServerOptions) -> None:
+        self.service = service
         self._threads = ThreadPoolExecutor(options.parallel)
         self._capacity = options.parallel + options.queue
         self._accepted: set[Cancellation] = set()
@@ -225,28 +182,30 @@ class Endpoint:
     ) -> None:
         def check() -> Job:
             route = request.scope["path"]
-            parsed = parse_body(self._model, route, body)
-            return prepare(self._model, self._name, route, parsed, cancellation)
+            return prepare(self.service, route, parse_body(self.service, route, body), cancellation)
 
         # An error that left this task would keep the request in memory, in a reference cycle.
         async with _reporting_errors(request, send):
-            job = await asyncio.to_thread(check)
-            if job.is_streamed:
-                await _send_events(send, self._compute(job.chunks(), cancellation))
+            request.scope["job"] = job = await asyncio.to_thread(check)
+            if not job.generates:  # It need not wait for a thread that a generation holds.
+                await _send_json(send, await asyncio.to_thread(encode_json, job.response()))
+            elif job.is_streamed:
+                await _send_events(request, send, job, self._compute(job, cancellation))
             else:
-                [response] = [data async for data in self._compute([job.response()], cancellation)]
+                [response] = [data async for data in self._compute(job, cancellation)]
                 await _send_json(send, response)
 
-    async def _compute(
-        self, items: Iterable[Json], cancellation: Cancellation
-    ) -> AsyncIterator[bytes]:
-        """Generates and encodes the items on one of the threads, which never waits for a reader."""
+    async def _compute(self, job: Job, cancellation: Cancellation) -> AsyncIterator[bytes]:
+        """Generates and encodes the answer on one of the threads, which never waits for a reader.
+        A stream gets a comment whenever it has been silent for a while."""
         loop, ready = asyncio.get_running_loop(), asyncio.Queue[bytes | None]()
 
         def work() -> None:
-            with as_api_errors(500):
-                for item in items:
-                    loop.call_soon_threadsafe(ready.put_nowait, encode_json(item))
+            with as_api_errors(500, job.SCHEMA_FIELD):
+                if not job.is_streamed:
+                    loop.call_soon_threadsafe(ready.put_nowait, encode_json(job.response()))
+                for event in job.events() if job.is_streamed else ():
+                    loop.call_soon_threadsafe(ready.put_nowait, _encode_event(job, event))
 
         def finish(done: asyncio.Future[None]) -> None:
             self._accepted.discard(cancellation)
@@ -257,8 +216,14 @@ class Endpoint:
         working = loop.run_in_executor(self._threads, work)
         working.add_done_callback(finish)
         try:
-            while (data := await ready.get()) is not None:
-                yield data
+            while True:
+                timer = loop.call_later(KEEP_ALIVE_SECONDS, ready.put_nowait, KEEP_ALIVE)
+                data = await ready.get()
+                timer.cancel()
+                if data is None:
+                    break
+                if job.is_streamed or data is not KEEP_ALIVE:
+                    yield data
             await working
         finally:
             working.cancel()
@@ -270,7 +235,7 @@ async def _reporting_errors(request: Request, send: Send) -> AsyncIterator[None]
         with suppress(ClientDisconnect):
             yield
     except ApiError as error:
-        await error_response(error)(request.scope, request.receive, send)
+        await error_response(request.scope, error)(request.scope, request.receive, send)
 
 
 async def _send_json(send: Send, data: bytes) -> None:
@@ -280,16 +245,23 @@ async def _send_json(send: Send, data: bytes) -> None:
     await send({"type": "http.response.body"})
 
 
-async def _send_events(send: Send, chunks: AsyncIterator[bytes]) -> None:
+def _encode_event(job: Job, event: Json) -> bytes:
+    name = f"event: {event['type']}\n" if job.NAMES_EVENTS else ""
+    return b"%sdata: %s\n\n" % (name.encode(), encode_json(event))
+
+
+async def _send_events(
+    request: Request, send: Send, job: Job, events: AsyncIterator[bytes]
+) -> None:
     """Sends server-sent events. A stream that fails ends with its error in the place of [DONE]."""
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-    last = b"[DONE]"
+    last = b"" if job.NAMES_EVENTS else b"data: [DONE]\n\n"
     try:
-        async for chunk in chunks:
-            await _send_body(send, b"data: %s\n\n" % chunk)
+        async for event in events:
+            await _send_body(send, event)
     except ApiError as error:
-        last = encode_json(error.body())
-    await send({"type": "http.response.body", "body": b"data: %s\n\n" % last})
+        request.scope["error"], last = error, _encode_event(job, job.failure(error))
+    await send({"type": "http.response.body", "body": last})
 
 
 async def _send_body(send: Send, data: bytes) -> None:

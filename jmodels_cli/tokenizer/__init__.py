@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
 from numbers import Integral
 
@@ -60,7 +60,7 @@ class Tokenizer:
         self._adds_bos = keys.flag("add_bos_token", self._scheme.adds_bos) or name == "gemma4"
         self._is_phi3 = bool(PHI3_NAME.search(metadata.text("general.name", "")))
         self._user_defined = self._specials(self.vocabulary.user_defined)
-        self._control = self._specials(self.vocabulary.control)
+        self.control = self._specials(self.vocabulary.control)
 
     def encode(
         self, text: str, special: bool = False, bos: bool = True, ctx_size: int | None = None
@@ -76,11 +76,27 @@ class Tokenizer:
 
     def protect(self, text: str) -> str:
         """Escapes a user's text, so that `encode_rendered` finds no control token in it."""
-        return self._control.escape(text)
+        return self.control.escape(text)
+
+    def user_defined(self, is_wanted: Callable[[str], bool]) -> SpecialTokens:
+        """Returns a finder for some of the user-defined tokens, which can escape them too."""
+        tokens, spelling = self.vocabulary.user_defined, self.vocabulary.spelling
+        return self._specials({token for token in tokens if is_wanted(spelling(token))})
 
     def encode_rendered(self, prompt: str, ctx_size: int | None = None) -> list[int]:
         """Encodes a chat template's output, in which only the template's control tokens count."""
         return self._with_bos(self._encode(prompt, True, ctx_size))
+
+    def encode_infill(self, prefix: str, suffix: str, ctx_size: int) -> list[int] | None:
+        """Asks for the text between two others. It returns None if the model has no such tokens."""
+        if not (marks := self.vocabulary.infill_marks()):
+            return None
+        before, after = (
+            self._encode(check_text("the text", t), False, ctx_size) for t in (prefix, suffix)
+        )
+        if len(marks) == 2:  # Mistral's models take the suffix first.
+            return self._with_bos([marks[1], *after, marks[0], *before])
+        return self._with_bos([marks[0], *before, marks[1], *after, marks[2]])
 
     def piece(self, token: int) -> bytes:
         """Returns what a token prints, which may be part of a character. Control tokens print
@@ -109,7 +125,9 @@ class Tokenizer:
         ids, size = list(tokens), len(self.vocabulary)
         for token in ids:
             if not isinstance(token, Integral) or not 0 <= int(token) < size:
-                raise JModelsError(f"{token!r} is not a token id; they run from 0 to {size - 1}")
+                raise JModelsError(
+                    f"token ids run from 0 to {size - 1}: {token!r} is not a token id"
+                )
         return list(map(int, ids))
 
     def _encode(self, text: str, special: bool, ctx_size: int | None) -> list[int]:
@@ -126,11 +144,11 @@ class Tokenizer:
 
     def _parts(self, text: str, special: bool) -> Iterator[str | int]:
         """Yields the special tokens in a text, and the plain text between them."""
-        for part in self._control.split(text) if special else [text]:
+        for part in self.control.split(text) if special else [text]:
             if isinstance(part, int):
                 yield part
             else:
-                yield from self._user_defined.split(unescape(part))
+                yield from self._user_defined.split(*unescape(part))
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         """Adds a BOS if the model wants one, unless a template or a raw prompt already has it."""

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from itertools import groupby
 
@@ -42,11 +42,12 @@ class SpecialTokens:
         initials = "".join({start[0] for start in lengths})
         self._initial = re.compile(f"[{re.escape(initials)}]" if initials else "(?!)")
 
-    def split(self, text: str) -> Iterator[str | int]:
-        """Yields the tokens that are spelled out, and the text between. The longest one wins."""
+    def split(self, text: str, hidden: Container[int] = ()) -> Iterator[str | int]:
+        """Yields the tokens that are spelled out, and the text between. The longest one wins, and
+        none starts at a `hidden` place."""
         done = 0
         for start, spelling in self._matches(text):
-            if start < done:
+            if start < done or start in hidden:
                 continue
             if start > done:
                 yield text[done:start]
@@ -90,10 +91,17 @@ class SpecialTokens:
         return re.compile("|".join(branches) or "(?!)")
 
 
-def unescape(text: str) -> str:
-    """Undoes `escape`. A template may have cut a code short, or made up one that is too large."""
-    text = _ESCAPED.sub(lambda match: chr(min(int(match[1]), sys.maxunicode)), text)
-    return text.encode(errors="ignore").decode()
+def unescape(text: str) -> tuple[str, set[int]]:
+    """Undoes `escape`, and returns the places that it hid. A template may have cut a code short,
+    or made up one that is too large."""
+    parts, hidden, length = [], set(), 0
+    for index, part in enumerate(_ESCAPED.split(text)):
+        if index % 2:
+            part = chr(min(int(part), sys.maxunicode))
+            hidden.add(length)
+        parts.append(part.encode(errors="ignore").decode())
+        length += len(parts[-1])
+    return "".join(parts), hidden
 
 
 # Files often declare only one of the tokens that end a turn, so these count by their spelling.
@@ -120,6 +128,17 @@ FILL_IN_SPELLINGS = (
     b"<|file_sep|>",
     b"<|fim_pad|>",
     b"<|repo_name|>",
+)
+
+# These mark the prefix, the suffix and the middle, in files that do not declare them.
+INFILL_SPELLINGS = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
+    ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),
+    ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),
+    ("<PRE>", "<SUF>", "<MID>"),
+    ("[PREFIX]", "[SUFFIX]"),
 )
 
 
@@ -158,6 +177,14 @@ class Vocabulary:
         key = f"{role}_token_id"
         token = self._keys.integer(key, least=-1, most=1 << 32) if key in self._keys else default
         return token if token is not None and 0 <= token < len(self) else None
+
+    def infill_marks(self) -> list[int]:
+        """Returns the tokens for filling in the middle, or none if the model lacks them."""
+        roles = ("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle")
+        declared = [list(map(self.declared, names)) for names in roles]
+        spelled = [[self.ids.get(name.encode()) for name in names] for names in INFILL_SPELLINGS]
+        marks = next((marks for marks in declared + spelled if None not in marks), [])
+        return [token for token in marks if token is not None]
 
     def has_type(self, token: int, kind: TokenType) -> bool:
         # `item` avoids a NumPy scalar, whose comparison with an enum can swallow a Ctrl-C.

@@ -1,8 +1,10 @@
 """Starts `jmodels serve` on loopback, for the scripts and tests that drive it."""
 
 import json
+import re
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -24,6 +26,14 @@ class Server:
     process: "subprocess.Popen[str]"
     port: int
     notices: str  # This is what it printed before it listened.
+    lines: list[str]  # These are the lines that it has printed since.
+    reader: threading.Thread
+
+    def complaints(self) -> str:
+        """Waits for the server to end, and returns what it printed beside its log of requests."""
+        self.process.wait(60)
+        self.reader.join()
+        return "".join(line for line in self.lines if not re.match(r"[-\d]+ [:\d]+ \w+ /", line))
 
     def send(
         self, path: str, body: object = None, headers: dict[str, str] | None = None
@@ -42,6 +52,12 @@ class Server:
             return response.status, json.load(response)
 
 
+def _read(stream: Iterator[str], lines: list[str]) -> None:
+    """Keeps the pipe from filling up, which would stop the server."""
+    for line in stream:
+        lines.append(line)
+
+
 @contextmanager
 def serving(model: object, *options: object, **limits: float) -> Iterator[Server]:
     """Runs a server until the block ends. `limits` replace constants of its module, by name."""
@@ -51,7 +67,12 @@ def serving(model: object, *options: object, **limits: float) -> Iterator[Server
             notices = ""
             for line in process.stderr or ():
                 if line.startswith("listening on"):
-                    yield Server(process, int(line.rpartition(":")[2]), notices)
+                    lines: list[str] = []
+                    reader = threading.Thread(target=_read, args=(process.stderr, lines))
+                    reader.start()
+                    yield Server(process, int(line.rpartition(":")[2]), notices, lines, reader)
+                    process.kill()
+                    reader.join()
                     return
                 notices += line
             raise RuntimeError(f"the server did not start: {notices}")

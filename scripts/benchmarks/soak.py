@@ -111,7 +111,7 @@ def main(model: str, count: int) -> None:
             outcomes.update(clients.map(lambda number: exchange(server, number, answers), numbers))
             sizes.append(resident_mebibytes(server))
         server.process.terminate()
-        complaints = server.process.communicate(timeout=60)[1]
+        complaints = server.complaints()
     memory = ", ".join(f"{size:.0f}" for size in sizes)
     click.echo(f"{dict(sorted(outcomes.items()))}; MiB: {memory}\n{complaints}")
     failed = (

@@ -1,6 +1,10 @@
 import json
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from jmodels_cli import JModelsError, Model
@@ -39,6 +43,60 @@ def test_random_weights_write_valid_json(tiny, name):
         assert model.chat(HI, json_schema=SCHEMA, max_tokens=3).result().finish_reason == "length"
 
 
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Awkward(pydantic.BaseModel, extra="forbid"):
+    tags: Annotated[set[Literal["a", "b"]], pydantic.Field(max_length=3)]
+    path: Annotated[Path, pydantic.Field(json_schema_extra={"maxLength": 5})]
+    price: Decimal
+    id: pydantic.UUID4
+    flags: dict[Literal["x", "y"], bool]
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+
+
+def test_pydantic_accepts_the_answers_to_its_schemas(tiny):
+    tools = [
+        {"type": "function", "function": {"name": "f", "parameters": Awkward.model_json_schema()}}
+    ]
+    with Model.load(tiny()) as model:
+        for seed in range(6):
+            [call] = (
+                model.chat(HI, tools=tools, tool_choice=tools[0], temp=1, seed=seed)
+                .result()
+                .tool_calls
+            )
+            Awkward.model_validate(call["function"]["arguments"])
+
+
+@pytest.mark.parametrize(
+    ("tail", "limits"),
+    [
+        (r"\d*\.?\d*$", {}),
+        (r"\d*\.?\d{0,2}0*$", {"decimal_places": 2}),
+        (r"(?:\d{0,3}|(?=[\d.]{1,4}0*$)\d*\.\d*0*$)", {"max_digits": 3}),
+        (
+            r"(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)",
+            {"max_digits": 5, "decimal_places": 2},
+        ),
+    ],
+)
+def test_a_decimal_as_pydantic_2_12_describes_it(tiny, tail, limits):
+    text = {"type": "string", "pattern": f"^(?!^[-+.]*$)[+-]?0*{tail}"}
+    schema = {"anyOf": [{"type": "number"}, text]}
+    adapter = pydantic.TypeAdapter(Annotated[Decimal, pydantic.Field(**limits)])
+    with Model.load(tiny()) as model:
+        for seed in range(8):
+            adapter.validate_json(
+                model.chat(HI, json_schema=schema, temp=2, seed=seed).result().text
+            )
+
+
 def test_drafts_change_nothing_under_a_schema(tiny):
     schema = {"const": ["one two three four five"] * 6}
     with Model.load(tiny()) as model:
@@ -65,7 +123,7 @@ def test_thinking_comes_before_the_schema_and_is_free_of_it(tmp_path):
 
 @pytest.mark.parametrize(
     "schema",
-    ["{", "[]", {"type": "fish"}, {"$ref": "#/nowhere"}, {"type": "array", "uniqueItems": True}],
+    ["{", "[]", {"type": "fish"}, {"$ref": "#/nowhere"}, {"uniqueItems": True, "minItems": 2}],
 )
 def test_a_schema_that_cannot_be_compiled_is_an_error(tiny, schema):
     with Model.load(tiny()) as model, pytest.raises(JModelsError, match="JSON schema") as error:

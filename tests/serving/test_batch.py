@@ -15,9 +15,9 @@ import pytest
 from click.testing import CliRunner
 
 from jmodels_cli import JModelsError, Model
+from jmodels_cli.chat.templates import ChatFormat
 from jmodels_cli.commands.batch import batch
 from jmodels_cli.errors import OutOfMemoryError
-from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.serving import batch_files
 from jmodels_cli.serving.batch_files import Output
 from jmodels_cli.system.files import lock
@@ -182,6 +182,16 @@ def test_an_output_with_no_fingerprints_goes_by_the_models_name(small, tiny):
     assert "6 rows, 3 of them new" in small.run()
 
 
+def test_a_job_of_responses_can_be_resumed(small):
+    body = {"input": "rain", "max_output_tokens": 5, "ignore_eos": True}
+    small.write(json.dumps({"custom_id": n, "url": "/v1/responses", "body": body}) for n in "ab")
+    small.run()
+    texts = [row["response"]["body"]["output"][0]["content"] for row in rows_of(small.out)]
+    keep_rows(small.out, 1)
+    assert "2 rows, 1 of them new; 0 are errors" in small.run()
+    assert [row["response"]["body"]["output"][0]["content"] for row in rows_of(small.out)] == texts
+
+
 def test_a_job_keeps_one_date(small, tmp_path):
     def dated(keys, tensors):
         keys["tokenizer.chat_template"] = "{{ strftime_now('%A %d %B %Y') }}" + CHAT_TEMPLATE
@@ -210,15 +220,15 @@ def test_a_job_keeps_one_date(small, tmp_path):
     [MemoryError(), OutOfMemoryError("no room"), JModelsError("the template took too long")],
 )
 def test_lines_that_failed_for_a_passing_cause_are_done_again(small, monkeypatch, failure):
-    chat_prompt = LoadedModel.chat_prompt
+    encode = ChatFormat.encode
 
-    def failing(model, messages, *arguments, **options):
-        if messages[0]["content"] in ("rain 1 é", "rain 4 é"):
+    def failing(format, chat, must_fit):
+        if chat.messages[0]["content"] in ("rain 1 é", "rain 4 é"):
             raise failure
-        return chat_prompt(model, messages, *arguments, **options)
+        return encode(format, chat, must_fit)
 
     with monkeypatch.context() as patch:
-        patch.setattr(LoadedModel, "chat_prompt", failing)
+        patch.setattr(ChatFormat, "encode", failing)
         assert "6 rows, 6 of them new; 2 are errors" in small.run()
         before = raw_rows(small.out)
         assert "6 rows, 0 of them new; 2 are errors" in small.run()

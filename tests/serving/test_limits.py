@@ -1,6 +1,7 @@
 """Who may ask, how much, and what happens when a client or the server goes away."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -12,8 +13,10 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.serving.openai_api import MAX_LOGPROBS, parse_body, prepare
+from jmodels_cli.serving.job import Service
+from jmodels_cli.serving.openai_api import MAX_LOGPROBS
 from jmodels_cli.serving.protocol import MAX_BODY_BYTES, ApiError, Cancellation, encode_json
+from jmodels_cli.serving.routes import parse_body, prepare
 from serving import serving
 from support import PROJECT, assert_refused, invoke
 
@@ -65,6 +68,60 @@ def test_the_host_header(server, host, status):
     assert server.ask("/health", None, {"Host": host})[0] == status
 
 
+def test_another_host_can_be_allowed(server, impatient):
+    docker = {"Host": "Host.Docker.Internal:8080"}
+    status, answer = server.ask("/health", None, docker)
+    assert status == 403 and "--allow-host host.docker.internal" in answer["error"]["message"]
+    assert impatient.ask("/health", None, docker)[0] == 200
+    assert impatient.ask("/health", None, {"Host": "evil.example"})[0] == 403
+
+
+def test_anthropics_routes_have_its_key_header_and_its_errors(server):
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    assert status_soon(server, 200)
+    for key, given, status, kind in [
+        ("sesame", body, 200, None),
+        ("wrong", body, 401, "authentication_error"),
+        ("sesame", b"{", 400, "invalid_request_error"),
+    ]:
+        found, answer = server.ask("/v1/messages", given, {"x-api-key": key})
+        assert (found, answer["type"]) == (status, "error" if kind else "message")
+        assert answer.get("error", {}).get("type") == kind
+
+
+def test_a_silent_stream_gets_comments(tiny):
+    with serving(tiny("gemma3-deep"), "--parallel", 1, KEEP_ALIVE_SECONDS=0.05) as server:
+        running = server.send(PATH, ENDLESS | {"stream": True}).getresponse()
+        body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "stream": True}
+        waiting = server.send("/v1/messages", body).getresponse()
+        assert waiting.read(28) == b": keep-alive\n\n" * 2
+        running.close()
+        assert waiting.read().endswith(b'event: message_stop\ndata: {"type": "message_stop"}\n\n')
+
+
+def test_each_request_has_a_line_in_the_log_that_never_holds_its_text(tiny):
+    secret, long = (
+        "my secret",
+        QUICK | {"prompt": "my secret " * 20, "max_tokens": 3, "ignore_eos": True},
+    )
+    schema = {"type": "json_schema", "json_schema": {"schema": {"pattern": f"(?={secret})"}}}
+    chat = {"messages": [{"role": "user", "content": secret}], "response_format": schema}
+    with serving(tiny()) as server:
+        usage = [server.ask(PATH, long)[1]["usage"] for _ in range(2)][1]
+        server.ask(PATH, QUICK | {"max_tokens": secret})
+        server.ask(PATH, {"prompt": [1, secret]})
+        server.ask("/v1/chat/completions", chat)
+        server.ask("/nowhere?my=secret")
+        server.process.terminate()
+        assert server.complaints() == ""
+    counts = f"prompt {usage['prompt_tokens']} tokens, {usage['prompt_tokens'] - 1} cached"
+    assert re.search(
+        f"POST {PATH} 200 in .* {counts}, .*/s . reply 3 tokens, .*/s$", server.lines[1]
+    )
+    assert " 400 " in server.lines[2] and "max_tokens must be an integer" in server.lines[2]
+    assert len(server.lines) == 6 and "secret" not in "".join(server.lines)
+
+
 def allowed_origin(server, origin):
     with closing(server.send("/health", None, {"Origin": origin})) as connection:
         return connection.getresponse().getheader("Access-Control-Allow-Origin")
@@ -113,7 +170,7 @@ def test_sigterm_lets_a_running_request_finish(tiny):
         server.process.terminate()
         *_, last, done = response.read().split(b"data: ")
         assert b'"finish_reason": "length"' in last and done == b"[DONE]\n\n"
-        assert server.process.communicate(timeout=30)[1] == "" and server.process.returncode == 0
+        assert server.complaints() == "" and server.process.returncode == 0
 
 
 def connect(server, data):
@@ -142,7 +199,13 @@ def read_until_closed(client):
 @pytest.fixture(scope="module")
 def impatient(tiny):
     deadlines = {"HEADER_SECONDS": 0.5, "BODY_SECONDS": 0.5, "SEND_SECONDS": 0.5}
-    options = *ONE_SLOT, "--cors-origin", "https://a.example"
+    options = (
+        *ONE_SLOT,
+        "--cors-origin",
+        "https://a.example",
+        "--allow-host",
+        "host.docker.internal",
+    )
     with serving(tiny(), *options, **deadlines, MAX_ARRIVING_BYTES=20_000) as server:
         yield server
 
@@ -189,7 +252,7 @@ def test_slow_clients_keep_nobody_out_and_do_not_hold_up_a_stop(tiny):
             )
             assert reader.recv(12) == b"HTTP/1.1 200" and status_soon(server, 200)
         server.process.terminate()
-        assert server.process.communicate(timeout=15)[1] == "" and server.process.returncode == 0
+        assert server.complaints() == "" and server.process.returncode == 0
         assert b"usage" not in read_until_closed(reader)
 
 
@@ -214,14 +277,14 @@ def test_what_a_stop_cuts_short_never_looks_finished(tiny, signals, seconds, sta
         assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
         assert "stopped before" in last["error"]["message"]
         assert [running.getresponse().status, waiting.getresponse().status] == [503, 503]
-        assert server.process.communicate(timeout=30)[1].strip() == ""
+        assert server.complaints().strip() == ""
         assert server.process.returncode == status
 
 
 @pytest.fixture(scope="module")
-def model(tiny):
+def service(tiny):
     with closing(LoadedModel.load(tiny(), threads=1)) as model:
-        yield model
+        yield Service(model, "m")
 
 
 @pytest.fixture
@@ -229,27 +292,27 @@ def tokenized(monkeypatch):
     """Lists the lengths of the prompts that are tokenized."""
     lengths, plain_prompt = [], LoadedModel.plain_prompt
 
-    def counting(model, prompt):
+    def counting(model, prompt, special):
         lengths.append(len(prompt))
-        return plain_prompt(model, prompt)
+        return plain_prompt(model, prompt, special)
 
     monkeypatch.setattr(LoadedModel, "plain_prompt", counting)
     return lengths
 
 
 @pytest.mark.parametrize("huge", [[5] * 2_000_000, "a" * 2_000_000], ids=["ids", "letters"])
-def test_a_prompt_that_cannot_fit_is_refused_before_the_others_are_read(model, tokenized, huge):
+def test_a_prompt_that_cannot_fit_is_refused_before_the_others_are_read(service, tokenized, huge):
     with pytest.raises(ApiError, match="does not fit"):
-        prepare(model, "m", PATH, {"prompt": ["rain"] * 100 + [huge]}, Cancellation())
+        prepare(service, PATH, {"prompt": ["rain"] * 100 + [huge]}, Cancellation())
     with pytest.raises(ApiError, match="128 choices"):
-        prepare(model, "m", PATH, {"prompt": [huge] * 2, "n": 65}, Cancellation())
+        prepare(service, PATH, {"prompt": [huge] * 2, "n": 65}, Cancellation())
     assert tokenized == [2_000_000]
 
 
 @pytest.mark.parametrize("layout", [{}, {"separators": (",", ":")}, {"indent": 1}])
-def test_token_ids_that_cannot_fit_are_not_even_parsed(model, layout):
+def test_token_ids_that_cannot_fit_are_not_even_parsed(service, layout):
     def parsed(prompt):
-        return parse_body(model, PATH, json.dumps({"prompt": prompt, "n": 1}, **layout).encode())
+        return parse_body(service, PATH, json.dumps({"prompt": prompt, "n": 1}, **layout).encode())
 
     full, over = [5] * 8192, [5] * 8193
     for prompt in full, [full, full], [[5]] * 128, f'"prompt": {over}':
@@ -259,17 +322,17 @@ def test_token_ids_that_cannot_fit_are_not_even_parsed(model, layout):
             parsed(prompt)
 
 
-def test_no_more_prompts_are_read_after_a_hang_up(model, tokenized, monkeypatch):
+def test_no_more_prompts_are_read_after_a_hang_up(service, tokenized, monkeypatch):
     cancellation, counting = Cancellation(), LoadedModel.plain_prompt
     monkeypatch.setattr(
         LoadedModel, "plain_prompt", lambda *given: cancellation.cancel() or counting(*given)
     )
     with pytest.raises(ApiError):
-        prepare(model, "m", PATH, {"prompt": ["rain"] * 100}, cancellation)
+        prepare(service, PATH, {"prompt": ["rain"] * 100}, cancellation)
     assert tokenized == [4]
 
 
-def test_log_probabilities_have_a_bound(model):
+def test_log_probabilities_have_a_bound(service):
     chat = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20}
     scoring = {"prompt": [[5] * 2048] * 128, "echo": True, "max_tokens": 1}
     for path, accepted, too_much, field in [
@@ -282,18 +345,18 @@ def test_log_probabilities_have_a_bound(model):
         ("/v1/chat/completions", chat | {"max_tokens": 10**9}, {"n": 128}, "top_"),
         (PATH, scoring | {"logprobs": 10}, {"logprobs": 20}, ""),
     ]:
-        prepare(model, "m", path, accepted, Cancellation())
+        prepare(service, path, accepted, Cancellation())
         with pytest.raises(ApiError, match=f"the limit is {MAX_LOGPROBS}") as error:
-            prepare(model, "m", path, accepted | too_much, Cancellation())
+            prepare(service, path, accepted | too_much, Cancellation())
         assert (error.value.status, error.value.param) == (400, f"{field}logprobs")
 
 
 @pytest.mark.slow
-def test_a_response_takes_little_more_memory_than_its_text(model):
+def test_a_response_takes_little_more_memory_than_its_text(service):
     body = {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20}
     body |= {"n": 32, "max_tokens": 8, "ignore_eos": True, "temperature": 0}
-    encode_json(prepare(model, "m", "/v1/chat/completions", body, Cancellation()).response())
-    job = prepare(model, "m", "/v1/chat/completions", body, Cancellation())
+    encode_json(prepare(service, "/v1/chat/completions", body, Cancellation()).response())
+    job = prepare(service, "/v1/chat/completions", body, Cancellation())
     tracemalloc.start()
     try:
         size = len(encode_json(job.response()))

@@ -7,8 +7,10 @@ import numpy as np
 import openai
 import pytest
 
+from clients import openai_client
 from jmodels_cli import Model
 from random_model import CHAT_TEMPLATE, as_type, write_model
+from scripted import function, model_with
 from serving import serving
 from tiny import TINY
 
@@ -20,20 +22,10 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "
 CALL = '<tool_call>{"name": "f", "arguments": {"a": "é"}}</tool_call>'
 
 
-def client_of(server):
-    return openai.OpenAI(
-        base_url=f"http://127.0.0.1:{server.port}/v1",
-        api_key="none",
-        max_retries=0,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
-        _strict_response_validation=True,
-    )
-
-
 @pytest.fixture(scope="module")
 def client(tiny):
-    with serving(tiny("qwen35"), "-c", 400) as server:
-        yield client_of(server)
+    with serving(tiny("qwen35"), "-c", 800) as server:
+        yield openai_client(server)
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +37,7 @@ def model(tiny):
 def test_models(client):
     [card] = client.models.list()
     assert card.id == "qwen35-Q8_0.gguf" == client.models.retrieve(card.id).id
+    assert card.context_length == 800
 
 
 def test_chat_gives_the_answer_of_the_python_api(client, model):
@@ -153,17 +146,21 @@ def test_eight_at_once_equal_each_alone(client):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"logit_bias": {"5000": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
         ({"temperature": 3}, "temperature"),
         ({"max_tokens": "5"}, "max_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
         (
-            {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]},
-            "tools[0].function.strict",
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "g"}}},
+            "tool_choice",
         ),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"tools": [function("f", True, a={"type": "string", "pattern": "(?=a)"})]}, "tools"),
+        ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
         ({"mirostat": 2}, "mirostat"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
@@ -188,8 +185,8 @@ def test_a_field_that_is_not_honoured_is_refused_by_name(client, fields, param):
 
 
 def test_a_prompt_that_does_not_fit(client):
-    with pytest.raises(openai.BadRequestError, match=r"401 tokens.* 400") as error:
-        client.completions.create(model="", prompt=[5] * 401, stream=True)
+    with pytest.raises(openai.BadRequestError, match=r"801 tokens.* 800") as error:
+        client.completions.create(model="", prompt=[5] * 801, stream=True)
     assert error.value.code == "context_length_exceeded"
 
 
@@ -202,36 +199,17 @@ def test_the_template_sees_the_date_option(tmp_path):
         serving(path, "--date", "2001-02-03") as server,
         pytest.raises(openai.BadRequestError, match="03 February 2001"),
     ):
-        client_of(server).chat.completions.create(model="", messages=HI)
+        openai_client(server).chat.completions.create(model="", messages=HI)
 
 
 def test_reasoning_and_tool_calls_come_apart(tmp_path):
-    def scripted(keys, tensors):
-        """With layers of zeros, each token follows from the last: a chain of whole phrases."""
-        template = "{# <tool_call> </think> #}{{ tools | length if tools }}" + CHAT_TEMPLATE
-        keys["tokenizer.chat_template"] = (
-            template + "{{ '<|b|>' if enable_thinking is false else '<|a|>' }}"
-        )
-        keys["tokenizer.ggml.tokens"][-5:] = (
-            "<|a|>",
-            "<think>hm</think>",
-            "<|b|>",
-            CALL,
-            f"\n{CALL}",
-        )
-        keys["tokenizer.ggml.token_type"][-5:] = 3, 4, 3, 4, 4
-        for name in tensors:
-            tensors[name] = np.ones_like(tensors[name]) * name.endswith(
-                ("norm.weight", "freqs.weight")
-            )
-        for step, (token, follower) in enumerate(
-            [(326, 327), (327, 329), (328, 329), (329, 330), (330, 4)]
-        ):
-            tensors["token_embd.weight"][token, step] = tensors["output.weight"][follower, step] = 5
-
-    with serving(write_model(tmp_path / "m", TINY["llama3"], as_type("F32"), scripted)) as server:
+    template = "{# <tool_call> </think> #}{{ tools | length if tools }}" + CHAT_TEMPLATE
+    template += "{{ '<|b|>' if enable_thinking is false else '<|a|>' }}"
+    calls = [CALL[:40], CALL[40:], f"\n{CALL}"]
+    scripts = {"<|a|>": ["<think>hm</think>", *calls], "<|b|>": calls}
+    with serving(model_with(tmp_path / "m", template, scripts=scripts)) as server:
         create, request = (
-            client_of(server).chat.completions.create,
+            openai_client(server).chat.completions.create,
             {"model": "", "messages": HI, "tools": TOOLS},
         )
         [choice] = create(**request).choices
@@ -245,10 +223,10 @@ def test_reasoning_and_tool_calls_come_apart(tmp_path):
             {"a": "é"}
         ] * 2
 
-        with client_of(server).chat.completions.stream(**request) as stream:
+        with openai_client(server).chat.completions.stream(**request) as stream:
             [streamed] = stream.get_final_completion().choices
-        assert [call.id for call in streamed.message.tool_calls] == [
-            call.id for call in message.tool_calls
+        assert [(call.id, call.function.arguments) for call in streamed.message.tool_calls] == [
+            (call.id, call.function.arguments) for call in message.tool_calls
         ]
 
         answer = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}

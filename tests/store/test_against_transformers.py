@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jmodels_cli import Model
+from jmodels_cli.chat.templates import Chat
 from jmodels_cli.files.gguf_file import GGUFFile
 from reference import mean_kl
 from support import assert_refused, jmodels, llama_cpp, shared_file, vocabulary_cases
@@ -132,7 +133,9 @@ def test_smollm2_prompts_match(transformers, smollm2_folder):
     with Model.load(smollm2_folder) as model:
         assert model.tokenize(text) == theirs.encode(text)
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        np.testing.assert_array_equal(model._loaded.chat_format.encode(messages).tokens, expected)
+        np.testing.assert_array_equal(
+            model._loaded.chat_format.encode(Chat(messages)).tokens, expected
+        )
 
 
 def test_gpt2_logits_match(transformers, gpt2_folder, tmp_path):

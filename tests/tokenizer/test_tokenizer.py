@@ -133,7 +133,7 @@ def test_the_longest_spelling_wins_and_escaping_hides_all(start):
     specials = SpecialTokens({"\n": 1, "\n\n": 2, "<a>": 3, "<a><b>": 4, "a><": 5, "<]>": 6}, set())
     text = start + "\n\n\n<a><b><a><]>\n"
     assert list(specials.split(text)) == [start, 2, 1, 4, 3, 6, 1]
-    assert [unescape(part) for part in specials.split(specials.escape(text))] == [text]
+    assert [unescape(part)[0] for part in specials.split(specials.escape(text))] == [text]
 
 
 def test_bad_input(tokenizer_of):

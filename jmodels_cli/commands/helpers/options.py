@@ -120,7 +120,13 @@ _OPTIONS = [
         "--stop", type=TEXT, multiple=True, help="Stop before this text. May be repeated."
     ),
     click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn."),
-    *map(number_option, ("temp", "top_k", "top_p", "min_p", "repeat_penalty", "seed")),
+    *map(number_option, ("temp", "top_k", "top_p", "min_p", "repeat_penalty")),
+    *map(number_option, ("presence_penalty", "frequency_penalty", "seed")),
+    click.option(
+        "--recommended",
+        is_flag=True,
+        help="Take the sampling options that are not given from the model's file, if it has any.",
+    ),
     click.option("-q", "--quiet", is_flag=True, help="Print no progress, notices or speeds."),
     click.option(
         "--json-schema", metavar="JSON|PATH", help="Answer in JSON that follows this schema."
@@ -162,4 +168,10 @@ def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel"
     from jmodels_cli.generation.loaded_model import LoadedModel
 
     generation = {key: options.pop(key) for key in Options.__optional_keys__ & options.keys()}
-    return LoadedModel.load(name, memory=memory, **options), cast(Options, generation)
+    is_recommended = options.pop("recommended")
+    loaded = LoadedModel.load(name, memory=memory, **options)
+    source = click.get_current_context().get_parameter_source
+    for key, value in loaded.recommended.items() if is_recommended else ():
+        if source(key) == click.core.ParameterSource.DEFAULT:
+            generation[key] = value
+    return loaded, cast(Options, generation)

@@ -1,0 +1,182 @@
+"""Checks a conversation, and reshapes it for what a chat template cannot do by itself."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jmodels_cli.chat.forms import GENERIC, Form
+from jmodels_cli.errors import JModelsError, check_text
+
+Message = Mapping[str, Any]
+
+# Without the last two examples, a small model calls a tool for everything.
+# scripts/benchmarks/tool_use.py measures a change to this text.
+TOOLS_TEXT = """\
+You are a helpful assistant with optional tools:
+{tools}
+
+Examples:
+User: (a request that one of the tools is made for)
+Assistant: <tool_call>[{{"name": "tool_name", "arguments": {{"argument_name": "value"}}}}]\
+</tool_call>
+User: <tool_response>(its result)</tool_response>
+Assistant: (the answer in plain words, from that result)
+User: How many legs has a spider?
+Assistant: A spider has eight legs.
+User: Good evening!
+Assistant: Good evening! How can I help?"""
+# Without this, a small model answers a result by making the same call again.
+RESULTS_TEXT = "That call is done. Tell me the answer in a sentence, or go on to the next step."
+
+
+def checked_message(message: object) -> Message:
+    """Checks a message in OpenAI's form, and returns it as templates expect it. Content that comes
+    in parts is joined with line feeds, as llama.cpp and vLLM join it."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise JModelsError("each message must be a dict with a 'role' and a 'content'")
+    role, content, calls = message["role"], message.get("content"), message.get("tool_calls")
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        content = "\n".join(check_text("the 'text' of a message's part", text) for text in texts)
+    # Llama 3's template takes any message that has this key for a call, even if it is empty.
+    result = {key: value for key, value in message.items() if key != "tool_calls"}
+    if calls:
+        result["tool_calls"] = _checked_calls(calls)
+    if content is None and role in ("assistant", "tool"):
+        content = ""
+    if not (role == "tool" and isinstance(content, Mapping)):
+        check_text("a message's 'content'", content)
+    if isinstance(message.get("reasoning"), str):  # Some clients use this name for the thinking.
+        result.setdefault("reasoning_content", message["reasoning"])
+    return result | {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _checked_calls(calls: Any) -> list[Message]:
+    def checked(function: Any) -> Message:
+        arguments = function.get("arguments")
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments.strip() or "{}")
+        if not isinstance(function["name"], str) or not isinstance(arguments, Mapping | None):
+            raise ValueError
+        return {**function, "arguments": arguments or {}}
+
+    try:
+        return [{**call, "function": checked(call["function"])} for call in calls]
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise JModelsError(
+            "each of a message's 'tool_calls' must have a 'function' with a 'name', and "
+            "'arguments' that are a JSON object"
+        ) from None
+
+
+def _joined(first: Message, second: Message) -> Message:
+    texts = (_text(message) for message in (first, second))
+    return {**second, **first, "content": "\n\n".join(filter(None, texts))}
+
+
+def _text(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def with_one_leading_system(messages: list[Message]) -> list[Message]:
+    count = next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    if count < 2:
+        return messages
+    texts = filter(None, map(_text, messages[:count]))
+    return [{**messages[0], "content": "\n\n".join(texts)}, *messages[count:]]
+
+
+def with_system_as_user(messages: list[Message], start: int) -> list[Message]:
+    """Gives the user the system messages from `start` on. They stay where they are, so that the
+    prompt cache still holds what came before them."""
+    result: list[Message] = []
+    for at, message in enumerate(messages):
+        is_moved = at >= start and message["role"] == "system"
+        was_moved = at > start and messages[at - 1]["role"] == "system"
+        message = {**message, "role": "user"} if is_moved else message
+        if (is_moved or was_moved) and result and result[-1]["role"] == message["role"] == "user":
+            message = _joined(result.pop(), message)
+        result.append(message)
+    return result
+
+
+def alternating(messages: list[Message]) -> list[Message]:
+    """Joins neighbours of one role, and adds a user's message to the tool's result before it."""
+    result = messages[:1]
+    for message in messages[1:]:
+        roles = result[-1]["role"], message["role"]
+        if roles in (("user", "user"), ("tool", "user"), ("assistant", "assistant")):
+            calls = [*result[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
+            message = {**_joined(result.pop(), message), **({"tool_calls": calls} if calls else {})}
+        result.append(message)
+    return result
+
+
+def with_tools_listed(messages: list[Message], tools: Sequence[Any]) -> list[Message]:
+    """Describes the tools and the generic form at the end of the system message."""
+    functions = (
+        {
+            "type": "function",
+            "function": {k: v for k, v in tool["function"].items() if k != "strict"},
+        }
+        for tool in tools
+    )
+    text = TOOLS_TEXT.format(tools=json.dumps(list(functions), ensure_ascii=False))
+    at = messages[0]["role"] == "system"
+    listing = {"role": "system", "content": text}
+    return with_one_leading_system([*messages[:at], listing, *messages[at:]])
+
+
+def with_calls_written(messages: list[Message], form: Form) -> list[Message]:
+    """Moves calls into the text of their messages. In the generic form, results become a user's."""
+    result: list[Message] = []
+    for at, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            written = form.write([call["function"] for call in calls])
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
+            message["content"] = f"{message['content']}\n{written}".lstrip("\n")
+        elif message["role"] == "tool" and form is GENERIC:
+            text = f"<tool_response>\n{_text(message)}\n</tool_response>\n{RESULTS_TEXT}"
+            if at and messages[at - 1]["role"] == "tool":
+                text = result.pop()["content"].removesuffix(RESULTS_TEXT) + text
+            message = {"role": "user", "content": text}
+        result.append(message)
+    return result
+
+
+def with_single_calls(messages: list[Message]) -> list[Message]:
+    """Gives each call a turn of its own, followed by its result, as Llama 3's template demands."""
+    result: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            result, waiting = result + waiting, []
+        if len(calls := message.get("tool_calls", ())) > 1:
+            waiting = [{**message, "tool_calls": [call]} for call in calls]
+            continue
+        if waiting:
+            ids = [turn["tool_calls"][0].get("id") for turn in waiting]
+            answered = message.get("tool_call_id")
+            result.append(waiting.pop(ids.index(answered) if answered in ids else 0))
+        result.append(message)
+    return result + waiting
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Gives calls and results ids of nine letters and digits, as Mistral's templates demand."""
+
+    def short(id: object) -> str:
+        is_short = isinstance(id, str) and re.fullmatch("[a-zA-Z0-9]{9}", id)
+        return str(id) if is_short else hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
+
+    def changed(message: Message) -> Message:
+        if calls := message.get("tool_calls"):
+            return {**message, "tool_calls": [{**c, "id": short(c.get("id"))} for c in calls]}
+        if message["role"] == "tool":
+            return {**message, "tool_call_id": short(message.get("tool_call_id"))}
+        return message
+
+    return list(map(changed, messages))

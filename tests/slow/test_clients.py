@@ -1,0 +1,191 @@
+"""The packages that people use, on their default settings, against a real server.
+
+The model's template has no tools. Its replies are a script, except where a grammar overrules that.
+"""
+
+import asyncio
+import importlib
+import json
+import re
+from typing import Literal
+
+import pydantic
+import pytest
+
+from random_model import CHAT_TEMPLATE
+from scripted import USER_DEFINED, model_with
+from serving import serving
+from support import PROJECT, require
+
+TEMPLATE = CHAT_TEMPLATE + (
+    "{% if 'raining in Oslo' in messages[-1].content %}<|answer|>"
+    "{% elif 'get_weather' in messages[0].content %}<|call|>{% else %}<|greet|>{% endif %}"
+)
+CALL = [
+    "<tool_call>",
+    '[{"name": "get_weather", "arguments": {"city": "Os',
+    'lo"}}]',
+    "</tool_call>",
+]
+SCRIPTS = {"<|greet|>": ["Hello", " there."], "<|call|>": CALL, "<|answer|>": ["Take", " a coat."]}
+HELLO, ANSWER = "Hello there.", "Take a coat."
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def get_weather(city: Literal["Oslo"]) -> str:
+    """Get the current weather in a city."""
+    return f"It is raining in {city}."
+
+
+class City(pydantic.BaseModel):
+    name: Literal["Oslo"]
+    rainy_days: set[Literal[1]] = pydantic.Field(max_length=1)
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    marks = dict.fromkeys([CALL[0], CALL[-1]], USER_DEFINED)
+    path = model_with(tmp_path_factory.mktemp("clients") / "m", TEMPLATE, marks, SCRIPTS)
+    with serving(path) as server, pytest.MonkeyPatch.context() as patch:
+        address = f"http://127.0.0.1:{server.port}"
+        for name, value in {
+            **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], f"{address}/v1"),
+            **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], "none"),
+            **dict.fromkeys(["LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"], "false"),
+            **dict.fromkeys(["NO_PROXY", "no_proxy"], "127.0.0.1"),
+            "ANTHROPIC_BASE_URL": address,
+            "OPENAI_AGENTS_DISABLE_TRACING": "1",
+        }.items():
+            patch.setenv(name, value)
+        yield address
+
+
+@pytest.fixture
+def package(address):
+    """Imports a client, which by then knows no address but the server's."""
+
+    def imported(name):
+        require(importlib.util.find_spec(name), f"needs {name}, from the test-slow extra")
+        return importlib.import_module(name)
+
+    return imported
+
+
+def test_openai(package):
+    openai = package("openai")
+    chat = openai.OpenAI().chat.completions
+    assert chat.create(model="m", messages=HI).choices[0].message.content == HELLO
+    pieces = [
+        chunk.choices[0].delta.content for chunk in chat.create(model="m", messages=HI, stream=True)
+    ]
+    assert list(filter(None, pieces)) == ["Hello", " there."]
+    assert (
+        chat.parse(model="m", messages=HI, response_format=City).choices[0].message.parsed.name
+        == "Oslo"
+    )
+
+    arguments = pydantic.create_model("get_weather", city=(Literal["Oslo"], ...))
+    tools = [openai.pydantic_function_tool(arguments)]
+    with chat.stream(model="m", messages=HI, tools=tools) as stream:
+        message = stream.get_final_completion().choices[0].message
+    results = [
+        {
+            "role": "tool",
+            "tool_call_id": call.id,
+            "content": get_weather(**json.loads(call.function.arguments)),
+        }
+        for call in message.tool_calls
+    ]
+    assert (
+        chat.create(model="m", messages=[*HI, message, *results], tools=tools)
+        .choices[0]
+        .message.content
+        == ANSWER
+    )
+
+
+def test_anthropic(package):
+    anthropic = package("anthropic")
+    client, request = anthropic.Anthropic(), {"model": "m", "max_tokens": 200, "messages": HI}
+    assert client.messages.create(**request).content[0].text == HELLO
+    with client.messages.stream(**request) as stream:
+        assert list(stream.text_stream) == ["Hello", " there."]
+    assert (
+        client.messages.parse(
+            **request, output_format=pydantic.RootModel[Literal[1]]
+        ).parsed_output.root
+        == 1
+    )
+    for stream in False, True:
+        runner = client.beta.messages.tool_runner(
+            **request, tools=[anthropic.beta_tool(get_weather)], stream=stream
+        )
+        assert runner.until_done().content[0].text == ANSWER
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_responses_api": True}])
+def test_langchain(package, settings):
+    llm = package("langchain_openai").ChatOpenAI(model="m", **settings)
+    assert llm.invoke("Hi").text == "".join(chunk.text for chunk in llm.stream("Hi")) == HELLO
+    for method in "json_schema", "function_calling":
+        assert llm.with_structured_output(City, method=method).invoke("Hi").name == "Oslo"
+    tool = package("langchain_core.tools").tool(get_weather)
+    first, *others = (bound := llm.bind_tools([tool])).stream("Hi")
+    message = sum(others, first)
+    assert bound.invoke([*HI, message, *map(tool.invoke, message.tool_calls)]).text == ANSWER
+
+
+@pytest.mark.parametrize("model", ["openai-chat:m", "openai-responses:m", "anthropic:m"])
+def test_pydantic_ai(package, model):
+    agent = package("pydantic_ai").Agent
+
+    async def run():
+        assert (await agent(model).run("Hi")).output == HELLO
+        assert (await agent(model, output_type=City).run("Hi")).output.name == "Oslo"
+        assert (await agent(model, tools=[get_weather]).run("Hi")).output == ANSWER
+        async with agent(model, tools=[get_weather]).run_stream("Hi") as stream:
+            assert await stream.get_output() == ANSWER
+
+    asyncio.run(run())
+
+
+def test_the_agents_sdk(package):
+    agents = package("agents")
+    agents.set_tracing_disabled(True)
+    weather = agents.Agent(name="a", tools=[agents.function_tool(get_weather)])
+
+    async def run():
+        assert (await agents.Runner.run(agents.Agent(name="a"), "Hi")).final_output == HELLO
+        typed = await agents.Runner.run(agents.Agent(name="a", output_type=City), "Hi")
+        assert typed.final_output.name == "Oslo"
+        assert (await agents.Runner.run(weather, "Hi")).final_output == ANSWER
+        streamed = agents.Runner.run_streamed(weather, "Hi")
+        events = [e.data async for e in streamed.stream_events() if e.type == "raw_response_event"]
+        pieces = [event.delta for event in events if event.type == "response.output_text.delta"]
+        assert "".join(pieces) == streamed.final_output == ANSWER
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("module", "printed"),
+    [
+        ("openai", "name="),
+        ("anthropic", ANSWER),
+        ("langchain_openai", "name="),
+        ("pydantic_ai", ANSWER),
+        ("agents", ANSWER),
+    ],
+)
+def test_the_snippets_in_the_docs(package, address, capsys, module, printed):
+    package(module)
+    page = (
+        (PROJECT / "docs" / "clients.md")
+        .read_text("utf-8")
+        .replace("http://127.0.0.1:8080", address)
+    )
+    shared, *snippets = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    [snippet] = [text for text in snippets if text.startswith(f"from {module} ")]
+    # With one city, the script has no choice to make under a grammar.
+    exec((shared + snippet).replace(', "Lima"', ""), {"__name__": __name__})
+    assert printed in capsys.readouterr().out
