@@ -80,14 +80,17 @@ class Model:
         disable_avx2: bool = False,
         kv_memory: int | None = None,
         date: datetime.date | str | None = None,
+        draft: ModelName | None = None,
     ) -> "Model":
-        """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face."""
+        """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face.
+        `draft` names a small model that guesses its tokens, which changes only the speed."""
         loaded = LoadedModel.load(
             model,
             policy,
             ctx_size,
             kv_memory,
             date=date,
+            draft=draft,
             isa=isa,
             threads=threads,
             decode_threads=decode_threads,

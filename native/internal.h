@@ -131,7 +131,11 @@ INLINE int end_of_sequence(const jm_call *call, int first, int stop) {
     return end;
 }
 
-INLINE jm_state find_state(const jm_call *call, int row, int64_t offset) {
-    jm_state whole = call->states[call->rows[row].sequence];
-    return (jm_state){whole.before + offset, whole.after + offset};
+INLINE const jm_state *find_state(const jm_call *call, int row) {
+    return &call->states[call->rows[row].sequence];
+}
+
+/* Where the state lies once `done` of a sequence's rows have gone by. */
+INLINE float *state_after(const jm_state *state, int done) {
+    return state->after[state->each_row ? done - 1 : 0];
 }

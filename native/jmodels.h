@@ -176,6 +176,7 @@ typedef struct {
     const uint64_t *frequencies; /* per dimension of a head, in 2^-64 turns per position */
     jm_value out;
     float magnitude; /* multiplies both */
+    int32_t ahead;   /* is added to each position */
 } jm_angles;
 
 /* A layer's heads, and where its keys and values lie. For each KV head, a page holds two float16
@@ -292,7 +293,8 @@ typedef struct {
 /* The recurrent layers' memory of a sequence. `before` is only read, so a call can be abandoned. */
 typedef struct {
     const float *before;
-    float *after;
+    float *const *after; /* the state after the last row, or with `each_row`, after every row */
+    int32_t each_row;
 } jm_state;
 
 typedef struct {

@@ -2,15 +2,18 @@ import importlib.util
 import os
 import signal
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 
 from jmodels_cli import JModelsError
+from jmodels_cli.generation.drafters import DraftModel
+from jmodels_cli.generation.speculation import PassCosts
 from jmodels_cli.store import find_source
 from make_models import GPT2, SMOLLM2
 from random_model import as_type, write_model
 from support import require
-from tiny import TINY, mixed_types
+from tiny import DRAFTING, TINY, mixed_types
 
 
 def pytest_addoption(parser):
@@ -59,9 +62,22 @@ def tiny(tmp_path_factory):
     @cache
     def make(name="llama", kind="Q8_0"):
         encode = mixed_types() if kind == "mixed" else as_type(kind)
-        return write_model(folder / f"{name}-{kind}.gguf", TINY[name], encode)
+        return write_model(folder / f"{name}-{kind}.gguf", (TINY | DRAFTING)[name], encode)
 
     return make
+
+
+@pytest.fixture
+def costs(monkeypatch):
+    """Makes drafting depend on no clock. `row` and `step` are the costs of one more row and of a
+    draft model's step, as shares of a plain pass."""
+    prices = SimpleNamespace(row=0, step=0)
+    rows = range(1000)
+    monkeypatch.setattr(
+        PassCosts, "seconds", lambda _, span: [1 + prices.row * (n - 1) for n in rows[span]]
+    )
+    monkeypatch.setattr(DraftModel, "step_seconds", property(lambda _: prices.step))
+    return prices
 
 
 def downloaded(name):

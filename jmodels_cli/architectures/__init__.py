@@ -1,9 +1,10 @@
 """One module for each family of architectures, named as in GGUF. Each has `build(network)`."""
 
 import re
+from collections.abc import Callable
 
 from jmodels_cli.architectures import gemma3, gemma4, gpt2, lfm2, llama, phi3, qwen, qwen35, smollm3
-from jmodels_cli.architectures.layers.network import Network
+from jmodels_cli.architectures.layers.network import HiddenRows, Join, Network
 from jmodels_cli.engine.program import buffer_bytes
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
@@ -21,6 +22,14 @@ BUILDERS = {
     **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), qwen.build),
     **dict.fromkeys(("qwen35", "qwen35moe"), qwen35.build),
     "smollm3": smollm3.build,
+}
+
+# These draft from another model's hidden states. Each has that model's architecture, the rows of
+# which it needs the states, and its builder.
+DRAFT_HEADS: dict[str, tuple[str, HiddenRows, Callable[[Network, Network], Join]]] = {
+    "gemma4-assistant": ("gemma4", "wanted", gemma4.build_draft_head),
+    "qwen35": ("qwen35", "every", qwen35.build_draft_head),
+    "qwen35moe": ("qwen35moe", "every", qwen35.build_draft_head),
 }
 
 # Encoders of images and sound, their projectors, and heads that draft tokens.
@@ -71,9 +80,14 @@ HARMLESS = re.compile(
 )
 
 
-def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> Network:
-    """Checks the file and lays the model out, without reading its matrices."""
+def build_network(
+    file: GGUFFile, policy: str, ctx_size: int | None = None, head: GGUFFile | None = None
+) -> Network:
+    """Checks the file and lays the model out, without reading its matrices. `head` has the draft
+    head that the model will feed."""
     name = file.metadata.text("general.architecture")
+    if is_draft_head(file):
+        raise JModelsError("the file only drafts tokens for another model; give it as --draft")
     if name not in BUILDERS:
         raise JModelsError(f"unknown architecture {name!r}; jmodels runs {', '.join(BUILDERS)}")
     if "prism.hadamard.version" in file.metadata:
@@ -81,6 +95,10 @@ def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> N
             "the model's weights are rotated (prism.hadamard), which jmodels cannot undo"
         )
     network = Network(file, name, policy, ctx_size)
+    if head:
+        needed, network.shows_hidden, _ = DRAFT_HEADS[head.metadata.text("general.architecture")]
+        if needed != name:
+            raise JModelsError(f"the draft file is for a {needed} model, and this one is {name}")
     BUILDERS[name](network)
     network.weights.skip(*NOT_FOR_TEXT)
     network.weights.check_all_used()
@@ -88,6 +106,37 @@ def build_network(file: GGUFFile, policy: str, ctx_size: int | None = None) -> N
     network.graph.finish()
     _check_proportions(network, file.size)
     return network
+
+
+def has_draft_head(file: GGUFFile) -> bool:
+    """Some publishers strip the block, and leave the key that counts it."""
+    first_tensors = "nextn.eh_proj.weight", "nextn.pre_projection.weight"
+    is_known = file.metadata.text("general.architecture") in DRAFT_HEADS
+    return is_known and any(name.endswith(first_tensors) for name in file.tensors)
+
+
+def is_draft_head(file: GGUFFile) -> bool:
+    """Says whether the file has a draft head, and no model for it to draft for."""
+    is_model = file.metadata.text("general.architecture") in BUILDERS
+    return has_draft_head(file) and not (is_model and "blk.0.attn_norm.weight" in file.tensors)
+
+
+def build_draft_head(file: GGUFFile, target: Network) -> tuple[Network, Join]:
+    """Keys and tensors that it does not use are no error, since no answer depends on it."""
+    name = file.metadata.text("general.architecture")
+    keys = file.metadata.section(name)
+    keys.integer("nextn_predict_layers")
+    if (width := keys.integer("embedding_length_out", keys.integer("embedding_length"))) != (
+        target.width
+    ):
+        raise JModelsError(
+            f"the draft file is for a model of width {width}, and this one's is {target.width}"
+        )
+    network = Network(file, name, "packed", None, target)
+    join = DRAFT_HEADS[name][2](network, target)
+    network.graph.finish()
+    _check_proportions(network, file.size + target.weights.size)
+    return network, join
 
 
 def _check_unused_keys(keys: Metadata) -> None:

@@ -8,14 +8,52 @@ import numpy as np
 
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
-from jmodels_cli.architectures.layers.network import Layer, Network
+from jmodels_cli.architectures.layers.network import HIDDEN, JOINED, Join, Layer, Network
 from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count, sliding_rotation
-from jmodels_cli.engine.ops import Value
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.engine.ops import Attend, Value
 
 
 def build(network: Network) -> None:
-    keys, layers = network.keys.section("attention"), network.layers
+    layers, attentions = network.layers, _attentions(network)
+    owners = len(layers) - network.keys.integer("attention.shared_kv_layers", 0, least=0)
+    x = network.embed(scale=math.sqrt(network.width))
+    has_embeddings = network.keys.integer("embedding_length_per_layer_input", 0, least=0) > 0
+    embeddings = _LayerEmbeddings(network, x) if has_embeddings else None
+    for layer in layers:
+        _block(layer, x, attentions[layer.index], layer.index >= owners, embeddings)
+    softcap = network.keys.number("final_logit_softcapping", 30)
+    network.logits(network.top.norm(x, "output_norm"), softcap)
+
+
+def build_draft_head(network: Network, target: Network) -> Join:
+    """The assistant, whose layers attend to the target's last cache of their kind.
+
+    The token that it goes on from has no keys there yet. So its row stands one position back, with
+    a window that is one shorter, and is rotated ahead.
+    """
+    graph, width = network.graph, target.width
+    graph.cache, graph.ahead = target.graph.cache, 1
+    caches = {bool(op.cache.window): op.cache for op in target.graph.ops if isinstance(op, Attend)}
+    attentions = _attentions(network)
+    x = network.top.project(graph.input(JOINED, 2 * width), "nextn.pre_projection")
+    for layer in network.layers:
+        attention = attentions[layer.index]
+        if (cache := caches.get(bool(attention.window))) and cache.window != 1:
+            attention.last_cache = replace(cache, window=max(cache.window - 1, 0))
+        _block(layer, x, attention, reuses_cache=True)
+    x = network.top.norm(x, "output_norm")
+    [hidden] = graph.matmul(x, network.top.linear("nextn.post_projection", width, x.width))
+    graph.output(HIDDEN, hidden)
+    network.logits(x)
+
+    embedding = target.weights.mapped("token_embd.weight", target.vocabulary_size, width)
+    scale = np.float32(math.sqrt(width))
+    return lambda tokens, rows: np.hstack([embedding.dequantize(np.array(tokens)) * scale, rows])
+
+
+def _attentions(network: Network) -> list[Attention]:
+    """Returns one of the two kinds for each block."""
+    keys = network.keys.section("attention")
     size = keys.integer("key_length_swa")
     network.weights.shape("rope_freqs.weight")  # Without it, pairs that must stay put would turn.
     whole = Attention(
@@ -25,28 +63,25 @@ def build(network: Network) -> None:
     sliding = replace(
         whole, rotation=rotation, window=keys.integer("sliding_window"), head_size=size
     )
-    slides = keys.integers("sliding_window_pattern", network.block_count)
-    owners = len(layers) - keys.integer("shared_kv_layers", 0, least=0)
+    pattern = keys.integers("sliding_window_pattern", network.block_count)
+    return [sliding if slides else whole for slides in pattern]
 
-    x = network.embed(scale=math.sqrt(network.width))
-    has_embeddings = network.keys.integer("embedding_length_per_layer_input", 0, least=0) > 0
-    embeddings = _LayerEmbeddings(network, x) if has_embeddings else None
-    for layer in layers:
-        attention, reuses_cache = sliding if slides[layer.index] else whole, layer.index >= owners
-        if reuses_cache and not attention.has_cache:
-            raise JModelsError(
-                f"layer {layer.index} shares its cache, but no layer before it has one"
-            )
-        y = attention(layer, layer.norm(x, "attn_norm"), reuses_cache=reuses_cache)
-        layer.norm(y, "post_attention_norm", add_to=x)
-        y, last_norm = _feed_forward(layer, x), "post_ffw_norm"
-        if embeddings:
-            layer.norm(y, last_norm, add_to=x)
-            y, last_norm = embeddings.mix(layer, x), "post_norm"
-        scale = layer.optional_vector("layer_output_scale.weight", 1)
-        layer.norm(y, last_norm, add_to=x, sum_scale=1 if scale is None else float(scale[0]))
-    softcap = network.keys.number("final_logit_softcapping", 30)
-    network.logits(network.top.norm(x, "output_norm"), softcap)
+
+def _block(
+    layer: Layer,
+    x: Value,
+    attention: Attention,
+    reuses_cache: bool,
+    embeddings: "_LayerEmbeddings | None" = None,
+) -> None:
+    y = attention(layer, layer.norm(x, "attn_norm"), reuses_cache=reuses_cache)
+    layer.norm(y, "post_attention_norm", add_to=x)
+    y, last_norm = _feed_forward(layer, x), "post_ffw_norm"
+    if embeddings:
+        layer.norm(y, last_norm, add_to=x)
+        y, last_norm = embeddings.mix(layer, x), "post_norm"
+    scale = layer.optional_vector("layer_output_scale.weight", 1)
+    layer.norm(y, last_norm, add_to=x, sum_scale=1 if scale is None else float(scale[0]))
 
 
 def _feed_forward(layer: Layer, x: Value) -> Value:

@@ -1,28 +1,68 @@
 """Qwen3.5 and 3.6: three layers of Gated DeltaNet to each one of gated attention."""
 
+from collections.abc import Callable
+
+import numpy as np
+
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
-from jmodels_cli.architectures.layers.network import Layer, Network
+from jmodels_cli.architectures.layers.network import JOINED, Join, Layer, Network
 from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count
 from jmodels_cli.engine.graph import DeltaHeads
+from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.ops import Projection, Value
 from jmodels_cli.errors import JModelsError
 
 
 def build(network: Network) -> None:
     _check_axes(network)
-    attention = Attention(declared_rotation(network), normalizes_heads=True, gated=True)
-
+    attention = _attention(network)
     x = network.embed()
     for layer in network.layers:
-        mix = _delta_net if _is_recurrent(layer) else attention
-        mix(layer, layer.norm(x, "attn_norm"), x)
-        y = layer.norm(x, "post_attention_norm")
-        if network.architecture == "qwen35moe":
-            feed_forward.experts(layer, y, "silu", add_to=x, shared_expert=True)
-        else:
-            feed_forward.dense(layer, y, "silu", add_to=x)
+        _block(layer, x, _delta_net if _is_recurrent(layer) else attention)
     network.logits(network.top.norm(x, "output_norm"))
+
+
+def build_draft_head(network: Network, target: Network) -> Join:
+    """The block for multi-token prediction. It is a layer of attention with a cache of its own, and
+    what it lacks of an embedding, a last norm and a head is the target's."""
+    layer, width, epsilon = network.layers[0], target.width, network.epsilon
+    table = target.vocabulary_size, width
+    x = layer.project(network.graph.input(JOINED, 2 * width), "nextn.eh_proj")
+    _block(layer, x, _attention(network))
+    has_norm = "nextn.shared_head_norm.weight" in layer
+    owner, name = (layer, "nextn.shared_head_norm") if has_norm else (target.top, "output_norm")
+    x = network.graph.norm(x, owner.vector(f"{name}.weight", width), epsilon)
+    has_head = "nextn.shared_head_head.weight" in layer
+    network.shows_hidden = "wanted"
+    head = layer.linear("nextn.shared_head_head", *table) if has_head else target.head()
+    network.logits(x, head=head)
+
+    if "nextn.embed_tokens.weight" in layer:
+        embedding = layer.weights.mapped(f"{layer.prefix}nextn.embed_tokens.weight", *table)
+    else:
+        embedding = target.weights.mapped("token_embd.weight", *table)
+    gains = np.stack([layer.floats(f"nextn.{name}.weight", width) for name in ("enorm", "hnorm")])
+
+    def join(tokens: list[int], hidden: Floats) -> Floats:
+        pairs = np.stack([embedding.dequantize(np.array(tokens)), hidden], axis=1)
+        pairs *= gains / np.sqrt(np.square(pairs).mean(axis=2, keepdims=True) + epsilon)
+        return pairs.reshape(len(tokens), -1)
+
+    return join
+
+
+def _attention(network: Network) -> Attention:
+    return Attention(declared_rotation(network), normalizes_heads=True, gated=True)
+
+
+def _block(layer: Layer, x: Value, mix: Callable[[Layer, Value, Value], Value]) -> None:
+    mix(layer, layer.norm(x, "attn_norm"), x)
+    y = layer.norm(x, "post_attention_norm")
+    if layer.network.architecture == "qwen35moe":
+        feed_forward.experts(layer, y, "silu", add_to=x, shared_expert=True)
+    else:
+        feed_forward.dense(layer, y, "silu", add_to=x)
 
 
 def _is_recurrent(layer: Layer) -> bool:

@@ -62,11 +62,15 @@ def batch(
         from jmodels_cli.serving.cluster import Cluster
 
         execute = Cluster(address, workers).execute
-    # Workers on a cluster start in folders of their own.
-    location = str(Path(model).absolute()) if Path(model).exists() else model
-    worker = WorkerOptions(location, public_name(model), parallel, options)
+    options["draft"] = options["draft"] and _location(options["draft"])
+    worker = WorkerOptions(_location(model), public_name(model), parallel, options)
     done = run_job(source, output, worker, execute)
     summary = (
         f"{output} has {done.rows} rows, {done.new_rows} of them new; {done.errors} are errors"
     )
     click.echo(summary + ", which the same command tries again" * bool(done.errors), err=True)
+
+
+def _location(model: str) -> str:
+    """Workers on a cluster start in folders of their own."""
+    return str(Path(model).absolute()) if Path(model).exists() else model

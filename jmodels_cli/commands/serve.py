@@ -10,6 +10,7 @@ from jmodels_cli.commands.helpers.options import (
     compute_options,
     date_option,
     number_option,
+    speculation_options,
 )
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
@@ -26,7 +27,7 @@ def serving_options(command: Command) -> Command:
         help="The number of requests that a model works on at once.",
     )
     memory = number_option("kv_memory", metavar="MIB")
-    return parallel(memory(date_option(command)))
+    return parallel(memory(speculation_options(date_option(command))))
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -80,8 +80,10 @@ class Graph:
         self.inputs: dict[str, Value] = {}
         self.lookups: list[Lookup] = []
         self.outputs: dict[str, Value] = {}
+        self.for_every_row: set[Value] = set()
         self.cache = CacheLayout()
         self.token_limit = self.position_limit = 1 << 31
+        self.ahead = 0  # A row is rotated as if it stood this many positions further on.
         self._int8_activations = int8_activations
 
     def input(self, name: str, width: int) -> Value:
@@ -89,8 +91,10 @@ class Graph:
         self.inputs[name] = _given(width)
         return self.inputs[name]
 
-    def output(self, name: str, value: Value) -> None:
-        """Declares floats that the caller gets for each wanted row."""
+    def output(self, name: str, value: Value, every_row: bool = False) -> None:
+        """Declares floats that the caller gets for each wanted row, or for every row."""
+        if every_row:  # The wanted rows of the value itself will move to its front.
+            self.for_every_row.add(value := self.multiply(value))
         self.outputs[name] = self.read(value)
 
     def add(self, op: Op, label: str = "") -> None:
@@ -188,7 +192,7 @@ class Graph:
         signed = np.stack([-forward, forward], axis=int(adjacent)).ravel()
         table = np.zeros(padded(len(signed)), np.uint64)
         table[: len(signed)] = signed
-        self.add(ops.Angles(table, angles := Value(2 * len(table)), magnitude))
+        self.add(ops.Angles(table, angles := Value(2 * len(table)), magnitude, self.ahead))
         return Rotation(angles, len(signed), adjacent)
 
     def attend(
@@ -272,11 +276,12 @@ class Graph:
 
     def finish(self) -> None:
         """Drops the rows that are not wanted, from where the last keys or states are stored."""
-        cut = max((at + 1 for at, op in enumerate(self.ops) if op.needs_every_row()), default=0)
+        needs = (op.needs_every_row() or self.for_every_row & {*op.results()} for op in self.ops)
+        cut = max((at + 1 for at, needed in enumerate(needs) if needed), default=0)
         before = [*self.given(), *(value for op in self.ops[:cut] for value in op.find(Value))]
         after = {value for op in self.ops[cut:] for value in op.find(Value)}
         carried = [self.read(value) for value in dict.fromkeys(before) if value in after]
-        assert carried and set(before).isdisjoint(self.outputs.values())
+        assert carried and {*before} & {*self.outputs.values()} == self.for_every_row
         self.ops, rest = self.ops[:cut], self.ops[cut:]
         for value in carried:
             self.add(ops.Select(value, last=value is carried[-1]))

@@ -1,6 +1,7 @@
 """What a sequence remembers: keys and values, in pages that are allocated as it grows and freed
 behind its windows, and the state of its recurrent layers."""
 
+import copy
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -108,7 +109,7 @@ class Sequence:
         self.addresses = np.zeros((0, len(layout.page_bytes)), np.uint64)  # [page][table]
         self.pages: dict[tuple[int, int], Bytes] = {}
         # The length and the states change in one assignment, which Ctrl-C cannot leave half done.
-        self._committed = length, (allocate(layout.state_bytes), allocate(layout.state_bytes))
+        self._committed = length, [allocate(layout.state_bytes), allocate(layout.state_bytes)]
         self.reserve(0)
 
     @property
@@ -116,8 +117,9 @@ class Sequence:
         return self._committed[0]
 
     @property
-    def states(self) -> tuple[Bytes, Bytes]:
-        """A state cannot rewind, so a forward pass reads the first and writes the second."""
+    def states(self) -> list[Bytes]:
+        """A state cannot rewind, so a forward pass reads the first and writes the second. A pass
+        over a draft writes one for each row."""
         return self._committed[1]
 
     def allocations(self) -> list[Bytes]:
@@ -137,10 +139,18 @@ class Sequence:
                     row[0, table] = self.pages[page, table].ctypes.data
             self.addresses = np.vstack([self.addresses, row])
 
-    def commit(self, count: int) -> None:
+    def hold_states(self, rows: int) -> None:
+        """Allocates or frees states, so that there is one for each row of a draft."""
+        states = self.states[: rows + 1]
+        states += (allocate(self.layout.state_bytes) for _ in range(len(states), rows + 1))
+        self._committed = self.length, states
+
+    def commit(self, count: int, of_draft: bool = False) -> None:
         """Keeps the tokens of a finished forward pass. Until then, the next one overwrites them."""
-        start, (before, after) = self._committed
-        self._committed = start + count, (after, before)
+        start, states = self.length, self.states.copy()
+        last = count if of_draft and self.layout.state_bytes else 1
+        states[0], states[last] = states[last], states[0]
+        self._committed = start + count, states
         for table, window in enumerate(self.layout.page_bytes):
             for page in range(_first_page(window, start), _first_page(window, start + count)):
                 self.addresses[page, table] = 0
@@ -160,6 +170,17 @@ class Sequence:
         for key, memory in twin.pages.items():
             if key[0] == full:
                 memory[:] = self.pages[key]
+        return twin
+
+    def branch(self, back: int = 0) -> "Sequence":
+        """Returns a twin that shares every page, and may go on for as long as this one stands
+        still. One that starts `back` tokens earlier must only read."""
+        twin, states = copy.copy(self), self.states
+        twin.addresses, twin.pages = self.addresses.copy(), self.pages.copy()
+        if self.layout.state_bytes:
+            states = [allocate(self.layout.state_bytes) for _ in range(2)]
+            states[0][:] = self.states[0]
+        twin._committed = self.length - back, states
         return twin
 
 

@@ -72,6 +72,10 @@ class MemoryAccount:
                 break
         return size <= free
 
+    def has_spare(self, size: int) -> bool:
+        """Says whether something that could be done without fits beside all that is promised."""
+        return size + HEADROOM + self._promised() <= self._free()
+
     def allocate_weights(self, size: int) -> memoryview:
         take, self._take_prefaulted = self._take_prefaulted, None
         memory = take() if take else None
@@ -101,15 +105,19 @@ class MemoryAccount:
 
     def _map_if_it_fits(self, size: int) -> memoryview:
         """The system would grant more than it has, and kill the process as it loads."""
-        with self._lock:
-            unused = sum(self.reservations.values()) - held_bytes(self.reservations)
-        self.make_room(size + unused)
-        if size > (free := max(0, self._free() - max(0, unused))):
+        promised = self._promised()
+        self.make_room(size + promised)
+        if size > (free := max(0, self._free() - promised)):
             raise OutOfMemoryError(
                 f"the model needs {mebibytes(size)} of memory, and {mebibytes(free)} is available; "
                 "use a smaller model or quantization"
             )
         return map_zeros(size)
+
+    def _promised(self) -> int:
+        """Returns what running requests have been promised, and have not used yet."""
+        with self._lock:
+            return max(0, sum(self.reservations.values()) - held_bytes(self.reservations))
 
     def _free(self) -> int:
         """Where the system does not say what is in use, what this account holds still counts."""

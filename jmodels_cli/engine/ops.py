@@ -132,6 +132,7 @@ class Angles(Op):
     frequencies: NDArray[np.uint64]
     out: Value
     magnitude: float
+    ahead: int
 
 
 @dataclass(eq=False)

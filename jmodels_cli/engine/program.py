@@ -69,7 +69,8 @@ class Program:
         cancelled: Callable[[], bool] = bool,
         inputs: Mapping[str, Floats] | None = None,
     ) -> dict[str, Floats]:
-        """Makes one forward pass. Inputs have a row for each token, and outputs for each wanted."""
+        """Makes one forward pass. Inputs have a row for each token, and outputs for each wanted,
+        unless the graph declares otherwise."""
         graph, tokens = self.graph, [token for segment in segments for token in segment.tokens]
         assert min(tokens) >= 0 and max(tokens) < graph.token_limit
         assert all(s.sequence.length + len(s.tokens) <= graph.position_limit for s in segments)
@@ -80,7 +81,8 @@ class Program:
         # C writes straight into new arrays, since a copy of the logits would be a megabyte a token.
         outputs = {}
         for name, value in graph.outputs.items():
-            rows = np.empty((call.wanted_count, padded(value.width)), np.float32)
+            count = call.row_count if value in graph.for_every_row else call.wanted_count
+            rows = np.empty((count, padded(value.width)), np.float32)
             for struct in self._output_structs[name]:
                 struct.floats = pointer(rows, "float")
             outputs[name] = rows[:, : value.width]
@@ -130,7 +132,7 @@ class Calls:
         assert len(set(sequences)) == len(sequences)
 
         tables = [sequence.addresses for sequence in sequences]
-        states = [[pointer(state, "float") for state in s.states] for s in sequences]
+        states = list(map(_state_of, segments))
         arrays = {
             "rows": ffi.new("jm_row[]", rows),
             "wanted": ffi.new("int32_t[]", wanted),
@@ -138,7 +140,7 @@ class Calls:
             "sequences": ffi.new("uint64_t *[]", [pointer(table, "uint64_t") for table in tables]),
             "states": ffi.new("jm_state[]", states),
         }
-        self._alive = arrays, tables
+        self._alive = arrays, tables, states
         size = max(map(len, tables)) * lib.JM_SPLIT_ROWS * self._layout.partial_floats * 4
         if size > len(self._partials):
             self._partials = allocate(2 * size)
@@ -152,6 +154,16 @@ class Calls:
             "threads": threads,
         }
         return ffi.new("jm_call *", arrays | fields)
+
+
+def _state_of(segment: Segment) -> tuple[Any, Any, bool]:
+    """Returns the fields of a jm_state."""
+    if not segment.sequence.layout.state_bytes:
+        return ffi.NULL, ffi.NULL, False
+    before, *after = (pointer(state, "float") for state in segment.sequence.states)
+    each_row = segment.kind == "draft"
+    assert len(after) >= (len(segment.tokens) if each_row else 1)
+    return before, ffi.new("float *[]", after), each_row
 
 
 def lower(ops: list[Op], buffers: Buffers, store: Store) -> Any:

@@ -174,6 +174,12 @@ class Guide:
             )
         return logits
 
+    def forced_tokens(self) -> list[int]:
+        """Returns next tokens that are the only ones allowed, whatever the logits."""
+        if self._forced or self._reply.thinking or not self._matcher or self._matcher.is_stopped():
+            return list(self._forced)
+        return self._matcher.compute_ff_tokens()
+
     def advance(self, token: int) -> None:
         """Takes a token that does not end the reply, before the reply's parser does."""
         opener, self._opener = self._opener, None

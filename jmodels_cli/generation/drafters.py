@@ -1,52 +1,68 @@
-"""Drafters guess the next tokens, so that one pass can check several. None can change an answer."""
+"""Drafters guess the next tokens, so that one pass can check several.
 
-from collections import defaultdict
-from typing import Protocol
+None can change an answer, so they may cut corners, and their arithmetic need not be the same on
+every machine. speculation.py decides which to ask, and how many guesses to use.
+"""
+
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice, zip_longest
+from statistics import median_low
+
+import numpy as np
+
+from jmodels_cli.architectures import build_draft_head, build_network
+from jmodels_cli.architectures.layers.network import HIDDEN, JOINED, Join, Network
+from jmodels_cli.engine.device import DECODE_ROWS, Device
+from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.native import Floats
+from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.engine.softmax import softmax_weights
+from jmodels_cli.engine.weights import Store
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.generation.prompt_cache import shared_length
+from jmodels_cli.generation.sampling import Sampler
+from jmodels_cli.generation.scheduler import Request
+from jmodels_cli.system import forks
 
 KEY_TOKENS = 3
 CANDIDATES = 8  # Only the latest places with that key are tried.
 LONGEST_MATCH = 32
-# A pass with a draft costs up to half a step for each token, so a short match is not worth one.
-SHORTEST_MATCH = 5
-MISS_PENALTY = 3
 
+MOST_MODEL_GUESSES = 15
+# A model starts from this many of the latest tokens, and starts again when it holds four times as
+# many. That bounds its memory, its attention, and its cost after a hit in the prompt cache.
+SMALL_MODEL_WINDOW = 256
+HEAD_WINDOW = 1024
+# The sizes of one family may differ in their padding, and in the names of a few reserved tokens.
+MOST_DIFFERENT_TOKENS = 0.01
 
-class Drafter(Protocol):
-    """A drafter serves one generation, whose tokens only grow from call to call."""
-
-    def propose(self, tokens: list[int], most: int) -> list[int]:
-        """Guesses up to `most` of the tokens that follow."""
-
-    def record(self, drafted: int, accepted: int) -> None:
-        """Hears how many of its last guesses were right."""
+Guess = tuple[int, float]  # This is a token, and the drafter's confidence in it.
 
 
 class PromptLookup:
-    """Finds the last few tokens earlier in the context, and guesses what followed them there."""
+    """Finds the last few tokens earlier in the context, and guesses what followed them there. It
+    serves one generation, whose tokens only grow from call to call."""
 
     def __init__(self) -> None:
         self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         self._indexed = KEY_TOKENS
-        self._wanted_match = SHORTEST_MATCH
 
-    def propose(self, tokens: list[int], most: int) -> list[int]:
-        """The longer a match has held, the longer it is likely to go on."""
+    def guesses(self, tokens: list[int]) -> Iterator[Guess]:
+        """The longer a match has held, the likelier it is to go on."""
         for end in range(self._indexed, len(tokens)):
             self._ends[tuple(tokens[end - KEY_TOKENS : end])].append(end)
         self._indexed = max(self._indexed, len(tokens))
-        ends = self._ends.get(tuple(tokens[-KEY_TOKENS:]), [])[-CANDIDATES:]
-        match, end = max(((_match_length(tokens, end), end) for end in ends), default=(0, 0))
-        if match < self._wanted_match:
-            return []
-        # With the token before it, a draft fills whole tiles: 4, 8, 16 or 32 rows.
-        count = min(most, (1 << match.bit_length() - 1) - 1)
-        # A match that overlaps the end is a text that repeats.
-        return [tokens[end + index % (len(tokens) - end)] for index in range(count)]
-
-    def record(self, drafted: int, accepted: int) -> None:
-        """After a draft that did not pay, the next needs a longer match."""
-        change = MISS_PENALTY if 2 * accepted < drafted else -1
-        self._wanted_match = min(max(self._wanted_match + change, SHORTEST_MATCH), LONGEST_MATCH)
+        if ends := self._ends.get(tuple(tokens[-KEY_TOKENS:])):
+            match, end = max((_match_length(tokens, end), end) for end in ends[-CANDIDATES:])
+            for index in count():
+                # A match that overlaps the end is a text that repeats.
+                token, length = tokens[end + index % (len(tokens) - end)], match + index
+                yield token, (length - 1) / (length + 2)
 
 
 def _match_length(tokens: list[int], end: int) -> int:
@@ -54,3 +70,157 @@ def _match_length(tokens: list[int], end: int) -> int:
     while length < min(end, LONGEST_MATCH) and tokens[end - length - 1] == tokens[-length - 1]:
         length += 1
     return length
+
+
+@dataclass(eq=False)
+class DraftModel:
+    """A small model, or a draft head, on its target's device. All requests share it."""
+
+    _program: Program | None
+    vocabulary_size: int  # It is the target's.
+    window: int
+    context: int  # A sequence of its own never holds more tokens.
+    join: Join | None = None  # A head has one, since it reads the target's hidden states.
+    shares_cache: bool = False  # It attends to the target's keys and values, and stores none.
+    _steps: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+
+    @staticmethod
+    def of_model(file: GGUFFile, device: Device, size: int) -> "DraftModel":
+        network = build_network(file, "packed")
+        context = min(4 * SMALL_MODEL_WINDOW, network.ctx_size, network.graph.position_limit)
+        if context < 2 * MOST_MODEL_GUESSES:
+            raise JModelsError(f"its context of {context} tokens is too short to draft in")
+        return DraftModel(_load(network, device, {}), size, context // 4, context)
+
+    @staticmethod
+    def of_head(file: GGUFFile, target: Network, program: Program, size: int) -> "DraftModel":
+        network, join = build_draft_head(file, target)
+        shares_cache = network.graph.cache is target.graph.cache
+        window = 1 if shares_cache else HEAD_WINDOW
+        own = _load(network, program.device, program.store)
+        return DraftModel(own, size, window, 4 * window, join, shares_cache)
+
+    def __post_init__(self) -> None:
+        self.after_fork()
+        forks.register(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        """Lets the weights go, even if some stream still refers to it."""
+        with self._lock:
+            self._program = self.join = None
+
+    @property
+    def program(self) -> Program:
+        if self._program is None:
+            raise JModelsError("the model is closed")
+        return self._program
+
+    @property
+    def step_seconds(self) -> float:
+        """Until a few steps have been timed, they count as free, so that they are tried."""
+        steps = list(self._steps)
+        return median_low(steps) if len(steps) >= 3 else 0
+
+    def run(self, sequence: Sequence, tokens: list[int], hidden: list[Floats]) -> dict[str, Floats]:
+        """Returns the last token's outputs. Each token was picked from a row of `hidden`."""
+        limit, size = self.program.graph.token_limit, self.program.device.settings.batch_size
+        with self._lock, np.errstate(all="ignore"):
+            start = time.perf_counter()
+            for at in range(0, len(tokens), size):
+                part = [token if token < limit else 0 for token in tokens[at : at + size]]
+                inputs = self.join and {JOINED: self.join(part, np.array(hidden[at : at + size]))}
+                wanted = [len(part) - 1] * (at + size >= len(tokens))
+                segment = Segment("prompt", sequence, part, wanted)
+                outputs = self.program.run([segment], inputs=inputs)
+                if not self.shares_cache:
+                    sequence.commit(len(part))
+            if len(tokens) <= DECODE_ROWS:
+                self._steps.append(time.perf_counter() - start)
+        return outputs
+
+
+def check_same_vocabulary(draft: GGUFFile, target: GGUFFile) -> None:
+    ours, theirs = (file.metadata.strings("tokenizer.ggml.tokens") for file in (draft, target))
+    different = sum(a != b for a, b in zip_longest(ours, theirs))
+    if different > MOST_DIFFERENT_TOKENS * len(theirs):
+        raise JModelsError(
+            f"the draft model's vocabulary differs from the model's in {different} of "
+            f"{max(len(ours), len(theirs))} tokens; choose a smaller model of the same family"
+        )
+
+
+def _load(network: Network, device: Device, borrowed: Store) -> Program:
+    weights = network.weights
+    store = weights.store(device.memory.allocate_weights(weights.size))
+    with weights.filling(store, device.settings.threads):
+        return Program(device, network.graph, {**borrowed, **store})
+
+
+class ModelDrafter:
+    """One generation's use of a DraftModel. Its sequence holds only tokens that are certain, and
+    guesses go on a branch of it."""
+
+    def __init__(self, model: DraftModel, request: Request, sampler: Sampler) -> None:
+        self.model, self._request, self._sampler = model, request, sampler
+        self._layout = model.program.graph.cache
+        self._sequence: Sequence | None = None
+        self._seen = 0  # The sequence goes up to this many of the generation's tokens.
+        self._written: list[int] = []  # A branch has left these tokens' keys and values after it.
+        if model.join:  # The first token that a request computes has no hidden state before it.
+            blank = np.zeros(model.program.graph.outputs[HIDDEN].width, np.float32)
+            request.hidden = deque([blank], model.window + 2 * LONGEST_MATCH)
+
+    def guesses(self, tokens: list[int]) -> Iterator[Guess]:
+        """Each guess costs a step. There are none while memory is short."""
+        if self.model.shares_cache:
+            branch = self._request.sequence.branch(back=1)
+            outputs = self.model.run(branch, tokens[-1:], [self._request.hidden[-1]])
+        elif sequence := self._settled_sequence(tokens):
+            outputs, branch = self._catch_up(sequence, tokens), sequence.branch()
+        else:
+            return
+        history = tokens.copy()
+        for _ in range(MOST_MODEL_GUESSES):
+            token, confidence = self._pick(outputs["logits"][0], history)
+            yield token, confidence
+            history.append(token)
+            outputs = self.model.run(branch, [token], list(outputs.get(HIDDEN, ())))
+            self._written.append(token)
+
+    def _settled_sequence(self, tokens: list[int]) -> Sequence | None:
+        """Keeps the guesses that were right, or starts afresh where that is cheaper."""
+        model, sequence = self.model, self._sequence
+        written, self._written = self._written, []
+        # A head's guesses came from its own hidden states, and a recurrent state is the branch's.
+        if sequence and not (model.join or self._layout.state_bytes):
+            right = shared_length(np.array(written), np.array(tokens[self._seen : -1]))
+            sequence.commit(right)
+            self._seen += right
+        reach = min(model.window, len(self._request.hidden) if model.join else len(tokens))
+        unseen, room = len(tokens) - self._seen, model.context - MOST_MODEL_GUESSES
+        if not sequence or unseen > reach or sequence.length + unseen > room:
+            self._sequence = sequence = None
+            if model.program.device.memory.has_spare(self._layout.size(model.context)):
+                self._sequence, self._seen = Sequence(self._layout), len(tokens) - reach
+        return self._sequence
+
+    def _catch_up(self, sequence: Sequence, tokens: list[int]) -> dict[str, Floats]:
+        unseen = tokens[self._seen :]
+        if not (sequence.length or self.model.join):
+            unseen[0] = tokens[0]  # Many models are lost without their first token.
+        hidden = list(islice(reversed(self._request.hidden), len(unseen)))[::-1]
+        sequence.reserve(len(unseen) + MOST_MODEL_GUESSES)
+        self._seen = len(tokens)
+        return self.model.run(sequence, unseen, hidden)
+
+    def _pick(self, logits: Floats, history: list[int]) -> Guess:
+        """The target's sampler draws the same random number here as it will there."""
+        kernels, logits = self.model.program.device.kernels, logits[: self.model.vocabulary_size]
+        if missing := self.model.vocabulary_size - len(logits):
+            logits = np.pad(logits, (0, missing), constant_values=-np.inf)
+        token = self._sampler.pick(kernels, logits, history)
+        weights = softmax_weights(kernels, logits, float(np.float32(self._sampler.temp)) or 1)
+        return token, float(weights[token] / weights.sum())

@@ -6,7 +6,8 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jmodels_cli.architectures import build_network
+from jmodels_cli.architectures import build_network, has_draft_head, is_draft_head
+from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.templates import ChatFormat, Context, Prompt, check_date
 from jmodels_cli.engine import kv_cache
@@ -17,10 +18,13 @@ from jmodels_cli.engine.program import Program, Segment
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.constraints import GrammarCompiler
+from jmodels_cli.generation.drafters import DraftModel, check_same_vocabulary
 from jmodels_cli.generation.prompt_cache import DiskCache, MemoryCache, PromptCache
 from jmodels_cli.generation.sampling import recommended_options
 from jmodels_cli.generation.scheduler import Request, Scheduler
+from jmodels_cli.generation.speculation import Speculation
 from jmodels_cli.options import checked
+from jmodels_cli.reporting import log
 from jmodels_cli.store import ModelName, open_model
 from jmodels_cli.tokenizer import Tokenizer
 
@@ -37,10 +41,16 @@ class LoadedModel:
         needs_tokens: int = 1,
         reads_text: bool = False,
         date: str | None = None,
+        speculate: bool = False,
+        draft: GGUFFile | None = None,
     ) -> None:
         """Unless it `reads_text`, it takes token ids alone, and any tokenizer will do."""
+        own_head = file if speculate and has_draft_head(file) else None
+        head = (draft if is_draft_head(draft) else None) if draft else own_head
+        if draft and not head:
+            check_same_vocabulary(draft, file)
         with DefaultFloatMode():
-            network = build_network(file, policy, ctx_size)
+            network = build_network(file, policy, ctx_size, head)
             if needs_tokens > network.ctx_size:
                 raise JModelsError(
                     f"the test needs {needs_tokens} tokens, "
@@ -59,6 +69,8 @@ class LoadedModel:
                     self.grammars = GrammarCompiler(self.tokenizer)
                     self.recommended = recommended_options(file.metadata)
                 self._run_on(Program(device, network.graph, store))
+            if speculate:
+                self.speculation = Speculation(self._draft_model(network, draft or own_head))
 
     @staticmethod
     def load(
@@ -69,6 +81,8 @@ class LoadedModel:
         date: object = None,
         caches_on_disk: bool = False,
         memory: MemoryAccount | None = None,
+        speculate: bool = True,
+        draft: ModelName | None = None,
         **settings: Any,
     ) -> "LoadedModel":
         """Loads a model for text, on a device of its own. `settings` are `Settings.choose`'s.
@@ -82,7 +96,10 @@ class LoadedModel:
         device = Device(Settings.choose(**settings), memory)
         with DefaultFloatMode():  # A folder is converted as it is opened.
             file = open_model(model)
-        loaded = LoadedModel(file, device, policy, ctx_size, reads_text=True, date=day)
+            drafter = open_model(draft) if speculate and draft is not None else None
+        loaded = LoadedModel(
+            file, device, policy, ctx_size, reads_text=True, date=day, speculate=speculate, draft=drafter
+        )
         if caches_on_disk:
             identity = file.identity, loaded.numerics.key
             loaded.prompt_cache = DiskCache(loaded.kv_layout, memory, identity)
@@ -108,6 +125,8 @@ class LoadedModel:
         while self.prompt_cache.evict():
             pass
         vars(self).pop("file", None)
+        if self.speculation:
+            self.speculation.close()
         if self._reads_text:
             self.chat_format.close()
             self.grammars.close()
@@ -129,6 +148,20 @@ class LoadedModel:
         finally:
             self.scheduler.release(request)
 
+    def _draft_model(self, network: Network, file: GGUFFile | None) -> DraftModel | None:
+        """A file's own draft block was not asked for, so the model runs without one that fails."""
+        try:
+            size = len(self.tokenizer.vocabulary)
+            if file and network.shows_hidden:
+                return DraftModel.of_head(file, network, self.program, size)
+            return file and DraftModel.of_model(file, self.device, size)
+        except JModelsError as error:
+            if file is not self.file:
+                raise type(error)(f"the draft model cannot be used: {error}") from None
+            log.warning("the model's draft block is not used: %s", error)
+            return None
+
     def _run_on(self, program: Program) -> None:
+        self.speculation: Speculation | None = None
         self.device, self.scheduler = program.device, Scheduler(program)
         self.prompt_cache: PromptCache = MemoryCache(self.kv_layout, self.device.memory)

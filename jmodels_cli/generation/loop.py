@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import takewhile
-from typing import Literal
 
 import numpy as np
 
@@ -19,12 +18,12 @@ from jmodels_cli.engine.native import DefaultFloatMode, Floats
 from jmodels_cli.engine.program import Segment
 from jmodels_cli.engine.softmax import Distribution
 from jmodels_cli.generation.constraints import Guide
-from jmodels_cli.generation.drafters import Drafter, PromptLookup
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.prompt_cache import shared_length
 from jmodels_cli.generation.result import FinishReason, Result, TokenLogProbabilities
 from jmodels_cli.generation.sampling import Sampler, log_probabilities
 from jmodels_cli.generation.scheduler import Request
+from jmodels_cli.generation.speculation import Controller
 from jmodels_cli.options import Options, checked_options
 from jmodels_cli.reporting import progress
 
@@ -32,14 +31,11 @@ from jmodels_cli.reporting import progress
 class Generation(Iterator[Part]):
     """One reply. Nothing is computed until it is asked for, and iterating it calls `step`."""
 
-    def __init__(
-        self, model: LoadedModel, prompt: Prompt, options: Options, drafter: Drafter | None = None
-    ) -> None:
+    def __init__(self, model: LoadedModel, prompt: Prompt, options: Options) -> None:
         room = model.context.room_after(prompt.tokens)
         self._options = options = checked_options(options)
         self._model, self._scheduler = model, model.scheduler
         self._cache = model.prompt_cache if options["prompt_cache"] else None
-        self._drafter = (drafter or PromptLookup()) if options["speculate"] else None
         self._sampler = Sampler.of(options, len(prompt.tokens))
         most = min(options["max_tokens"], room)
         self.reply, self._ends = self._begin_reply(prompt.syntax, most)
@@ -49,6 +45,9 @@ class Generation(Iterator[Part]):
         self._prompt_length, self.cached_tokens = len(self.tokens), 0
         self._most_tokens = len(self.tokens) + most
         self._request = Request(Sequence(model.kv_layout), self._most_tokens)
+        self._controller = None
+        if options["speculate"] and (shared := model.speculation):
+            self._controller = Controller(shared, self._scheduler, self._request, self._sampler)
         self._logits: deque[Floats] = deque()  # These rows are computed, and no token picked yet.
         self._draft: Segment | None = None  # It has been run, and is not committed yet.
         self._drafted = self._accepted = self._logprobs_read = self._parts_read = 0
@@ -226,27 +225,26 @@ class Generation(Iterator[Part]):
 
     def _settle_draft(self) -> None:
         draft, self._draft = self._draft, None
-        if draft and self._drafter:
+        if draft:
             picked = self.tokens[draft.sequence.length :]
             right = shared_length(np.array(draft.tokens), np.array(picked))
-            self._scheduler.accept(draft, right)
-            self._drafter.record(len(draft.tokens) - 1, right - 1)
+            self._scheduler.accept(self._request, draft, right)
             self._drafted += len(draft.tokens) - 1
             self._accepted += right - 1
 
     def _next_segment(self) -> Segment:
         self._settle_draft()
         sequence = self._request.sequence
-        tokens = self.tokens[sequence.length :]
-        if len(tokens) > 1:  # A recurrent model runs the right part of a wrong draft again.
-            return Segment("prompt", sequence, tokens, [len(tokens) - 1])
-        # Beside other requests, the weights are read for several rows anyway.
-        if self._drafter and self._scheduler.is_alone():
-            most = min(self._model.device.settings.batch_size, self._most_tokens - len(self.tokens))
-            guesses = self._drafter.propose(self.tokens, most - 1)
-            tokens += takewhile(lambda token: token not in self._ends, guesses)
-        kind: Literal["draft", "token"] = "draft" if len(tokens) > 1 else "token"
-        return Segment(kind, sequence, tokens, list(range(len(tokens))))
+        most = min(self._scheduler.batch_size, self._most_tokens - len(self.tokens)) - 1
+        guesses = list(takewhile(lambda token: token not in self._ends, self._guesses(most)))
+        if guesses and self._scheduler.make_room_for_draft(sequence, rows := 1 + len(guesses)):
+            return Segment("draft", sequence, [self.tokens[-1], *guesses], list(range(rows)))
+        return Segment("token", sequence, self.tokens[-1:], [0])
+
+    def _guesses(self, most: int) -> list[int]:
+        if not self._controller:
+            return []
+        return self._controller.propose(self.tokens, most, self._guide.forced_tokens())
 
     def _score(self, logits: Floats, token: int) -> None:
         """Notes the probability of a prompt's token, given the logits that came before it."""
@@ -302,6 +300,7 @@ class Generation(Iterator[Part]):
         self.finish_reason, request = reason, self._request
         try:
             self._settle_draft()
+            request.sequence.hold_states(1)
             if (
                 self._cache
                 and self._cache.keeps_replies
@@ -312,3 +311,5 @@ class Generation(Iterator[Part]):
         finally:
             self._scheduler.release(request)
             request.sequence, self._logits = Sequence(self._model.kv_layout), deque()
+            self._controller = None
+            request.hidden.clear()

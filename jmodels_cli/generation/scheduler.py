@@ -8,10 +8,12 @@ do not depend on the batch, so nothing here can change an answer. Nothing else c
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from jmodels_cli.architectures.layers.network import HIDDEN
 from jmodels_cli.engine.device import AbortedError
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import Bytes, Floats
@@ -41,6 +43,9 @@ class Request:
     is_decoding: bool = False
     thread: int = 0  # It last ran on this one.
     idle_since: float = math.inf
+    last_pass: tuple[int, float] = 0, 0  # It gives the rows and seconds, unless it held a prompt.
+    # A draft head keeps the hidden states of the latest rows here.
+    hidden: deque[Floats] = field(default_factory=lambda: deque(maxlen=0))
 
     def allocations(self) -> list[Bytes]:
         return self.sequence.allocations()
@@ -89,7 +94,7 @@ class _Ticket:
 class Scheduler:
     def __init__(self, program: Program) -> None:
         self.program: Program | None = program
-        self._memory, self._batch_size = program.device.memory, program.device.settings.batch_size
+        self._memory, self.batch_size = program.device.memory, program.device.settings.batch_size
         self.after_fork()
         forks.register(self)
 
@@ -100,7 +105,7 @@ class Scheduler:
         self._queue: list[_Ticket] = []
         self._leader: _Ticket | None = None
         self._expected: set[Request] = set()
-        self._deadline = 0.0
+        self._deadline = self._patience = 0.0
 
     def close(self) -> None:
         """Lets the weights go, and ends every wait with an error."""
@@ -153,11 +158,27 @@ class Scheduler:
                 self._prefills.pop(request, None)
                 self._changed.notify_all()
 
-    def is_alone(self) -> bool:
-        """Says whether this thread's next segment would have the pass to itself."""
+    def crowd(self) -> int:
+        """Returns the rows that this thread's next pass would have, if nobody drafted."""
         with self._changed:
             is_late = time.monotonic() >= self._deadline
-            return not self._queue and (is_late or all(r.is_paused() for r in self._expected))
+            rows = {r: 1 for r in self._expected if not (is_late or r.is_paused())}
+            rows |= {t.request: SHARED_PREFILL_ROWS if t.is_prefill else 1 for t in self._queue}
+            return 1 + sum(rows.values())
+
+    def postpone(self) -> None:
+        """Makes the next pass wait a little longer, for a request that is still drafting."""
+        with self._changed:
+            self._deadline = max(self._deadline, time.monotonic() + self._patience)
+
+    def make_room_for_draft(self, sequence: Sequence, rows: int) -> bool:
+        """A recurrent model needs a state for each row, which is more than it was promised."""
+        size = (rows + 1 - len(sequence.states)) * sequence.layout.state_bytes
+        if size > 0:
+            if not self._memory.has_spare(size):
+                return False
+            sequence.hold_states(rows)
+        return True
 
     def run(self, request: Request, segment: Segment) -> list[Floats]:
         """Returns the segment's wanted logits, and commits it unless it is a draft. If this raises,
@@ -173,18 +194,18 @@ class Scheduler:
                 self._queue.append(ticket)
                 self._expected = {r for r in self._expected if r.thread != request.thread}
             while (batch := self._lead(ticket)) and (program := self.program):
-                start, logits = time.monotonic(), None
+                start, outputs = time.perf_counter(), None
                 try:
-                    logits = program.run(
+                    outputs = program.run(
                         list(batch.values()), lambda: all(t.request.aborted for t in batch)
-                    )["logits"]
+                    )
                 except AbortedError:
                     pass
                 except JModelsError as error:
                     for member in batch:
                         member.alone = True
                         member.failure = (type(error), str(error)) if len(batch) == 1 else None
-                self._finish_pass(batch, logits, start)
+                self._finish_pass(batch, outputs, time.perf_counter() - start)
         finally:
             # Ctrl-C may come anywhere, and the others must be able to go on.
             request.idle_since = time.monotonic()
@@ -207,11 +228,11 @@ class Scheduler:
         for segment in segments:
             segment.sequence.commit(len(segment.tokens))
 
-    def accept(self, draft: Segment, count: int) -> None:
-        """Commits the first tokens of a draft. A recurrent state cannot stop part-way, so there a
-        draft counts whole or not at all, and its owner runs the right tokens again."""
-        if count == len(draft.tokens) or not draft.sequence.layout.state_bytes:
-            draft.sequence.commit(count)
+    def accept(self, request: Request, draft: Segment, count: int) -> None:
+        """Commits the first tokens of a draft."""
+        draft.sequence.commit(count, of_draft=True)
+        for _ in range(min(len(draft.tokens) - count, len(request.hidden))):
+            request.hidden.pop()
 
     def _check(self, request: Request) -> None:
         if request.aborted:
@@ -253,7 +274,7 @@ class Scheduler:
         has_decoders = any(t.segment.kind != "prompt" for t in tickets) or any(
             late.is_decoding and not late.is_paused() for late in self._expected
         )
-        room, batch = self._batch_size, {}
+        room, batch = self.batch_size, {}
         prefill_room = SHARED_PREFILL_ROWS if has_decoders else room
         for ticket in sorted(tickets, key=lambda ticket: ticket.is_prefill):
             count = ticket.left
@@ -266,19 +287,25 @@ class Scheduler:
         return batch
 
     def _finish_pass(
-        self, batch: dict[_Ticket, Segment], logits: Floats | None, start: float
+        self, batch: dict[_Ticket, Segment], outputs: dict[str, Floats] | None, seconds: float
     ) -> None:
+        rows = sum(len(part.tokens) for part in batch.values())
+        timing = (0, 0) if any(p.kind == "prompt" for p in batch.values()) else (rows, seconds)
         with self._changed:
-            first = 0
+            first = first_hidden = 0
+            hidden = (outputs or {}).get(HIDDEN, ())
             for ticket, part in batch.items():
+                end_hidden = first_hidden + len(part.tokens if len(hidden) == rows else part.wanted)
                 # A request that left during the pass may have given its sequence to the cache.
-                if logits is not None and ticket in self._queue:
-                    ticket.advance(part, logits[first : first + len(part.wanted)])
-                    ticket.request.is_decoding = part.kind != "prompt"
-                first += len(part.wanted)
+                if outputs and ticket in self._queue:
+                    ticket.advance(part, outputs["logits"][first : first + len(part.wanted)])
+                    request = ticket.request
+                    request.is_decoding, request.last_pass = part.kind != "prompt", timing
+                    request.hidden.extend(hidden[first_hidden:end_hidden])
+                first, first_hidden = first + len(part.wanted), end_hidden
             self._expected = {t.request for t in batch if t in self._queue and not t.left}
             self._queue = [ticket for ticket in self._queue if ticket.left]
-            now = time.monotonic()
-            self._deadline = now + min(PATIENCE * (now - start), LONGEST_WAIT_SECONDS)
+            self._patience = PATIENCE * seconds
+            self._deadline = time.monotonic() + min(self._patience, LONGEST_WAIT_SECONDS)
             self._leader = None
             self._changed.notify_all()

@@ -57,7 +57,7 @@ def _variations(chosen: Settings) -> list[Settings]:
 
 @dataclass
 class _Check:
-    """One prompt. It is also the drafter of every run after the first."""
+    """One prompt, and the tokens that its first run gave."""
 
     prompt: list[int]
     steps: int
@@ -76,13 +76,6 @@ class _Check:
             self._generate(model, 1 + self.steps, {}, digest.update)
         return digest.hexdigest()
 
-    def propose(self, tokens: list[int], most: int) -> list[int]:
-        guesses = (self.expected or [])[len(tokens) :][:most]
-        return [*guesses[:-1], int(not guesses[-1])] if len(guesses) > 1 else guesses
-
-    def record(self, drafted: int, accepted: int) -> None:
-        pass
-
     def _generate(
         self,
         model: LoadedModel,
@@ -91,8 +84,8 @@ class _Check:
         watch: Callable[[bytes], object] | None,
     ) -> list[int]:
         options = {**options, "max_tokens": count, "ignore_eos": True}
-        generation = _Greedy(model, Prompt(self.prompt, Syntax()), options, self)
-        generation.watch = watch
+        generation = _Greedy(model, Prompt(self.prompt, Syntax()), options)
+        generation.watch, generation.expected = watch, self.expected or []
         generation.result()
         return generation.tokens
 
@@ -101,6 +94,11 @@ class _Greedy(Generation):
     """Takes the largest logit, shows every row that it is given to `watch`, and makes no text."""
 
     watch: Callable[[bytes], object] | None
+    expected: list[int]
+
+    def _guesses(self, most: int) -> list[int]:
+        guesses = self.expected[len(self.tokens) :][:most]
+        return [*guesses[:-1], int(not guesses[-1])] if len(guesses) > 1 else guesses
 
     def _begin_reply(self, syntax: Syntax, most: int) -> tuple[Reply, set[int]]:
         return Reply(syntax, []), set()

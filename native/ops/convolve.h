@@ -5,17 +5,19 @@
 #include "quantize.h"
 
 /* The input at `row`, which comes from the state if that is before the sequence's `first` row. */
-INLINE const float *past_input(const jm_convolve *convolve, jm_state state, int first, int row) {
-    return row >= first
-               ? row_floats(&convolve->in, row)
-               : state.before + (size_t)(convolve->taps - 1 + row - first) * convolve->in.stride;
+INLINE const float *past_input(const jm_convolve *convolve, const jm_state *state, int first,
+                               int row) {
+    if (row >= first)
+        return row_floats(&convolve->in, row);
+    const size_t slot = convolve->taps - 1 + row - first;
+    return state->before + convolve->state + slot * convolve->in.stride;
 }
 
 static void convolve_rows(const jm_convolve *convolve, const jm_call *call, int first, int end,
                           int first_channel, int end_channel) {
     const size_t stride = convolve->in.stride;
     const int kept = convolve->taps - 1;
-    const jm_state state = find_state(call, first, convolve->state);
+    const jm_state *state = find_state(call, first);
     for (int row = first; row < end; row++) {
         for (int i = first_channel; i < end_channel; i += JM_BLOCK) {
             vfloat sums[BLOCK_VECTORS];
@@ -32,10 +34,13 @@ static void convolve_rows(const jm_convolve *convolve, const jm_call *call, int 
             write_block(&convolve->out, call->row_count, row, i / JM_BLOCK, sums);
         }
     }
-    for (int slot = 0; slot < kept; slot++)
-        memcpy(state.after + slot * stride + first_channel,
-               past_input(convolve, state, first, end - kept + slot) + first_channel,
-               (end_channel - first_channel) * sizeof(float));
+    for (int next = state->each_row ? first + 1 : end; next <= end; next++) {
+        float *after = state_after(state, next - first) + convolve->state;
+        for (int slot = 0; slot < kept; slot++)
+            memcpy(after + slot * stride + first_channel,
+                   past_input(convolve, state, first, next - kept + slot) + first_channel,
+                   (end_channel - first_channel) * sizeof(float));
+    }
 }
 
 static void run_convolve(const jm_op *op, const jm_call *call, int first, int end,

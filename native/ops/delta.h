@@ -62,12 +62,11 @@ INLINE void step_columns(const float *before, float *after, int size, int column
     }
 }
 
-OUTLINE void step_tokens(jm_state state, int size, delta_token *tokens, int count) {
+OUTLINE void step_tokens(int size, delta_token *tokens, int count) {
     for (int column = 0; column < size; column += DELTA_VECTORS * LANES) {
         const int at = column / JM_STRIP * JM_STRIP * size + column % JM_STRIP;
         for (int t = 0; t < count; t++)
-            step_columns((t ? state.after : state.before) + at, state.after + at, size, column,
-                         &tokens[t]);
+            step_columns(tokens[t].before + at, tokens[t].after + at, size, column, &tokens[t]);
     }
 }
 
@@ -91,13 +90,16 @@ static void run_delta(const jm_op *op, const jm_call *call, int first, int end,
     for (int head = first; head < end; head++) {
         const int64_t offset = delta->state + (int64_t)head * delta->size * delta->size;
         for (int row = 0; row < call->row_count;) {
-            jm_state state = find_state(call, row, offset);
-            for (int stop = end_of_sequence(call, row, call->row_count); row < stop;
-                 state.before = state.after) {
+            const jm_state *state = find_state(call, row);
+            const float *before = state->before + offset;
+            for (int start = row, stop = end_of_sequence(call, row, call->row_count); row < stop;) {
                 const int count = min_int(DELTA_TOKENS, stop - row);
-                for (int t = 0; t < count; t++)
+                for (int t = 0; t < count; t++) {
                     prepare_token(delta, row + t, head, &tokens[t]);
-                step_tokens(state, delta->size, tokens, count);
+                    tokens[t].before = before;
+                    before = tokens[t].after = state_after(state, row + t + 1 - start) + offset;
+                }
+                step_tokens(delta->size, tokens, count);
                 for (int t = 0; t < count; t++, row++)
                     finish_token(delta, call, row, head, tokens[t].out);
             }

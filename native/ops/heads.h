@@ -13,10 +13,11 @@ static void run_angles(const jm_op *op, const jm_call *call, int first, int end,
     const int size = op->angles.out.stride / 2;
     for (int row = first; row < end; row++) {
         float *cosines = row_floats(&op->angles.out, row), *sines = cosines + size;
+        const int position = call->rows[row].position + op->angles.ahead;
         for (int i = 0; i < size; i += LANES) {
             int32_t phases[LANES], quarter_on[LANES];
             for (int lane = 0; lane < LANES; lane++) {
-                uint32_t phase = op->angles.frequencies[i + lane] * call->rows[row].position >> 32;
+                uint32_t phase = op->angles.frequencies[i + lane] * position >> 32;
                 phases[lane] = (int32_t)phase;
                 quarter_on[lane] = (int32_t)(phase + (1u << 30));
             }

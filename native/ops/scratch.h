@@ -23,7 +23,8 @@ typedef struct {
 
 typedef struct {
     ALIGNED float query[JM_MAX_HEAD], key[JM_MAX_HEAD], out[JM_MAX_HEAD];
-    const float *value;
+    const float *value, *before;
+    float *after;
     float decay, rate;
 } delta_token;
 

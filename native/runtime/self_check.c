@@ -35,6 +35,7 @@ typedef struct {
     jm_row rows[MOST_ROWS];
     uint64_t page_table[2];
     const uint64_t *sequence;
+    float *state_after;
     jm_state states;
     ALIGNED uint8_t scratch[];
 } workspace;
@@ -57,7 +58,8 @@ static void make_inputs(workspace *work) {
     for (int page = 0; page < 2; page++)
         work->page_table[page] = (uintptr_t)work->pages[page];
     work->sequence = work->page_table;
-    work->states = (jm_state){*work->input, work->state};
+    work->state_after = work->state;
+    work->states = (jm_state){*work->input, &work->state_after};
 }
 
 static void run(const jm_kernels *kernels, workspace *work, int row_count, jm_op op) {

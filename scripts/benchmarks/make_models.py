@@ -4,6 +4,7 @@ SmolLM2 has its real weights. The others are shapes: random weights in files wit
 types of the real ones, which is right for speed, memory and load time, and for nothing else.
 """
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -81,13 +82,17 @@ SMALL_MOE = replace(
     QWEN3_06B, architecture="qwen3moe", layers=12, kv_heads=4, keys=QWEN3_06B.keys | EXPERT_KEYS
 )
 
-MODELS: dict[str, tuple[Shape | None, tuple[str, ...]]] = {
-    "smollm2-135m": (None, ("Q8_0", "Q4_K_M")),
+QWEN35_08B_MTP = replace(QWEN35_08B, layers=25, keys=QWEN35_KEYS | {"nextn_predict_layers": 1})
+
+MODELS: dict[str, tuple[Shape | str, tuple[str, ...]]] = {
+    "smollm2-135m": (SMOLLM2, ("Q8_0", "Q4_K_M", "Q4_0")),
+    "smollm2-1.7b": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", ("Q4_K_M",)),
     "gemma-3-270m-shape": (GEMMA_270M, ("Q5_K_M",)),
     "gemma-3-1b-shape": (GEMMA_1B, ("Q4_K_M",)),
     "llama-3.2-1b-shape": (LLAMA_1B, ("Q4_K_M", "Q4_0", "Q8_0", "IQ4_XS")),
     "qwen3-0.6b-shape": (QWEN3_06B, ("Q4_K_M",)),
     "qwen3.5-0.8b-shape": (QWEN35_08B, ("Q4_K_M",)),
+    "qwen3.5-0.8b-mtp-shape": (QWEN35_08B_MTP, ("Q4_K_M",)),
     "qwen3moe-1.4b-shape": (SMALL_MOE, ("Q4_K_M",)),
     "gemma-4-e2b-shape": (GEMMA4_E2B, ("Q4_K_M",)),
 }
@@ -96,17 +101,19 @@ MODELS: dict[str, tuple[Shape | None, tuple[str, ...]]] = {
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--llama-quantize", default="llama-quantize", help="The program's path.")
-def main(folder: Path, llama_quantize: str) -> None:
+@click.option("--only", default="", help="Only the files whose names match this pattern.")
+def main(folder: Path, llama_quantize: str, only: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, (shape, types) in MODELS.items():
-        missing = [kind for kind in types if not (folder / f"{name}-{kind}.gguf").exists()]
+        wanted = (kind for kind in types if re.search(only, f"{name}-{kind}"))
+        missing = [kind for kind in wanted if not (folder / f"{name}-{kind}.gguf").exists()]
         if not missing:
             continue
         source = folder / f"{name}-source.gguf"
-        if shape:
+        if isinstance(shape, Shape):
             write_model(source, shape, as_type("F16"))
         else:
-            convert = [sys.executable, "-m", "jmodels_cli", "convert", SMOLLM2, str(source)]
+            convert = [sys.executable, "-m", "jmodels_cli", "convert", shape, str(source)]
             subprocess.run([*convert, "--type", "F16"], check=True)
         for kind in missing:
             partial = folder / "partial.gguf"

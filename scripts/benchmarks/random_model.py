@@ -125,7 +125,7 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, Floats]]:
 
 
 def _norm_gain(shape: Shape, name: str) -> float:
-    if shape.architecture == "gemma4" and "attn_q_norm" in name:
+    if shape.architecture.startswith("gemma4") and "attn_q_norm" in name:
         return 1 / math.sqrt(shape.head_size)  # it has no other attention scale
     if name.endswith("ffn_gate_inp.scale"):
         return math.sqrt(shape.width)

@@ -80,11 +80,14 @@ def _outside_layers(shape: Shape) -> Sizes:
             per_layer_model_proj=(shape.layers * size, shape.width),
             per_layer_proj_norm=(size,),
         )
+    if outer := shape.get("embedding_length_out"):
+        sizes["nextn.pre_projection.weight"] = shape.width, 2 * outer
+        sizes["nextn.post_projection.weight"] = outer, shape.width
     return sizes
 
 
 def _layer(shape: Shape, index: int) -> Sizes:
-    family, width = shape.architecture.removesuffix("moe"), shape.width
+    family, width = shape.architecture.removesuffix("moe").removesuffix("-assistant"), shape.width
     norms = ["attn_norm", "post_attention_norm" if family == "qwen35" else "ffn_norm"]
     if family.startswith("gemma"):
         norms += ["post_attention_norm", "post_ffw_norm"]
@@ -119,7 +122,7 @@ def _layer(shape: Shape, index: int) -> Sizes:
         sizes |= _weights(inp_gate=(size, width), proj=(width, size), post_norm=(width,))
     if family == "gemma4":
         sizes |= _weights(layer_output_scale=(1,))
-    if is_draft:
+    if is_draft and family == "qwen35":
         sizes["nextn.eh_proj.weight"] = width, 2 * width
         sizes |= {f"nextn.{name}.weight": (width,) for name in ("enorm", "hnorm")}
     return sizes

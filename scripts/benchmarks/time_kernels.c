@@ -209,8 +209,9 @@ static void pose_experts(const char *name, const jm_kernels *kernels, jm_value i
 static void pose_recurrent(const char *name, jm_value in, problem *work) {
     const int rows = work->call.row_count, heads = in.width / DELTA_HEAD;
     jm_state *state = take_zeros(sizeof *state);
-    *state = (jm_state){random_value(DELTA_HEAD, in.width).floats,
-                        random_value(DELTA_HEAD, in.width).floats};
+    float **after = take_zeros(sizeof *after);
+    *after = random_value(DELTA_HEAD, in.width).floats;
+    *state = (jm_state){random_value(DELTA_HEAD, in.width).floats, after};
     work->call.states = state;
     const float *factors = random_value(4, in.width).floats;
     if (!strcmp(name, "convolve"))

@@ -76,7 +76,7 @@ def test_prompts_take_full_batches_while_nobody_decodes(tiny, passes):
 
 
 @pytest.mark.parametrize("on_this_thread", [False, True])
-def test_a_half_read_stream_affects_nobody(tiny, on_this_thread):
+def test_a_half_read_stream_affects_nobody(tiny, costs, on_this_thread):
     def repeating():
         return model.generate([9] * 20, max_tokens=100, ignore_eos=True).result()
 

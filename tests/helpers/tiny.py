@@ -236,6 +236,24 @@ TINY = {
     "smollm3": Shape("smollm3", 4, 64, 96, 4, 2, 16, VOCABULARY, "gpt2"),
 }
 
+# These are not models in their own right, or differ from one only in how they draft.
+DRAFTING = {
+    "qwen35-mtp": varied(QWEN35, {"nextn_predict_layers": 1}),
+    "gemma4-assistant": varied(
+        GEMMA4,
+        {
+            "attention.sliding_window_pattern": [True, True, False],
+            "attention.shared_kv_layers": 3,
+            "nextn_predict_layers": 3,
+            "embedding_length_out": 64,
+        },
+        architecture="gemma4-assistant",
+        layers=3,
+        width=32,
+        heads=2,
+    ),
+}
+
 # Past two pages and every window.
 PROMPT = fixed_tokens(300, VOCABULARY)
 REFERENCE_ROWS = [0, 1, 7, 8, 127, 128, 149, 150, 151, 256, 277, 299]

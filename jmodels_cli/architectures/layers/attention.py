@@ -9,6 +9,7 @@ from jmodels_cli.architectures.layers.network import Layer
 from jmodels_cli.engine.graph import HeadNorms, Rotation
 from jmodels_cli.engine.kv_cache import Heads, LayerCache
 from jmodels_cli.engine.ops import Projection, Value
+from jmodels_cli.errors import JModelsError
 
 
 @dataclass
@@ -22,11 +23,7 @@ class Attention:
     normalizes_heads: bool = False
     normalizes_values: bool = False
     gated: bool = False  # Each head's query is followed by a gate for its result.
-    _last_cache: LayerCache | None = None
-
-    @property
-    def has_cache(self) -> bool:
-        return self._last_cache is not None
+    last_cache: LayerCache | None = None
 
     def __call__(
         self, layer: Layer, x: Value, add_to: Value | None = None, reuses_cache: bool = False
@@ -34,11 +31,14 @@ class Attention:
         """With `reuses_cache`, it attends to the keys and values of the last layer of its kind."""
         heads = self._heads(layer)
         if reuses_cache:
-            assert self._last_cache
-            cache = replace(self._last_cache, heads=heads.heads)
+            if not self.last_cache or self.last_cache.key_size != heads.key_size:
+                raise JModelsError(
+                    f"layer {layer.index} shares its cache, but no layer before it has one"
+                )
+            cache = replace(self.last_cache, heads=heads.heads)
             layer.weights.skip(*(f"{layer.prefix}attn_{name}." for name in ("k", "v", "k_norm")))
         else:
-            cache = self._last_cache = layer.graph.cache.add(heads)
+            cache = self.last_cache = layer.graph.cache.add(heads)
 
         linears = self._linears(layer, heads, x.width, reuses_cache)
         projections = layer.graph.matmul(x, *linears, label="attn_qkv")

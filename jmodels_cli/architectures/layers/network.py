@@ -1,7 +1,9 @@
 """A model and its layers: their sizes, their tensors, and the steps that every architecture has."""
 
 import weakref
+from collections.abc import Callable
 from itertools import accumulate, pairwise
+from typing import Literal
 
 import numpy as np
 
@@ -16,11 +18,24 @@ from jmodels_cli.reporting import log
 
 MAX_LAYERS = 1024
 MAX_CONTEXT = 1 << 30
+HIDDEN = "hidden states"  # This output is what the head multiplies, and what a draft head takes.
+JOINED = "joined"  # This is a draft head's input.
+
+HiddenRows = Literal["wanted", "every"]
+# From tokens, and the hidden states that they were picked from, to a draft head's input.
+Join = Callable[[list[int], Floats], Floats]
 
 
 class Network:
+    """A model's graph as it is built. With a `target`, it is the draft head of that model."""
+
     def __init__(
-        self, file: GGUFFile, architecture: str, policy: str, ctx_size: int | None
+        self,
+        file: GGUFFile,
+        architecture: str,
+        policy: str,
+        ctx_size: int | None,
+        target: "Network | None" = None,
     ) -> None:
         self.architecture = architecture
         self.keys = keys = file.metadata.section(architecture)
@@ -28,16 +43,18 @@ class Network:
         self.weights = Weights(file, self.numerics)
         self.graph = Graph(self.numerics.int8_activations)
         self.top = Layer(self, None)
+        self.shows_hidden: HiddenRows | None = None
 
-        self.vocabulary_size = self.weights.shape("token_embd.weight")[0]
+        self.vocabulary_size: int = (target or self).weights.shape("token_embd.weight")[0]
         self.context_length = keys.integer("context_length", most=MAX_CONTEXT)
         self.ctx_size = self._fitting_context(ctx_size)
         self.width = keys.integer("embedding_length")
         # Blocks that draft tokens for speculation come last. Answers do not depend on them.
-        self.block_count = keys.integer("block_count", most=MAX_LAYERS)
-        drafts = keys.integer("nextn_predict_layers", 0, least=0, most=self.block_count - 1)
-        self.layers = [Layer(self, index) for index in range(self.block_count - drafts)]
-        self.weights.skip(*(f"blk.{n}." for n in range(len(self.layers), self.block_count)))
+        self.block_count = count = keys.integer("block_count", most=MAX_LAYERS)
+        drafts = keys.integer("nextn_predict_layers", 0, least=0, most=count - (not target))
+        indices = range(count - drafts, count) if target else range(count - drafts)
+        self.layers = [Layer(self, index) for index in indices]
+        self.weights.skip(*(f"blk.{n}." for n in range(count - drafts, count)))
 
     @property
     def epsilon(self) -> float:
@@ -60,11 +77,15 @@ class Network:
             return self.graph.look_up(self.weights.mapped(*table), scale)[0]
         return self.graph.embed(self.weights.matrix(*table), scale)
 
-    def logits(self, x: Value, softcap: float = 0) -> None:
+    def head(self) -> Projection:
         name = "output" if "output.weight" in self.weights else "token_embd"
-        head = self.weights.matrix(f"{name}.weight", self.vocabulary_size, self.width)
-        bias = self.top.optional_vector("output.bias", head.rows)
-        [logits] = self.graph.matmul(x, Projection(head, bias), softcap=softcap, label="output")
+        matrix = self.weights.matrix(f"{name}.weight", self.vocabulary_size, self.width)
+        return Projection(matrix, self.top.optional_vector("output.bias", matrix.rows))
+
+    def logits(self, x: Value, softcap: float = 0, head: Projection | None = None) -> None:
+        if self.shows_hidden:
+            self.graph.output(HIDDEN, x, every_row=self.shows_hidden == "every")
+        [logits] = self.graph.matmul(x, head or self.head(), softcap=softcap, label="output")
         self.graph.output("logits", logits)
 
     def _fitting_context(self, requested: int | None) -> int:

@@ -113,6 +113,21 @@ def chosen_settings(compute: dict[str, Any]) -> "Settings":
     return Settings.choose(**{k: v for k, v in compute.items() if k not in ("policy", "ctx_size")})
 
 
+speculation_options = together(
+    [
+        click.option(
+            "--speculate/--no-speculate",
+            default=FLAGS["speculate"],
+            help="Check guesses at the next tokens in one pass. It never changes the answer.",
+        ),
+        click.option(
+            "--draft",
+            metavar="MODEL",
+            help="Guess with this small model of the same family, or with this draft file.",
+        ),
+    ]
+)
+
 _OPTIONS = [
     number_option("max_tokens", "-n"),
     click.option("--system", type=TEXT, help="Start the conversation with this system message."),
@@ -134,11 +149,7 @@ _OPTIONS = [
     click.option(
         "--think/--no-think", default=None, help="Switch thinking on or off. Default: the model's."
     ),
-    click.option(
-        "--speculate/--no-speculate",
-        default=FLAGS["speculate"],
-        help="Check guesses at the next tokens in one pass. It never changes the answer.",
-    ),
+    speculation_options,
     click.option(
         "--prompt-cache/--no-prompt-cache",
         default=FLAGS["prompt_cache"],
@@ -169,7 +180,7 @@ def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel"
 
     generation = {key: options.pop(key) for key in Options.__optional_keys__ & options.keys()}
     is_recommended = options.pop("recommended")
-    loaded = LoadedModel.load(name, memory=memory, **options)
+    loaded = LoadedModel.load(name, memory=memory, speculate=generation["speculate"], **options)
     source = click.get_current_context().get_parameter_source
     for key, value in loaded.recommended.items() if is_recommended else ():
         if source(key) == click.core.ParameterSource.DEFAULT:

@@ -1,4 +1,4 @@
-"""The prompt cache in memory and speculation save work, and never change a token."""
+"""The prompt cache in memory saves work, and never changes a token."""
 
 from contextlib import suppress
 
@@ -8,7 +8,6 @@ import pytest
 from jmodels_cli import Model
 from jmodels_cli.engine.program import Program
 from jmodels_cli.generation import prompt_cache
-from jmodels_cli.generation.drafters import PromptLookup
 from jmodels_cli.generation.scheduler import Scheduler
 from tiny import PROMPT
 
@@ -123,40 +122,3 @@ def test_a_prefill_that_is_aborted_in_its_last_pass_is_kept(model, monkeypatch):
     assert cached_tokens(model, [*PROMPT, 5]) == len(PROMPT)
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temp": 1, "top_p": 0.9, "repeat_penalty": 1.1}])
-def test_drafts_that_are_right_in_part(model, monkeypatch, sampling):
-    options, random = {"max_tokens": 200, "seed": 1, **sampling}, np.random.default_rng(0)
-    expected = answer(model, PROMPT, **options, **PLAIN)
-
-    def propose(self, tokens, most):
-        draft = (PROMPT + expected.token_ids)[len(tokens) :][: min(most, random.integers(20))]
-        return [token if random.random() < 0.9 else 5 for token in draft]
-
-    monkeypatch.setattr(PromptLookup, "propose", propose)
-    result = answer(model, PROMPT, **options)
-    assert result.logprobs == expected.logprobs and 0.2 < result.acceptance_rate < 1
-
-    stream = model.generate(PROMPT, **options, ignore_eos=True)
-    [next(stream) for _ in range(10)]
-    stream.close()
-    assert cached_tokens(model, PROMPT + stream.result().token_ids + [6]) >= len(PROMPT)
-
-
-def test_a_model_that_repeats_itself_is_drafted_from_its_own_text(tiny):
-    with Model.load(tiny("gemma3")) as model:
-        result, plain = (answer(model, [9] * 20, max_tokens=100, **o) for o in ({}, PLAIN))
-    assert result.logprobs == plain.logprobs
-    assert result.drafted_tokens > 0 and result.acceptance_rate > 0
-    assert (plain.drafted_tokens, plain.acceptance_rate) == (0, None)
-
-
-def test_drafts_grow_with_the_match_and_back_off_after_a_miss():
-    history = list(range(100)) + list(range(4))
-    drafter = PromptLookup()
-    assert drafter.propose(history, 99) == []
-    history.append(4)
-    assert drafter.propose(history, 99) == [5, 6, 7] and drafter.propose(history, 2) == [5, 6]
-    drafter.record(3, 0)
-    assert drafter.propose(history, 99) == []
-    history += range(5, 40)
-    assert drafter.propose(history, 99) == list(range(40, 71))
