@@ -30,6 +30,7 @@ from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, Values, e
 Part = tuple[Literal["reasoning", "text", "call", "arguments"], str]
 
 MISTRAL_OPENER = "[TOOL_CALLS]"
+RESULT_TAGS = "<tool_response>", "</tool_response>"  # They are the generic form's.
 
 _NAME, _KEYWORD = re.compile(r"[^\s<>(){}\[\],]*"), re.compile(r"[^=(),\s]*")
 _TAG_VALUE = re.compile(r"[^<>\n]*")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jmodels_cli.chat.forms import GENERIC, Form
+from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS, Form
 from jmodels_cli.errors import JModelsError, check_text
 
 Message = Mapping[str, Any]
@@ -139,7 +139,7 @@ def with_calls_written(messages: list[Message], form: Form) -> list[Message]:
             message = {key: value for key, value in message.items() if key != "tool_calls"}
             message["content"] = f"{message['content']}\n{written}".lstrip("\n")
         elif message["role"] == "tool" and form is GENERIC:
-            text = f"<tool_response>\n{_text(message)}\n</tool_response>\n{RESULTS_TEXT}"
+            text = f"\n{_text(message)}\n".join(RESULT_TAGS) + f"\n{RESULTS_TEXT}"
             if at and messages[at - 1]["role"] == "tool":
                 text = result.pop()["content"].removesuffix(RESULTS_TEXT) + text
             message = {"role": "user", "content": text}

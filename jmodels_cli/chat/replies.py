@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 
-from jmodels_cli.chat.forms import Call, Calls, TooManyCallsError
-from jmodels_cli.chat.forms import Part as Part
+from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS, Call, Calls, TooManyCallsError
+from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS, Part as Part
 from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, partial_mark
 from jmodels_cli.chat.tools import ToolCall, Tools
 
@@ -224,6 +224,8 @@ class Reply:
                 yield from self._skip_opener(openers)
             if not tools.form.is_bare:
                 marks += openers + (tools.form.ending,) * bool(tools.form.ending)
+            # A small model may copy these into its answer, and its user has never seen them.
+            marks += RESULT_TAGS if tools.form is GENERIC else ()
         while mark := (yield from scanner.until(() if self._is_json else marks, self._write_text)):
             if self.stopped:
                 return

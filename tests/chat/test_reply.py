@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from jmodels_cli.chat.forms import FORMS
+from jmodels_cli.chat.forms import FORMS, GENERIC
 from jmodels_cli.chat.replies import THINKING_STYLES, Reply, Syntax
 from jmodels_cli.chat.tools import Tools
 from scripted import function
@@ -213,3 +213,9 @@ def test_any_jumble_of_marks_gives_valid_json_at_any_split(form):
         text = "".join(generator.choices(pieces, k=14))
         syntax = with_tools(form.sign, thinking=TAGS, starts_thinking=generator.random() < 0.3)
         json.dumps(parsed(text + "...", syntax), allow_nan=False)
+
+
+def test_the_generic_forms_result_tags_never_reach_the_user():
+    text, generic = "<tool_response>It rains.</tool_response>", Tools.of(GENERIC, TOOLS, None, True)
+    assert parsed(text, Syntax(tools=generic)) == ("", "It rains.", [])
+    assert parsed(text, with_tools(HERMES)) == ("", text, [])
