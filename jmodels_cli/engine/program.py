@@ -158,10 +158,8 @@ class Calls:
 
 def _state_of(segment: Segment) -> tuple[Any, Any, bool]:
     """Returns the fields of a jm_state."""
-    if not segment.sequence.layout.state_bytes:
-        return ffi.NULL, ffi.NULL, False
     before, *after = (pointer(state, "float") for state in segment.sequence.states)
-    each_row = segment.kind == "draft"
+    each_row = segment.kind == "draft" and segment.sequence.layout.state_bytes > 0
     assert len(after) >= (len(segment.tokens) if each_row else 1)
     return before, ffi.new("float *[]", after), each_row
 

@@ -36,6 +36,10 @@ MOST_BYTES = 1500 << 20
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT
+
+
 def outcome_of(target, number, faults):
     # After a crash or a hang, the folder stays, and its name tells the case.
     faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
@@ -74,13 +78,13 @@ def main(targets, first, cases, seconds, sanitizer, isas, verbose):
     faulthandler.enable()
     warnings.simplefilter("error")  # a user would see it as a second line
     logging.disable()
-    faults = set()
+    faults, most_bytes = set(), max(MOST_BYTES, peak_bytes())  # Linux starts at the parent's peak.
     for name in targets or TARGETS:
         target = getattr(importlib.import_module(f"fuzzing.{TARGETS[name]}"), name)
         outcomes, end = Counter(), time.monotonic() + seconds
         for number in itertools.islice(itertools.count(first), cases):
             outcomes[outcome_of(target, number, faults)] += 1
-            if (peak := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT) > MOST_BYTES:
+            if (peak := peak_bytes()) > most_bytes:
                 sys.exit(f"case {number} of {name} took {peak >> 20} MiB")
             if time.monotonic() > end:
                 break
