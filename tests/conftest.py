@@ -27,6 +27,7 @@ def pytest_collection_modifyitems(config, items):
             *item.fixturenames
         }:
             item.add_marker("slow")
+    items.sort(key=lambda item: item.path.parent.name != "slow")  # Or one core would end alone.
     if not config.getoption("--slow"):
         slow = [item for item in items if item.get_closest_marker("slow")]
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

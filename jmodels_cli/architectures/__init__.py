@@ -126,9 +126,8 @@ def build_draft_head(file: GGUFFile, target: Network) -> tuple[Network, Join]:
     name = file.metadata.text("general.architecture")
     keys = file.metadata.section(name)
     keys.integer("nextn_predict_layers")
-    if (width := keys.integer("embedding_length_out", keys.integer("embedding_length"))) != (
-        target.width
-    ):
+    width = keys.integer("embedding_length" if name in BUILDERS else "embedding_length_out")
+    if width != target.width:
         raise JModelsError(
             f"the draft file is for a model of width {width}, and this one's is {target.width}"
         )

@@ -32,6 +32,8 @@ from jmodels_cli.tokenizer import Tokenizer
 class LoadedModel:
     """Weights and a program on a device, with the scheduler and prompt cache of its requests."""
 
+    speculation: Speculation | None
+
     def __init__(
         self,
         file: GGUFFile,
@@ -98,7 +100,14 @@ class LoadedModel:
             file = open_model(model)
             drafter = open_model(draft) if speculate and draft is not None else None
         loaded = LoadedModel(
-            file, device, policy, ctx_size, reads_text=True, date=day, speculate=speculate, draft=drafter
+            file,
+            device,
+            policy,
+            ctx_size,
+            reads_text=True,
+            date=day,
+            speculate=speculate,
+            draft=drafter,
         )
         if caches_on_disk:
             identity = file.identity, loaded.numerics.key
@@ -150,11 +159,13 @@ class LoadedModel:
 
     def _draft_model(self, network: Network, file: GGUFFile | None) -> DraftModel | None:
         """A file's own draft block was not asked for, so the model runs without one that fails."""
+        if not file:
+            return None
         try:
             size = len(self.tokenizer.vocabulary)
-            if file and network.shows_hidden:
+            if network.shows_hidden:
                 return DraftModel.of_head(file, network, self.program, size)
-            return file and DraftModel.of_model(file, self.device, size)
+            return DraftModel.of_model(file, self.device, size)
         except JModelsError as error:
             if file is not self.file:
                 raise type(error)(f"the draft model cannot be used: {error}") from None
@@ -162,6 +173,6 @@ class LoadedModel:
             return None
 
     def _run_on(self, program: Program) -> None:
-        self.speculation: Speculation | None = None
+        self.speculation = None
         self.device, self.scheduler = program.device, Scheduler(program)
         self.prompt_cache: PromptCache = MemoryCache(self.kv_layout, self.device.memory)

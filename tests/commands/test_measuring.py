@@ -107,8 +107,8 @@ def forgetting_the_last_page(fork):
 
 
 def spoiling_the_accepted_keys(accept):
-    def faulty(scheduler, draft, count):
-        accept(scheduler, draft, count)
+    def faulty(scheduler, request, draft, count):
+        accept(scheduler, request, draft, count)
         draft.sequence.pages[0, 0][:] = 0
 
     return faulty

@@ -120,5 +120,3 @@ def test_a_prefill_that_is_aborted_in_its_last_pass_is_kept(model, monkeypatch):
         patch.setattr(Scheduler, "_finish_pass", aborting)
         assert stream.result().finish_reason == "abort"
     assert cached_tokens(model, [*PROMPT, 5]) == len(PROMPT)
-
-

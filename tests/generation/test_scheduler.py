@@ -20,9 +20,9 @@ def passes(monkeypatch):
     """Records the length of each segment of every pass. Time plays no part in who is in one."""
     seen, forward = [], Program.run
 
-    def recorded(self, segments, *arguments):
+    def recorded(self, segments, *arguments, **options):
         seen.append([len(segment.tokens) for segment in segments])
-        return forward(self, segments, *arguments)
+        return forward(self, segments, *arguments, **options)
 
     monkeypatch.setattr(Program, "run", recorded)
     monkeypatch.setattr(scheduler, "PATIENCE", 1e9)

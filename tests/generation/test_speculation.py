@@ -60,7 +60,7 @@ def knowing(monkeypatch, tokens, share):
     monkeypatch.setattr(ModelDrafter, "_pick", pick)
 
 
-@pytest.mark.parametrize("sampling", [{}, SAMPLED])
+@pytest.mark.parametrize("sampling", [pytest.param({}, marks=pytest.mark.slow), SAMPLED])
 @pytest.mark.parametrize(("name", "draft"), [*((kind, kind) for kind in KINDS), *HEADS])
 def test_drafts_that_are_right_in_part(
     tiny, monkeypatch, costs, no_lookup, passes, name, draft, sampling
@@ -87,7 +87,7 @@ def test_drafts_that_are_right_in_part(
         assert going_on.logprobs == answer(model, longer, max_tokens=5, **PLAIN).logprobs
 
 
-@pytest.mark.parametrize("sampling", [{}, SAMPLED])
+@pytest.mark.parametrize("sampling", [pytest.param({}, marks=pytest.mark.slow), SAMPLED])
 @pytest.mark.parametrize("name", KINDS)
 def test_a_model_that_drafts_for_itself_is_always_right(tiny, costs, no_lookup, name, sampling):
     """So the drafter's own cache is sound, and it draws the target's random numbers."""

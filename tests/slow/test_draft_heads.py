@@ -2,7 +2,6 @@
 else would show that one is miscomputed."""
 
 import json
-import os
 import re
 import shutil
 import socket
@@ -16,6 +15,7 @@ import pytest
 
 from jmodels_cli import Model
 from jmodels_cli.generation.drafters import ModelDrafter, PromptLookup
+from jmodels_cli.generation.prompt_cache import shared_length
 from random_model import as_type, write_model
 from support import require
 from tiny import DRAFTING, GEMMA4, PROMPT, TINY, VOCABULARY
@@ -25,7 +25,7 @@ DEPTH, STEPS = 3, 16
 
 @pytest.fixture
 def drafts(monkeypatch, costs):
-    """Collects the logits of each guess, by the number of tokens before its draft, and its depth."""
+    """Collects the logits of each guess, by the position where its draft starts, and its depth."""
     found, pick, guesses = {}, ModelDrafter._pick, ModelDrafter.guesses
 
     def starting(drafter, tokens):
@@ -72,16 +72,13 @@ def test_qwen_drafts_as_llama_cpp_does(tmp_path, drafts, name, has_own_tables):
     start, last, compared = len(PROMPT), [], 0
     for depth, token in candidates:
         if depth == "0":
-            start, last = start + 1 + shared(last, tokens[start - len(PROMPT) :]), []
+            right = shared_length(np.array(last), np.array(tokens[start - len(PROMPT) :]))
+            start, last = start + 1 + right, []
         last.append(int(token))
         if (logits := drafts.get((start, int(depth)))) is not None:
             assert logits.argmax() == int(token)
             compared += 1
     assert compared > 2 * STEPS
-
-
-def shared(guesses, tokens):
-    return len(os.path.commonprefix([guesses, tokens]))
 
 
 def llama_server_drafts(path, folder):

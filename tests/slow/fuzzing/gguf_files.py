@@ -3,14 +3,14 @@
 import numpy as np
 
 from fuzzing.mutations import FLOATS, INTEGERS, TEXTS, mutated_bytes, mutated_text, near, several
-from fuzzing.seeds import NAMES, raw_model
+from fuzzing.seeds import NAMES, model_path, raw_model
 from jmodels_cli import Model
 from jmodels_cli.architectures import BUILDERS, NEUTRAL_VALUES
 from jmodels_cli.options import POLICIES
 from jmodels_cli.tokenizer import SCHEMES
 from jmodels_cli.tokenizer.bpe import SPLITTERS
 from raw_gguf import KINDS
-from tiny import TINY
+from tiny import DRAFTING, TINY
 
 MODEL_KEYS = sorted({key for shape in TINY.values() for key in shape.own_keys()})
 MODEL_KEYS += [f"rope.scaling.yarn_beta_{speed}" for speed in ("fast", "slow")]
@@ -24,7 +24,9 @@ TEMPLATE_PIECES += ["{{ raise_exception(messages) }}", "{{ strftime_now('\\0%') 
 
 
 def metadata(random, folder):
-    model = raw_model(random.choice(NAMES))
+    is_draft = random.random() < 0.2
+    name = random.choice([*DRAFTING, "gemma3"] if is_draft else NAMES)
+    model = raw_model(name)
     architecture = model.keys["general.architecture"]
     step = random.randrange(8)
     for _ in several(random) if step else ():
@@ -43,8 +45,11 @@ def metadata(random, folder):
             random, header, [*range(900), *range(len(header) - 2000, len(header))]
         )
     (folder / "model").write_bytes(header + model.data)
-    with Model.load(folder / "model", threads=2, policy=random.choice(POLICIES)) as loaded:
-        loaded.generate([5] * random.choice([1, 14]), max_tokens=2, temp=1, seed=1).result()
+    path, draft = folder / "model", None
+    if is_draft:
+        path, draft = model_path(name.removesuffix("-assistant")), path
+    with Model.load(path, draft=draft, threads=2, policy=random.choice(POLICIES)) as loaded:
+        loaded.generate([5] * random.choice([1, 14]), max_tokens=5, temp=1, seed=1).result()
 
 
 def tokenizers(random, folder):

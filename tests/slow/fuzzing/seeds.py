@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from random_model import write_model
 from raw_gguf import RawGGUF
-from tiny import TINY, mixed_types
+from tiny import DRAFTING, TINY, mixed_types
 
 NAMES = [name for name in TINY if name != "gemma3-deep"]  # whose 62 layers would only cost time
 _FOLDER = TemporaryDirectory()
@@ -17,7 +17,7 @@ atexit.register(_FOLDER.cleanup)
 
 @cache
 def model_path(name):
-    return write_model(Path(_FOLDER.name, name), TINY[name], mixed_types())
+    return write_model(Path(_FOLDER.name, name), (TINY | DRAFTING)[name], mixed_types())
 
 
 def raw_model(name):
