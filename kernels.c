@@ -7,7 +7,7 @@
 #include <cpuid.h>
 
 typedef struct {
-    bool avx2, avx_vnni, avx512_vnni;
+    bool avx2, avx_vnni, avx512, avx512_vnni;
 } cpu_features;
 
 static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
@@ -23,8 +23,9 @@ static cpu_features probe(void) {
     if (!has_all(saved, SAVES_YMM) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2))
         return found;
     found.avx2 = true;
-    found.avx512_vnni = has_all(saved, SAVES_ZMM) && (c & AVX512_VNNI) &&
-                        has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL);
+    found.avx512 =
+        has_all(saved, SAVES_ZMM) && has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL);
+    found.avx512_vnni = found.avx512 && (c & AVX512_VNNI);
     found.avx_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & AVX_VNNI);
     return found;
 }
@@ -69,6 +70,7 @@ __attribute__((constructor)) static void list_isas(void) {
 #ifdef BUILDS_AVX2
     const cpu_features cpu = probe();
     offer("avx2", &jm_avx2_kernels, cpu.avx2);
+    offer("avx512", &jm_avx512_kernels, cpu.avx512);
 #endif
 #ifdef BUILDS_VNNI
     offer("avx-vnni", &jm_avx_vnni_kernels, cpu.avx_vnni);

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 from jmodels_cli.errors import JModelsError, check_flag, check_integer, check_number, check_text
 
 POLICIES = ("packed", "precise", "dequantize", "per-channel")
-ISAS = ("auto", "scalar", "avx2", "avx-vnni", "avx512-vnni", "neon", "neon-i8mm")
+ISAS = ("auto", "scalar", "avx2", "avx512", "avx-vnni", "avx512-vnni", "neon", "neon-i8mm")
 CONVERT_TYPES = (
     "F32",
     "F16",

@@ -78,7 +78,7 @@ struct jm_kernels {
                             float *weights);
 };
 
-extern const jm_kernels jm_scalar_kernels, jm_avx2_kernels, jm_avx_vnni_kernels,
+extern const jm_kernels jm_scalar_kernels, jm_avx2_kernels, jm_avx_vnni_kernels, jm_avx512_kernels,
     jm_avx512_vnni_kernels, jm_neon_kernels, jm_neon_i8mm_kernels;
 
 INLINE int min_int(int a, int b) { return a < b ? a : b; }

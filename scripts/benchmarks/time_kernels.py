@@ -29,7 +29,7 @@ OPERATION_SLOTS = (
     "embed norm quantize_rows gated multiply angles heads attend merge convolve delta route "
     "scatter mix select"
 )
-ISAS = "avx2,avx-vnni,avx512-vnni,neon,neon-i8mm"
+ISAS = "avx2,avx512,avx-vnni,avx512-vnni,neon,neon-i8mm"
 
 
 def compile_once(command: list[str], source: str, folder: Path) -> Path:

@@ -7,9 +7,12 @@ import sys
 
 import pytest
 
+from jmodels_cli.engine.native import KERNELS
 from support import PROJECT, require
 
-ADDRESS, THREAD = ["--sanitizer", "address"], ["--sanitizer", "thread", "--isa", "scalar"]
+# Each instruction set takes minutes to build, so only the one that users get is added to scalar.
+ADDRESS = ["--sanitizer", "address", "--isa", "scalar", "--isa", list(KERNELS)[-1]]
+THREAD = ["--sanitizer", "thread", "--isa", "scalar"]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ enum {
     MOST_UNWIDENED_TOKENS = 64,
 };
 
-#include "vector.h"
+#include "../avx512/vector.h"
 
 INLINE vint dpbusd(vint sums, vbytes codes, vint input) {
     return (vint)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)input);
