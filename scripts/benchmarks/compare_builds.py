@@ -16,17 +16,18 @@ from collections import defaultdict
 
 import click
 
-Test = tuple[str, str, int]  # its name, the instruction set and the threads
+Row = tuple[str, str, float]  # It has the test, the instruction set, and tokens/s.
 
 
-def run_bench(executable: str, arguments: tuple[str, ...]) -> dict[Test, float]:
-    """Tokens/s for each test."""
+def run_bench(executable: str, arguments: tuple[str, ...]) -> list[Row]:
     command = [*shlex.split(executable), "bench", *arguments, "-o", "json"]
     try:
         rows = json.loads(subprocess.check_output(command))
     except (OSError, subprocess.CalledProcessError) as error:
         raise click.ClickException(str(error)) from None
-    return {(row["test"], row["isa"], row["n_threads"]): row["avg_ts"] for row in rows}
+    return [
+        (f"{row['test']}, {row['n_threads']} threads", row["isa"], row["avg_ts"]) for row in rows
+    ]
 
 
 @click.command(help=__doc__)
@@ -35,22 +36,22 @@ def run_bench(executable: str, arguments: tuple[str, ...]) -> dict[Test, float]:
 @click.argument("arguments", nargs=-1, required=True)
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 def main(old: str, new: str, arguments: tuple[str, ...], rounds: int) -> None:
-    pairs: defaultdict[Test, list[tuple[float, float]]] = defaultdict(list)
+    pairs: defaultdict[tuple[str, str, str], list[tuple[float, float]]] = defaultdict(list)
     for index in range(rounds):
         if index % 2:
             after, before = run_bench(new, arguments), run_bench(old, arguments)
         else:
             before, after = run_bench(old, arguments), run_bench(new, arguments)
-        for test, rate in before.items():
-            pairs[test].append((rate, after[test]))
+        for (test, old_isa, old_rate), (_, new_isa, new_rate) in zip(before, after, strict=True):
+            pairs[test, old_isa, new_isa].append((old_rate, new_rate))
 
-    click.echo("| Test | ISA | Threads | Old t/s | New t/s | Ratio | Lowest | Highest |")
-    click.echo("|---|---|--:|--:|--:|--:|--:|--:|")
-    for test, rates in pairs.items():
+    click.echo("| Test | Old ISA | New ISA | Old t/s | New t/s | Ratio | Lowest | Highest |")
+    click.echo("|---|---|---|--:|--:|--:|--:|--:|")
+    for names, rates in pairs.items():
         ratios = [after / before for before, after in rates]
         medians = [f"{statistics.median(side):.1f}" for side in zip(*rates, strict=True)]
         spread = [f"{pick(ratios):.2f}" for pick in (statistics.median, min, max)]
-        click.echo(f"| {' | '.join([*map(str, test), *medians, *spread])} |")
+        click.echo(f"| {' | '.join([*names, *medians, *spread])} |")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import click
 
 from jmodels_cli import Model
 from jmodels_cli.generation.drafters import Guess, ModelDrafter
+from jmodels_cli.system.resources import default_threads
 
 PROMPTS = [
     "Explain why the sky is blue.",
@@ -78,7 +79,7 @@ def theirs(command: list[str], drafting: list[str], case: str, turn: int) -> Rat
         for on in (False, True)[:: -1 if turn % 2 else 1]:
             whole = [*command, "--prompts", str(prompts), *drafting * on]
             done = subprocess.run(whole, capture_output=True, text=True, check=True, cwd=folder)
-            rates[on] = json.loads(done.stdout.splitlines()[-1])["timing"]["decode_tps"]
+            rates[on] = json.loads(done.stdout.splitlines()[-1])["decode_tps"]
     return rates[False], rates[True]
 
 
@@ -93,14 +94,15 @@ def cells(rounds: list[Rates]) -> str:
 @click.argument("model", type=click.Path(exists=True, resolve_path=True))
 @click.argument("draft", type=click.Path(exists=True, resolve_path=True))
 @click.option("--ik-spec-bench", help="ik_llama.cpp's llama-spec-bench, by its whole path.")
-@click.option("--ik-spec-type", default="draft:n_max=4,p_min=0.5", show_default=True)
-@click.option("--tokens", default=64, show_default=True, help="The most in each answer.")
-@click.option("--rounds", default=3, show_default=True)
+@click.option("--ik-spec-type", default="draft:n_max=4,p_min=0.3", show_default=True)
+@click.option("--tokens", default=48, show_default=True, help="The most in each answer.")
+@click.option("--rounds", default=2, show_default=True)
 def main(
     model: str, draft: str, ik_spec_bench: str | None, ik_spec_type: str, tokens: int, rounds: int
 ) -> None:
     peer = [str(ik_spec_bench), "-m", model, "-n", str(tokens), "-c", "1024", "-rtr", "--seed", "1"]
     peer += ["--top-p", "1", "--min-p", "0", "--jinja", "--output-format", "jsonl"]
+    peer += ["-t", str(default_threads())]
     samples: defaultdict[tuple[str, bool], list[Rates]] = defaultdict(list)
     for turn in range(rounds):
         for case, (_, is_wrong) in CASES.items():
