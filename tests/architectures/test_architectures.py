@@ -109,6 +109,7 @@ def test_logits_never_move(tiny, name):
     assert_same_bits(logits(path, rows=rows, batch_size=64), expected[rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"), [("gemma3", "Q5_1"), *((name, "mixed") for name in TINY)]
 )

@@ -226,6 +226,7 @@ TOOLS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH_FORM)
 def test_random_weights_make_valid_calls_in_the_templates_form(model_of, name):
     model, keys = model_of(name), set()

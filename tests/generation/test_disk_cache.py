@@ -41,6 +41,7 @@ def cached_tokens(path, prompt=DOCUMENT, **options):
     return result.cached_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen35"])
 def test_a_second_question_in_another_process(tiny, folder, name):
     def run(question, *flags):

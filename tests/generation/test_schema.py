@@ -131,6 +131,7 @@ def test_a_schema_that_cannot_be_compiled_is_an_error(tiny, schema):
     assert "\n" not in str(error.value)
 
 
+@pytest.mark.slow
 def test_the_option_takes_a_file_as_people_save_it(tiny, tmp_path):
     path = tmp_path / "schema.json"
     path.write_text(json.dumps(SCHEMA, indent=1), "utf-8-sig", newline="\r\n")

@@ -96,6 +96,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny, costs, no_lookup, 
     assert result.drafted_tokens > 150 and result.acceptance_rate == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen35"])
 def test_a_drafter_forgets_its_wrong_guesses(tiny, monkeypatch, costs, no_lookup, name):
     def spoiled(drafter, logits, history):
@@ -130,6 +131,7 @@ def test_a_drafter_starts_again_past_its_context(tiny, monkeypatch, costs, no_lo
     assert lengths.count(10) > 2 and max(lengths) <= 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "draft"), [("llama", "llama"), ("lfm2", "lfm2"), *HEADS])
 def test_requests_that_share_a_pass_draft_too(tiny, monkeypatch, costs, passes, name, draft):
     monkeypatch.setattr(scheduler, "PATIENCE", 1e9)
@@ -167,6 +169,7 @@ def test_tokens_that_a_schema_forces_need_no_pass_of_their_own(tiny, costs, pass
     assert len(passes) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "step", "share", "least", "most"),
     [(0.1, 0.1, 0.8, 1.5, 3), (0.1, 0.1, 0, 0.97, 1), (0.1, 1, 1, 0.9, 1), (1, 0.1, 0.8, 0.97, 1)],

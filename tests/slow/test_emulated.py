@@ -38,7 +38,9 @@ def emulate(cpu, *arguments, env=None):
 
 
 def test_arm_kernels_equal_scalar():
-    done = emulate("max", "--pytest", "-q", "-p", "no:cacheprovider", "tests/native")
+    # Neither of these runs a kernel.
+    ignored = (f"--ignore=tests/native/test_{name}.py" for name in ("compilation", "partition"))
+    done = emulate("max", "--pytest", "-q", "-p", "no:cacheprovider", "tests/native", *ignored)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
 
