@@ -81,9 +81,12 @@ class Model:
         kv_memory: int | None = None,
         date: datetime.date | str | None = None,
         draft: ModelName | None = None,
+        lora: ModelName | None = None,
+        lora_scale: float | None = None,
     ) -> "Model":
         """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face.
-        `draft` names a small model that guesses its tokens, which changes only the speed."""
+        `draft` names a small model that guesses its tokens, which changes only the speed.
+        `lora` names a GGUF adapter or a PEFT folder."""
         loaded = LoadedModel.load(
             model,
             policy,
@@ -91,6 +94,8 @@ class Model:
             kv_memory,
             date=date,
             draft=draft,
+            lora=lora,
+            lora_scale=lora_scale,
             isa=isa,
             threads=threads,
             decode_threads=decode_threads,

@@ -56,6 +56,9 @@ NUMBERS = {
         "Memory for the KV caches of running requests. Further requests wait. "
         "Default: the memory that is free.",
     ),
+    "lora_scale": Number(
+        float, None, -1000, 1000, "Multiply the adapter's change by X. Default: 1."
+    ),
     "max_tokens": Number(int, DEFAULT_MAX_TOKENS, 0, math.inf, "The most tokens to generate."),
     "temp": Number(float, 0, 0, 100, "The sampling temperature. At 0, the likeliest token wins."),
     "top_k": Number(int, 0, 0, math.inf, "Sample from the N likeliest tokens, or at 0 from all."),

@@ -14,6 +14,7 @@ FLAGS = [
     # Every fma is written out. One that the compiler made would change the logits.
     "-ffp-contract=off",
     "-fno-math-errno",
+    "-fno-trapping-math",
     # On Arm, gcc's early scheduling hoists a tile's loads until they spill. clang has no such pass.
     "-fno-schedule-insns",
     "-Wno-ignored-optimization-argument",

@@ -17,7 +17,9 @@
 #define OUTLINE static __attribute__((noinline))
 #define ALIGNED __attribute__((aligned(64)))
 /* Arrays of vectors live in registers only when the loops over them are unrolled. */
-#ifdef __clang__
+#if defined(JM_SIMULATED) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define UNROLL /* These builds only test, and would take minutes to compile. */
+#elif defined(__clang__)
 #define UNROLL _Pragma("unroll")
 #else
 #define UNROLL _Pragma("GCC unroll 32")
@@ -37,7 +39,7 @@ typedef struct {
 } code_sums;
 
 /* The formats' own slots in the kernel table come first, in the order of jm_format_at. */
-enum { FORMAT_COUNT = 16, PER_CHANNEL_SLOT = FORMAT_COUNT, STRIP_SLOTS };
+enum { FORMAT_COUNT = 25, PER_CHANNEL_SLOT = FORMAT_COUNT, STRIP_SLOTS };
 
 /* Two strips together make a tile of 64 rows possible. */
 enum { MOST_STRIPS = 2 };

@@ -26,11 +26,13 @@ typedef struct {
     int32_t columns;  /* columns in one stored block; 1 for float types */
     int32_t stored_bytes;
     int32_t packed_bytes; /* of those columns, for the 16 rows of a panel */
+    int32_t packed_as;    /* the format whose kernels read it, which is usually itself */
+    int32_t grid_entries; /* that jm_pack needs */
 } jm_format;
 
 typedef struct {
     const uint8_t *panels;
-    int32_t format; /* index for jm_format_at */
+    int32_t format; /* a jm_format's packed_as */
     int32_t rows;   /* before padding to JM_STRIP */
     int32_t columns;
     const float *row_scales; /* not NULL if the panels are from jm_pack_per_channel */
@@ -40,14 +42,25 @@ typedef struct {
 const jm_format *jm_format_at(int32_t index);
 
 /* Repacks rows as GGUF stores them. `panels` is zeroed and has room for whole panels. Returns 0
- * if a weight or a scale is not finite. */
-int32_t jm_pack(int32_t format, const uint8_t *stored, int32_t rows, int32_t columns,
-                uint8_t *panels);
+ * if a weight or a scale is not finite. Each byte of an entry of `grid` is the rank of one of that
+ * entry's values among all that the grid has. */
+int32_t jm_pack(int32_t format, const uint64_t *grid, const uint8_t *stored, int32_t rows,
+                int32_t columns, uint8_t *panels);
 
 /* The same for Q8_0 rows, which become a byte per weight and one scale per row. That scale is not
  * finite if one of the row's was not. */
 void jm_pack_per_channel(const uint8_t *stored, int32_t rows, int32_t columns, uint8_t *panels,
                          float *row_scales);
+
+/* ---- Quantizing, for `convert` ---- */
+
+/* Returns the index of the quantizer for a type, as GGUF names it, or -1 if there is none. */
+int32_t jm_find_quantizer(const char *name);
+
+/* Writes `count` floats in the float format `source` as GGUF stores that type. They are whole
+ * stored blocks, and a multiple of JM_BLOCK. Returns 0 if one is too large for the type. */
+int32_t jm_quantize(int32_t quantizer, int32_t source, const uint8_t *floats, int64_t count,
+                    uint8_t *stored);
 
 /* ---- Activations ---- */
 
@@ -105,6 +118,7 @@ typedef enum {
     JM_MERGE,
     JM_CONVOLVE,
     JM_DELTA,
+    JM_SCAN,
     JM_ROUTE,
     JM_SCATTER,
     JM_MIX,
@@ -112,7 +126,14 @@ typedef enum {
     JM_OP_KINDS
 } jm_op_kind;
 
-typedef enum { JM_IDENTITY, JM_SILU, JM_GELU, JM_SIGMOID } jm_activation;
+typedef enum {
+    JM_IDENTITY,
+    JM_SILU,
+    JM_GELU,
+    JM_SIGMOID,
+    JM_SQUARED_RELU,
+    JM_CLAMPED_SWIGLU /* gpt-oss's, for jm_gated only */
+} jm_activation;
 
 /* out = scale * table[token], or out += scale * table[position]. */
 typedef struct {
@@ -131,6 +152,7 @@ typedef struct {
     int32_t accumulate;
     float sum_scale;
     const float *bias; /* or NULL */
+    int32_t group; /* if not 0, each run of so many whole blocks' columns has an rms of its own */
 } jm_norm;
 
 /* Fills value.row_blocks from value.floats. */
@@ -138,14 +160,17 @@ typedef struct {
     jm_value value;
 } jm_quantize_rows;
 
+/* scale * matrix * in + addend + bias. Each expert has a scale and a padded bias of its own. */
 typedef struct {
     jm_matrix matrix;
     const float *bias; /* or NULL */
     jm_value out;
+    const float *scales; /* or NULL */
+    jm_value addend;     /* which may have no floats */
 } jm_projection;
 
-/* For each part, out = matrix * in + bias, or out += that. Per-channel matrices read
- * in.row_blocks, other quantized ones in.blocks if it is there, and the rest in.floats. With
+/* For each part, out = scale * activation(its projection), or out += that. Per-channel matrices
+ * read in.row_blocks, other quantized ones in.blocks if it is there, and the rest in.floats. With
  * routes, the values hold slots, and each matrix is the first of a stack with one for each expert.
  */
 typedef struct {
@@ -155,9 +180,11 @@ typedef struct {
     int32_t accumulate;
     float softcap;           /* if not 0, out = softcap * tanh(out / softcap) */
     const jm_routes *routes; /* or NULL */
+    jm_activation activation;
+    float scale; /* 0 stands for 1 */
 } jm_matmul;
 
-/* out = activation(gate * in) * (up * in), for SiLU or GELU */
+/* out = activation(gate * in) * (up * in), for SiLU, GELU or the clamped SwiGLU */
 typedef struct {
     jm_value in, out;
     jm_projection gate, up; /* their `out` is unused */
@@ -189,6 +216,7 @@ typedef struct {
     int32_t bidirectional;
     int32_t table;  /* which of a sequence's page tables */
     int64_t offset; /* of this layer within a page, in bytes */
+    float softcap;  /* on the scores, as in jm_matmul */
 } jm_cache;
 
 /* Normalizes and rotates each head. Scales queries in place, and stores keys and values.
@@ -202,6 +230,8 @@ typedef struct {
     int32_t rotated;  /* dimensions at the front of a head that turn */
     int32_t adjacent; /* pairs are (2i, 2i + 1), not (i, i + rotated / 2) */
     int32_t normalize_values;
+    const float *position_scales; /* NULL, or a further scale for each `period` positions */
+    int32_t period;
 } jm_heads;
 
 /* JM_ATTEND and then JM_MERGE, with the same arguments, give out = softmax(queries * keys) *
@@ -209,16 +239,18 @@ typedef struct {
 typedef struct {
     jm_cache cache;
     jm_value queries, out;
+    const float *sinks; /* NULL, or for each head a score that joins the softmax and has no value */
 } jm_attend;
 
-/* out = activation(the sum over taps of weights[tap] * in, from taps - 1 positions back up to now)
- */
+/* out = activation(the sum over taps of weights[tap] * in, from taps - 1 positions back up to now,
+ * plus a bias) */
 typedef struct {
     jm_value in, out;
     const float *weights; /* [tap][in.stride] */
     int32_t taps;
     jm_activation activation;
-    int64_t state; /* where the last inputs lie in a sequence's state: [taps - 1][in.stride] */
+    int64_t state;     /* where the last inputs lie in a sequence's state: [taps - 1][in.stride] */
+    const float *bias; /* or NULL */
 } jm_convolve;
 
 /* Gated DeltaNet, then out = norm * that / rms(that) * silu(gate) for each head. Value head h has
@@ -233,12 +265,26 @@ typedef struct {
     int64_t state; /* where value_heads * size * size floats lie in a sequence's state */
 } jm_delta;
 
-/* Chooses each row's best experts, and weighs them by the softmax of their scores. */
+/* Mamba-2's selective scan, then out = (that + skip * x) * silu(gate). A head has the step
+ * softplus(steps) and the decay exp(log_decays * step). The channels are whole strips, and so is
+ * each group's share of them. */
+typedef struct {
+    jm_value in; /* x, and then B and C, which have state_size floats for each group */
+    jm_value gate, steps, out;
+    const float *log_decays, *skips; /* by head */
+    int32_t heads, groups, state_size;
+    int64_t state; /* where state_size floats for each channel lie in a sequence's state */
+} jm_scan;
+
+/* Chooses each row's best experts, and weighs them by the softmax of their scores. With `biases`,
+ * it chooses by sigmoid(score) + bias instead, and weighs by that sigmoid. */
 typedef struct {
     jm_value scores;
     const float *scales; /* a further factor for each expert, or NULL */
     int32_t used;
     jm_routes *routes;
+    const float *biases;  /* or NULL */
+    int32_t unnormalized; /* Those sigmoids are not divided by their sum. */
 } jm_route;
 
 /* Gives each choice a slot, and copies its row there. `in` has every form that `out` has. */
@@ -276,6 +322,7 @@ typedef struct {
         jm_attend attend;
         jm_convolve convolve;
         jm_delta delta;
+        jm_scan scan;
         jm_route route;
         jm_scatter scatter;
         jm_mix mix;

@@ -3,23 +3,44 @@
 import re
 from collections.abc import Callable
 
-from jmodels_cli.architectures import gemma3, gemma4, gpt2, lfm2, llama, phi3, qwen, qwen35, smollm3
+from jmodels_cli.architectures import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral3,
+    nemotron_h,
+    phi3,
+    qwen,
+    qwen35,
+    smollm3,
+)
 from jmodels_cli.architectures.layers.network import HiddenRows, Join, Network
 from jmodels_cli.engine.program import buffer_bytes
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.adapters import Adapter, is_adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.options import DEFAULT_BATCH_SIZE
 from jmodels_cli.reporting import log, mebibytes
 
 BUILDERS = {
+    "gemma2": gemma2.build,
     "gemma3": gemma3.build,
     "gemma4": gemma4.build,
     "gpt2": gpt2.build,
-    "lfm2": lfm2.build,
+    "gpt-oss": gpt_oss.build,
+    **dict.fromkeys(("granite", "granitehybrid", "granitemoe"), granite.build),
+    **dict.fromkeys(("lfm2", "lfm2moe"), lfm2.build),
     "llama": llama.build,
+    "mistral3": mistral3.build,
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), nemotron_h.build),
     "phi3": phi3.build,
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), qwen.build),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), qwen.build),
     **dict.fromkeys(("qwen35", "qwen35moe"), qwen35.build),
     "smollm3": smollm3.build,
 }
@@ -74,18 +95,25 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 # Like llama.cpp, we give Mistral and Phi-3 full attention, whatever window they declare.
 HARMLESS = re.compile(
     r"(vision|audio|mm)[._].*|.*_token_id|.*mrope_.*|vocab_size|pooling_type|tensor_data_layout"
-    r"|(expert_(shared_)?)?feed_forward_length|expert_used_count|full_attention_interval"
+    r"|(expert_(shared_)?)?feed_forward_length|expert_(used|shared|group_used)_count"
+    r"|full_attention_interval"
     r"|attention\.(sliding_window|value_length(_swa)?)|ssm\.inner_size"
     r"|rope\.(scale_linear|scaling\.(finetuned|original_context_length))"
 )
 
 
 def build_network(
-    file: GGUFFile, policy: str, ctx_size: int | None = None, head: GGUFFile | None = None
+    file: GGUFFile,
+    policy: str,
+    ctx_size: int | None = None,
+    head: GGUFFile | None = None,
+    adapter: Adapter | None = None,
 ) -> Network:
     """Checks the file and lays the model out, without reading its matrices. `head` has the draft
     head that the model will feed."""
     name = file.metadata.text("general.architecture")
+    if is_adapter(file):
+        raise JModelsError("the file is a LoRA adapter; name its base model, and give it as --lora")
     if is_draft_head(file):
         raise JModelsError("the file only drafts tokens for another model; give it as --draft")
     if name not in BUILDERS:
@@ -94,7 +122,7 @@ def build_network(
         raise JModelsError(
             "the model's weights are rotated (prism.hadamard), which jmodels cannot undo"
         )
-    network = Network(file, name, policy, ctx_size)
+    network = Network(file, name, policy, ctx_size, adapter=adapter)
     if head:
         needed, network.shows_hidden, _ = DRAFT_HEADS[head.metadata.text("general.architecture")]
         if needed != name:

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from jmodels_cli.architectures.layers import feed_forward
-from jmodels_cli.architectures.layers.attention import Attention
-from jmodels_cli.architectures.layers.network import Layer, Network
+from jmodels_cli.architectures.layers.attention import Attention, slides
+from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count, sliding_rotation
 
 LAYERS_OF_27B = 62
@@ -20,21 +20,16 @@ def build(network: Network) -> None:
     window = network.keys.integer("attention.sliding_window", 0, least=0)
     sliding = replace(whole, rotation=sliding_rotation(network, pair_count(network)), window=window)
 
+    attentions = [sliding if slides(layer, 6) and window else whole for layer in network.layers]
+    stack(network, attentions, network.keys.number("final_logit_softcapping", 0))
+
+
+def stack(network: Network, attentions: list[Attention], softcap: float) -> None:
+    """Everything but the attention is as in Gemma 2."""
     x = network.embed(scale=math.sqrt(network.width))
-    for layer in network.layers:
-        attention = sliding if _slides(layer) and window else whole
+    for layer, attention in zip(network.layers, attentions, strict=True):
         y = attention(layer, layer.norm(x, "attn_norm"))
         layer.norm(y, "post_attention_norm", add_to=x)
         y = feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "gelu")
         layer.norm(y, "post_ffw_norm", add_to=x)
-    softcap = network.keys.number("final_logit_softcapping", 0)
     network.logits(network.top.norm(x, "output_norm"), softcap)
-
-
-def _slides(layer: Layer) -> bool:
-    """The pattern says which layers slide, or that every nth does not."""
-    key = "attention.sliding_window_pattern"
-    value = layer.size(key, 6, least=0)
-    if layer.network.keys.is_array(key):
-        return bool(value)
-    return not value or (layer.index + 1) % value > 0

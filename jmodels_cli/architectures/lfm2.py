@@ -1,21 +1,33 @@
-"""LFM2: most layers mix tokens by a short, gated convolution, and the rest by attention."""
+"""LFM2: most layers mix tokens by a short, gated convolution, and the rest by attention. In
+the mixtures, experts take over after the first few dense blocks."""
+
+from gguf import ExpertGatingFuncType
 
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
 from jmodels_cli.architectures.layers.network import Layer, Network
 from jmodels_cli.architectures.layers.rope import declared_rotation
 from jmodels_cli.engine.ops import Value
+from jmodels_cli.errors import JModelsError
 
 
 def build(network: Network) -> None:
     window = network.keys.integer("attention.sliding_window", 0, least=0)
     attention = Attention(declared_rotation(network), window, normalizes_heads=True)
+    is_mixture = network.architecture == "lfm2moe"
+    dense_blocks = network.keys.integer("leading_dense_block_count", 0, least=0)
+    if is_mixture and network.keys.integer("expert_gating_func") != ExpertGatingFuncType.SIGMOID:
+        raise JModelsError("jmodels can route this model's experts only by sigmoid")
 
     x = network.embed()
     for layer in network.layers:
         mix = attention if layer.size("attention.head_count_kv", least=0) else _convolution
         mix(layer, layer.norm(x, "attn_norm"), x)
-        feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "silu", add_to=x)
+        y = layer.norm(x, "ffn_norm")
+        if is_mixture and layer.index >= dense_blocks:
+            feed_forward.experts(layer, y, "silu", x, sigmoid=feed_forward.SigmoidRouter())
+        else:
+            feed_forward.dense(layer, y, "silu", add_to=x)
     network.logits(network.top.norm(x, "token_embd_norm"))  # Despite its name, it comes last.
 
 

@@ -8,7 +8,10 @@ from jmodels_cli.architectures.layers.rope import declared_rotation
 
 def build(network: Network) -> None:
     # Converters permute the rows of Q and K so that RoPE's pairs are neighbours.
-    attention = Attention(declared_rotation(network, adjacent=True))
+    stack(network, Attention(declared_rotation(network, adjacent=True)))
+
+
+def stack(network: Network, attention: Attention) -> None:
     has_experts = network.keys.integer("expert_count", 0, least=0) > 0
 
     x = network.embed()

@@ -1,4 +1,5 @@
-"""Qwen2 and 2.5, which have biases on Q, K and V, and Qwen3, which normalizes its heads instead."""
+"""Qwen2 and 2.5, which have biases on Q, K and V, and Qwen3, which normalizes its heads instead.
+For text, Qwen3-VL is Qwen3."""
 
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
@@ -10,7 +11,9 @@ def build(network: Network) -> None:
     attention = Attention(
         declared_rotation(network), normalizes_heads=network.architecture != "qwen2"
     )
-    block = feed_forward.experts if network.architecture == "qwen3moe" else feed_forward.dense
+    block = feed_forward.experts if network.architecture.endswith("moe") else feed_forward.dense
+    if network.architecture.startswith("qwen3vl"):  # Text has the same position on every axis.
+        network.keys.skip("rope.dimension_sections", "n_deepstack_layers")
 
     x = network.embed()
     for layer in network.layers:

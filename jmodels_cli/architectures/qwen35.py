@@ -6,11 +6,11 @@ import numpy as np
 
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
-from jmodels_cli.architectures.layers.network import JOINED, Join, Layer, Network
+from jmodels_cli.architectures.layers.network import JOINED, Join, Layer, Network, with_bias
 from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count
 from jmodels_cli.engine.graph import DeltaHeads
 from jmodels_cli.engine.native import Floats
-from jmodels_cli.engine.ops import Projection, Value
+from jmodels_cli.engine.ops import Value
 from jmodels_cli.errors import JModelsError
 
 
@@ -60,7 +60,7 @@ def _block(layer: Layer, x: Value, mix: Callable[[Layer, Value, Value], Value]) 
     mix(layer, layer.norm(x, "attn_norm"), x)
     y = layer.norm(x, "post_attention_norm")
     if layer.network.architecture == "qwen35moe":
-        feed_forward.experts(layer, y, "silu", add_to=x, shared_expert=True)
+        feed_forward.experts(layer, y, "silu", add_to=x, gated_shared_expert=True)
     else:
         feed_forward.dense(layer, y, "silu", add_to=x)
 
@@ -74,12 +74,11 @@ def _delta_net(layer: Layer, x: Value, add_to: Value) -> Value:
     graph, keys = layer.graph, layer.network.keys.section("ssm")
     heads = DeltaHeads(*map(keys.integer, ("group_count", "time_step_rank", "state_size")))
     count = heads.value_heads
-    steps = layer.weights.matrix(f"{layer.prefix}ssm_alpha.weight", count, x.width)
     y, *controls = graph.matmul(
         x,
         layer.linear("attn_qkv", heads.channels, x.width),
         layer.linear("attn_gate", count * heads.size, x.width),
-        Projection(steps, layer.vector("ssm_dt.bias", count)),
+        with_bias(layer.linear("ssm_alpha", count, x.width), layer.vector("ssm_dt.bias", count)),
         layer.linear("ssm_beta", count, x.width),
         label="ssm_in",
     )

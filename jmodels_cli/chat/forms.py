@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from jmodels_cli.chat import harmony
 from jmodels_cli.chat.grammar import Grammar, either, literal
 from jmodels_cli.chat.json_schema import (
     TYPES,
@@ -124,11 +125,17 @@ class Form(ABC):
     tokens: tuple[str, ...] = ()  # The parser needs these, even if they are control tokens.
     other_openers: tuple[str, ...] = ()
     ending: str = ""  # With this, the model hands over to the tools without ending its turn.
+    answer_opener: str = ""  # A reply that calls nothing starts with this.
 
     @property
     def is_bare(self) -> bool:
         """Says whether a call is bare JSON, of which a reply holds one, at its very start."""
         return self.opener == "{"
+
+    @property
+    def is_single(self) -> bool:
+        """Says whether a reply can hold only one call."""
+        return not self.separator
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -283,7 +290,9 @@ class GemmaForm(Form):
     @staticmethod
     def of(opener: str, closer: str, quote: str, ending: str) -> "GemmaForm":
         tokens, separator = (opener, closer, quote, ending), f"{closer}{opener}call:"
-        return GemmaForm(opener, opener, "call:", separator, closer, tokens, (), ending, quote)
+        return GemmaForm(
+            opener, opener, "call:", separator, closer, tokens, (), ending, quote=quote
+        )
 
     def read(self, calls: Calls) -> Parsing[None]:
         scanner = calls.scanner
@@ -304,14 +313,38 @@ class GemmaForm(Form):
         return f"{literal(name + '{')} {either(member + ' ' + literal('}') for member in members)}"
 
 
+class HarmonyForm(Form):
+    """A message to a function, as harmony.py describes it."""
+
+    def read(self, calls: Calls) -> Parsing[None]:
+        scanner, start = calls.scanner, calls.scanner.at
+        yield from scanner.until((harmony.MESSAGE,))
+        name = harmony.recipient(scanner.text[start : scanner.at])
+        yield from scanner.expect(harmony.MESSAGE)
+        yield from scanner.expect("{")
+        calls.begin(name)
+        yield from _read_arguments(calls, Values(scanner))
+
+    def rule(self, grammar: Grammar, name: str, schema: Schema) -> str:
+        return f"{literal(name + harmony.CALL_HEADER[1])} {grammar.json(schema)}"
+
+
 _TAGS = "<tool_call>", "</tool_call>"
 _NEXT_TAG = "\n</tool_call>\n<tool_call>\n"
 _MISTRAL = MISTRAL_OPENER, "[CALL_ID]", "[ARGS]"
 _LFM2 = "<|tool_call_start|>", "<|tool_call_end|>"
 _FUNCTION = "<function="
 
+_GRANITE, _NEMOTRON = "<|tool_call|>", ("<TOOLCALL>", "</TOOLCALL>")
+
 # The first form whose sign a template holds is the template's.
 FORMS = (
+    HarmonyForm(
+        f"{harmony.CHANNEL}commentary",
+        harmony.CALL_HEADER[0],
+        tokens=harmony.TOKENS,
+        answer_opener=harmony.ANSWER_HEADER,
+    ),
     GemmaForm.of(
         "<start_function_call>", "<end_function_call>", "<escape>", "<start_function_response>"
     ),
@@ -333,6 +366,8 @@ FORMS = (
     MistralForm("[ARGS]", _MISTRAL[0], "", _MISTRAL[0], "", _MISTRAL),  # Devstral and Ministral
     JsonForm(_MISTRAL[0], _MISTRAL[0], "[", ", ", "]", _MISTRAL),  # Mistral 7B and Nemo
     PythonForm("List of tools: ", _LFM2[0], "[", ", ", f"]{_LFM2[1]}", _LFM2),
+    JsonForm(_GRANITE, _GRANITE, "[", ", ", "]", (_GRANITE,)),  # Granite 3
+    JsonForm(_NEMOTRON[0], _NEMOTRON[0], "[", ", ", f"]{_NEMOTRON[1]}", _NEMOTRON),  # Nano 2
 )
 # This serves a template that has no tools. SmolLM2 was trained on such lists.
 GENERIC = JsonForm("", _TAGS[0], "[", ", ", f"]{_TAGS[1]}", _TAGS, (_FUNCTION,))

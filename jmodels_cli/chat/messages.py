@@ -148,14 +148,17 @@ def with_calls_written(messages: list[Message], form: Form) -> list[Message]:
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
-    """Gives each call a turn of its own, followed by its result, as Llama 3's template demands."""
+    """Gives each call a turn of its own, followed by its result, as some templates demand."""
     result: list[Message] = []
     waiting: list[Message] = []
     for message in messages:
         if message["role"] != "tool":
             result, waiting = result + waiting, []
         if len(calls := message.get("tool_calls", ())) > 1:
-            waiting = [{**message, "tool_calls": [call]} for call in calls]
+            later = {"role": message["role"], "content": ""}
+            waiting = [
+                {**(later if n else message), "tool_calls": [c]} for n, c in enumerate(calls)
+            ]
             continue
         if waiting:
             ids = [turn["tool_calls"][0].get("id") for turn in waiting]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 
+from jmodels_cli.chat import harmony
 from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS, Call, Calls, TooManyCallsError
 from jmodels_cli.chat.forms import Part as Part
 from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, partial_mark
@@ -56,14 +57,39 @@ class Thinking:
     closer: str
     padding: str = ""  # The template puts this between the closer and the answer.
     label: str = ""  # If the opener has one, both marks are never text, wherever they stand.
+    edge: str = "\n"  # The template puts this just within both marks.
+    sign: str = ""  # A template that uses the style holds this text, or else the closer.
+    switch: str = "enable_thinking"  # This is the template's variable.
+    answer_tags: tuple[
+        str, ...
+    ] = ()  # The model puts these around its answer, and they are dropped.
+    answer_opener: str = ""  # No answer comes without this, which follows the padding.
+    tokens: tuple[str, ...] = ()  # These make up the marks, if each is not one token.
 
     @property
     def opening(self) -> str:
         return self.opener + self.label
 
 
+HARMONY = Thinking(
+    harmony.THINKING_HEADER,
+    harmony.END,
+    harmony.NEXT_MESSAGE,
+    edge="",
+    sign=harmony.THINKING_HEADER,
+    answer_opener=harmony.ANSWER_HEADER,
+    tokens=harmony.TOKENS,
+)
+USUAL_THINKING = Thinking("<think>", "</think>", "\n\n")
+_RESPONSE = "<response>", "</response>"
+
+# The first style whose sign a template holds is the template's.
 THINKING_STYLES = (
-    Thinking("<think>", "</think>", "\n\n"),
+    HARMONY,
+    Thinking(
+        "<think>", "</think>", sign="".join(_RESPONSE), switch="thinking", answer_tags=_RESPONSE
+    ),  # Granite 3.3
+    USUAL_THINKING,
     Thinking("<|channel>", "<channel|>", label="thought"),
     Thinking("[THINK]", "[/THINK]"),
 )
@@ -87,7 +113,7 @@ class Syntax:
         """Returns the spellings that must reach the parser, even if they are control tokens."""
         marks = list(self.tools.form.tokens) if self.tools else []
         if self.thinking:
-            marks += [self.thinking.opener, self.thinking.closer]
+            marks += self.thinking.tokens or [self.thinking.opener, self.thinking.closer]
         return {mark.encode() for mark in marks}
 
 
@@ -111,8 +137,8 @@ class Reply:
         self._stops = StopStrings(stops, spellings)
         self.thinking = syntax.starts_thinking
         self.call_start: int | None = None  # This is where the opener that is being read begins.
-        self._has_handed_over = self._was_cut_short = False
-        self._parser = self._read()
+        self._has_handed_over = self._was_cut_short = self._has_thought = False
+        self._parser = self._read_harmony() if syntax.thinking is HARMONY else self._read()
 
     @property
     def stopped(self) -> bool:
@@ -183,12 +209,54 @@ class Reply:
         except TooManyCallsError:
             self._has_handed_over = True
 
+    def _read_harmony(self) -> Parsing[None]:
+        """Reads one message after another, until one has answered or called."""
+        scanner = self._scanner
+        kind: harmony.Kind | None = None
+        if self.thinking or self._syntax.continues:
+            kind = "reasoning" if self.thinking else "answer"
+        written = set[bool]()  # It says whether there has been thinking, and whether text.
+        while not (self.stopped or (scanner.ended and scanner.at == len(scanner.text))):
+            if kind is None:
+                start = scanner.at
+                kind = yield from self._read_header()
+                if kind == "call":
+                    body, scanner.at = scanner.at, start
+                    with suppress(TooManyCallsError):
+                        if not (yield from self._read_calls()):
+                            kind, scanner.at = "preamble", body
+            self.thinking = kind == "reasoning"
+            write = self._write_thought if self.thinking else self._write_text
+            if kind != "call":
+                ends = harmony.END, harmony.START, harmony.CHANNEL
+                if self.thinking in written and not (yield from scanner.sees(*ends)):
+                    write("\n\n")
+                start, is_json = scanner.at, self._is_json and kind == "answer"
+                if not (yield from scanner.until(() if is_json else ends, write)):
+                    return
+                written |= {self.thinking} if scanner.at > start else set()
+                yield from scanner.take(harmony.END)
+            self._has_handed_over = kind in ("answer", "call")
+            self.thinking, kind = False, None
+
+    def _read_header(self) -> Parsing[harmony.Kind]:
+        """Text that has no header is taken for the answer."""
+        scanner, tools, start = self._scanner, self._syntax.tools, self._scanner.at
+        if not (yield from scanner.take_spaced(*harmony.HEADER_STARTS)):
+            scanner.at = start
+            return "answer"
+        scanner.at = start
+        yield from scanner.until((harmony.MESSAGE,))
+        header = scanner.text[start : scanner.at]
+        yield from scanner.take(harmony.MESSAGE)
+        return harmony.kind_of(header, tools.schemas if tools else None)
+
     def _read_thinking(self, continues: bool = False) -> Parsing[None]:
         """Drops the line breaks around the thinking, which a template puts back next turn."""
         scanner, style, tools = self._scanner, self._syntax.thinking, self._syntax.tools
         assert style
         openers = tools.form.openers if tools else ()
-        self.thinking = True
+        self.thinking = self._has_thought = True
         if not continues:
             yield from scanner.skip_spaces()
         if (yield from scanner.until((style.closer, *openers), self._write_thought)) in openers:
@@ -216,6 +284,7 @@ class Reply:
         scanner, style, tools = self._scanner, self._syntax.thinking, self._syntax.tools
         openers = (tools.form.opener, *tools.form.other_openers) if tools else ()
         marks: tuple[str, ...] = (style.opener, style.closer) if style and style.label else ()
+        marks += style.answer_tags if style and self._has_thought else ()
         if tools and not (self._syntax.continues and tools.form.is_bare):
             start = scanner.at
             yield from scanner.skip_spaces()

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from jmodels_cli.chat import harmony
 from jmodels_cli.chat import messages as reshaping
 from jmodels_cli.chat.forms import FORMS, GENERIC, MISTRAL_OPENER, Form, GemmaForm
 from jmodels_cli.chat.messages import Message, checked_message
-from jmodels_cli.chat.replies import THINKING_STYLES, Syntax
+from jmodels_cli.chat.replies import HARMONY, THINKING_STYLES, USUAL_THINKING, Syntax
 from jmodels_cli.chat.tools import Tool, ToolChoice, Tools
 from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
@@ -105,8 +106,8 @@ class ChatFormat:
         self._source = metadata.text("tokenizer.chat_template", "")
         self._tokenizer, self._context, self._date = tokenizer, context, date
         self._sandbox = Sandbox("templates")
-        known = [style for style in THINKING_STYLES if style.closer in self._source]
-        self._style, self._can_think = (known or THINKING_STYLES)[0], bool(known)
+        known = [style for style in THINKING_STYLES if (style.sign or style.closer) in self._source]
+        self._style, self.can_think = known[0] if known else USUAL_THINKING, bool(known)
 
     def close(self) -> None:
         self._sandbox.close()
@@ -114,6 +115,10 @@ class ChatFormat:
     @property
     def available(self) -> bool:
         return bool(self._source)
+
+    @property
+    def has_own_tools(self) -> bool:
+        return self._form is not GENERIC
 
     def encode(self, chat: Chat, must_fit: bool = True) -> Prompt:
         """Encodes the conversation so far, and the opening of the assistant's turn."""
@@ -133,19 +138,24 @@ class ChatFormat:
             if said and (chat.has_schema or (tools and tools.must_call)):
                 raise JModelsError("a reply that has begun cannot be held to a schema or a call")
             think = bool(thought) if thought or said else think
-        variables = {**chat.variables, **({} if think is None else {"enable_thinking": think})}
+        variables = {**chat.variables, **({} if think is None else {style.switch: think})}
         variables = self._protected(variables, hides_marks=True)
         listed = self._protected(chat.tools, hides_marks=True) if tools else None
         text = self._render_fitted(messages, listed, variables, chat.date)
 
         is_open = text.rstrip().endswith(style.opening)
+        if style is HARMONY and think is not False:  # The model always thinks.
+            think = True
         if is_open and think is False:  # Some templates have no switch for thinking.
             text, is_open = f"{text}\n{style.closer}\n\n", False
-        elif not is_open and (thought or (self._can_think and think and is_constrained)):
-            text, is_open = f"{text}{style.opening}\n", True
+        elif not is_open and (thought or (self.can_think and think and is_constrained)):
+            text, is_open = f"{text}{style.opening}{style.edge}", True
+        elif style is HARMONY and not think and tools and not said:
+            text += style.opening + style.closer + style.padding
         if thought and said:
-            thought, is_open = f"{thought.strip()}\n{style.closer}{style.padding}", False
-        text += thought + said
+            thought, is_open = f"{thought.strip()}{style.edge}{style.closer}{style.padding}", False
+        is_answering = bool(style.answer_opener and (said or not (think or tools)))
+        text += thought + style.answer_opener * is_answering + said
         ids = [call.get("id") for message in messages for call in message.get("tool_calls", ())]
         is_closed = text.rstrip().endswith(style.closer)
         return text, Syntax(
@@ -153,9 +163,9 @@ class ChatFormat:
             thinking=style,
             starts_thinking=is_open,
             tools=tools,
-            may_think=self._can_think and think is None and not is_closed,
+            may_think=self.can_think and think is None and not is_closed,
             thinking_budget=chat.thinking_budget,
-            continues=bool(thought or said),
+            continues=bool(thought or said) or is_answering,
             ends=self._turn_ends,
             salt=hashlib.sha256(ascii([text, ids]).encode()).hexdigest() if tools else "",
         )
@@ -200,10 +210,16 @@ class ChatFormat:
             messages, tools = reshaping.with_tools_listed(messages, tools), None
         if has_calls and not self._writes_calls:
             messages = reshaping.with_calls_written(messages, self._form)
-        elif has_calls and self._form.is_bare:
+        elif has_calls and self._form.is_single:
             messages = reshaping.with_single_calls(messages)
         elif has_calls and self._form.opener == MISTRAL_OPENER:
             messages = reshaping.with_short_ids(messages)
+        if self._style is HARMONY:
+            messages, tools = (
+                harmony.fitted_messages(messages),
+                tools and harmony.fitted_tools(tools),
+            )
+            variables = harmony.fitted_variables(variables)
         if messages[0]["role"] == "system" and not self._takes_system:
             messages = reshaping.with_system_as_user(messages, 0)
         if any(m["role"] == "system" for m in messages[1:]) and not self._takes_later_system:
@@ -278,6 +294,8 @@ class ChatFormat:
     @cached_property
     def _turn_ends(self) -> frozenset[int]:
         """A file may not declare the token with which its template ends the assistant's turn."""
+        if self._style is HARMONY:  # It has another token for turns that are past.
+            return frozenset()
         text = self._probe(_USER, _ASSISTANT, _LATER_USER).partition(_ASSISTANT["content"])[2]
         for specials in self._tokenizer.control, self._marks:
             if isinstance(first := next(specials.split(text.lstrip()), None), int):

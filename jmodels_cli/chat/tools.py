@@ -52,7 +52,7 @@ class Tools:
             if function.get("strict"):
                 strict.add(function["name"])
         allowed: tuple[str, ...] | None = None
-        most = None if parallel and not form.is_bare else 1
+        most = None if parallel and not form.is_single else 1
         match choice:
             case {"type": "function", "function": {"name": str(name)}}:
                 choice, allowed, most = "required", (name,), 1
@@ -101,7 +101,14 @@ class Tools:
         if self.must_call:
             return grammar.text(f"{literal(opener)} {calls}")
         if answer is not None:
-            return grammar.text(f"{literal(opener)} {calls} | {grammar.json(answer)}")
+            return grammar.text(
+                f"{literal(opener)} {calls} | {literal(form.answer_opener)} {grammar.json(answer)}"
+            )
+        if form.answer_opener:
+            prose = grammar.terminal(text_without(*form.tokens))
+            return grammar.text(
+                f"{literal(opener)} {calls} | {literal(form.answer_opener)} {prose}"
+            )
         if form.is_bare:
             return grammar.text(rf"{calls} | /\s*[^{{\s](?s:.*)/")
         prose = grammar.terminal(text_without(*form.openers))

@@ -62,7 +62,7 @@ def batch(
         from jmodels_cli.serving.cluster import Cluster
 
         execute = Cluster(address, workers).execute
-    options["draft"] = options["draft"] and _location(options["draft"])
+    options |= {name: options[name] and _location(options[name]) for name in ("draft", "lora")}
     worker = WorkerOptions(_location(model), public_name(model), parallel, options)
     done = run_job(source, output, worker, execute)
     summary = (

@@ -10,6 +10,7 @@ import click
 from jmodels_cli.commands.helpers.options import (
     CommaList,
     Command,
+    chosen_adapter,
     chosen_settings,
     compute_options,
 )
@@ -101,9 +102,10 @@ def bench(
         chosen_settings(compute | dict(zip(listed, values, strict=True)))
         for values in product(*(compute[name] or [None] for name in listed))
     ]
-    policies = compute["policy"]
+    policies, file = compute["policy"], open_model(model)
+    adapter = chosen_adapter(compute, file)
     rows = measure.bench(
-        open_model(model), tests, policies, variants, repetitions, compute["ctx_size"], profile
+        file, adapter, tests, policies, variants, repetitions, compute["ctx_size"], profile
     )
     if output == "json":
         click.echo(json.dumps(list(rows), indent=2))

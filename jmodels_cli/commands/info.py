@@ -1,9 +1,15 @@
 import json
+from functools import partial
 from typing import Any
 
 import click
 
-from jmodels_cli.commands.helpers.options import chosen_settings, compute_options, json_option
+from jmodels_cli.commands.helpers.options import (
+    chosen_adapter,
+    chosen_settings,
+    compute_options,
+    json_option,
+)
 from jmodels_cli.errors import one_line
 from jmodels_cli.reporting import mebibytes
 
@@ -15,12 +21,15 @@ from jmodels_cli.reporting import mebibytes
 def info(model: str | None, as_json: bool, **compute: Any) -> None:
     """Describe this CPU, and a model.
 
+    It downloads no weights. For owner/repo, it lists each quantization with its size, and says
+    whether jmodels runs it and whether it fits this machine's free memory.
+
     \b
-    Example:
+    Examples:
       jmodels info model.gguf -c 4096
+      jmodels info owner/repo
     """
-    from jmodels_cli.measure.describe import describe_machine, describe_model
-    from jmodels_cli.store import open_model
+    from jmodels_cli.measure.describe import describe_machine, describe_name
 
     facts = describe_machine(chosen_settings(compute))
     lines = [
@@ -29,8 +38,10 @@ def info(model: str | None, as_json: bool, **compute: Any) -> None:
         ("Threads", f"{facts['threads']} for prefill, {facts['decode_threads']} for decode"),
     ]
     if model is not None:
-        facts |= describe_model(open_model(model), compute["policy"], compute["ctx_size"])
-        lines += _model_lines(facts)
+        adapter_for = partial(chosen_adapter, compute)
+        facts |= describe_name(model, compute["policy"], compute["ctx_size"], adapter_for)
+        lines += _model_lines(facts) if "path" in facts else []
+        lines += _offer_lines(facts) if "quantizations" in facts else []
     click.echo(
         json.dumps(facts) if as_json else "\n".join(f"{k:14}{one_line(v)}" for k, v in lines)
     )
@@ -46,11 +57,35 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         )
         for name, kind in facts["tensor_types"].items()
     ]
+    path = facts["path"] if facts["downloaded"] else "not downloaded yet"
+    tools = {"own": "tools in its own form", "generic": "tools in the generic form"}
+    template = f"{tools.get(facts['tools'])}, {'can' if facts['thinking'] else 'does not'} think"
     return [
-        ("File", f"{facts['path']} ({mebibytes(facts['file_bytes'])})"),
+        ("File", f"{path} ({mebibytes(facts['file_bytes'])})"),
         ("Architecture", f"{facts['architecture']}: {shape}"),
         ("Parameters", f"{facts['parameters']:,}"),
         *types,
         ("Weights", f"{mebibytes(facts['weight_bytes'])} in memory under {facts['policy']}"),
         ("KV cache", f"grows to {mebibytes(facts['kv_bytes'])} at {facts['ctx_size']} tokens"),
+        ("Memory", f"{_fit(facts)} the {mebibytes(facts['free_bytes'])} that is free"),
+        ("Template", template if facts["template"] else "none, so it only continues a prompt"),
     ]
+
+
+def _offer_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = facts["quantizations"]
+    width = max(len(row["name"]) for row in rows)
+
+    def line(row: dict[str, Any]) -> str:
+        size = mebibytes(row["bytes"]) if row["bytes"] else ""
+        verdict = f"runs; {_fit(row)}" if row["runs"] else f"does not run: {row['reason']}"
+        return f"{row['name']:{width}}  {size:>13}  {verdict}"
+
+    free = f"with {mebibytes(facts['free_bytes'])} of memory free"
+    return [("Quantizations", f"{len(rows)}, {free}"), *(("", line(row)) for row in rows)]
+
+
+def _fit(facts: dict[str, Any]) -> str:
+    verdict = "fits" if facts["fits"] else "does not fit"
+    size = mebibytes(facts["memory_bytes"])
+    return f"needs {size} for {facts['memory_tokens']} tokens, which {verdict}"

@@ -18,7 +18,8 @@ def pull(model: str) -> None:
     """Download a model, and convert it if need be.
 
     It prints the GGUF file's path, and the name works offline from then on. A download that was
-    interrupted continues from where it stopped.
+    interrupted continues from where it stopped. One that jmodels could not run, or that the disk
+    has no room for, never starts.
 
     \b
     Example:
@@ -26,7 +27,7 @@ def pull(model: str) -> None:
     """
     from jmodels_cli.store import open_model
 
-    path = open_model(model).path
+    path = open_model(model, "pull").path
     # The repository chose the file's name, which may hold a terminal's control characters.
     click.echo(one_line(str(path)) if sys.stdout.isatty() else bytes(path))
 
@@ -76,7 +77,9 @@ def rm(names: tuple[str, ...]) -> None:
     from jmodels_cli.store.library import remove
 
     for name in names:
-        click.echo(f"removed {name}: {mebibytes(remove(name))}", err=True)
+        freed, kept = remove(name)
+        remark = f"; {mebibytes(kept)} stays, since other files in the hub's cache share it"
+        click.echo(f"removed {name}: {mebibytes(freed)}{remark if kept else ''}", err=True)
 
 
 @click.command()
@@ -90,24 +93,28 @@ def rm(names: tuple[str, ...]) -> None:
     help=f"The type of the weights: {', '.join(CONVERT_TYPES)}. Default: {DEFAULT_CONVERT_TYPE}.",
 )
 def convert(source: str, out: Path, type_name: str | None) -> None:
-    """Convert a safetensors model to GGUF.
+    """Convert a safetensors model to GGUF, or quantize a GGUF file.
 
-    SOURCE is a folder or a Hugging Face name. The result is a standard file, which llama.cpp can
-    also run.
+    SOURCE is a folder, a Hugging Face name or a GGUF file. The result is a standard file, which
+    llama.cpp can also run.
 
     \b
-    Example:
+    Examples:
+      jmodels convert model-F16.gguf model-Q4_K_M.gguf --type Q4_K_M
       jmodels convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type Q5_1
     """
     from jmodels_cli.store import convert as converter
     from jmodels_cli.store import find_source
+    from jmodels_cli.store.convert.from_gguf import requantize
 
     if out.exists() and out.suffix != ".gguf":
         raise JModelsError(f"{out} exists and is not a .gguf file; choose another name")
-    folder, name, quant = find_source(source, safetensors_only=True)
-    if not folder.is_dir():
-        raise JModelsError(f"{source} is a file; name a folder that holds a safetensors model")
+    path, name, quant = find_source(source, "convert")
     if type_name and quant not in (None, type_name):
         raise click.UsageError(f"{source} and --type {type_name} name different types; give one")
-    converter.convert(folder, out.resolve(), type_name or quant or DEFAULT_CONVERT_TYPE, name)
+    type_name = type_name or quant or DEFAULT_CONVERT_TYPE
+    if path.is_dir():
+        converter.convert(path, out.resolve(), type_name, name)
+    else:
+        requantize(path, out.resolve(), type_name)
     click.echo(f"wrote {out}: {mebibytes(out.stat().st_size)}", err=True)

@@ -5,7 +5,12 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands.helpers.options import chosen_settings, compute_options, json_option
+from jmodels_cli.commands.helpers.options import (
+    chosen_adapter,
+    chosen_settings,
+    compute_options,
+    json_option,
+)
 from jmodels_cli.commands.helpers.terminal import file_option, read_inputs
 from jmodels_cli.options import POLICIES
 
@@ -50,11 +55,13 @@ def perplexity(
     if not (documents := read_inputs(files, use_stdin=True)):
         raise click.UsageError("there is no text; give --file or piped text")
     text, settings = "".join(documents).removesuffix("\n"), chosen_settings(compute)
-    models = [(open_model(model), compute["policy"])]
+    file = open_model(model)
+    adapter = chosen_adapter(compute, file)
+    models = [(file, adapter, compute["policy"])]
     if against in POLICIES:
-        models.append((models[0][0], against))
+        models.append((file, adapter, against))
     elif against is not None:
-        models.append((open_model(against), "precise"))
+        models.append((open_model(against), None, "precise"))
     report = measure.perplexity(
         models, settings, text, compute["ctx_size"] or DEFAULT_WINDOW, chunks
     )

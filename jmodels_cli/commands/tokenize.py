@@ -38,5 +38,5 @@ def tokenize(
     from jmodels_cli.store import open_model
     from jmodels_cli.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(open_model(model).metadata)
+    tokenizer = Tokenizer(open_model(model, "tokenize").metadata)
     click.echo(json.dumps(tokenizer.encode(text, special, bos=not no_bos)))

@@ -5,7 +5,12 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands.helpers.options import chosen_settings, compute_options, json_option
+from jmodels_cli.commands.helpers.options import (
+    chosen_adapter,
+    chosen_settings,
+    compute_options,
+    json_option,
+)
 from jmodels_cli.errors import JModelsError
 
 PROMPT_TOKENS = 18
@@ -49,7 +54,10 @@ def verify(
 
     count, device, runs = prompt_tokens or PROMPT_TOKENS, Device(chosen_settings(compute)), []
     needs = compute["policy"], compute["ctx_size"], count + decode_tokens
-    with closing(LoadedModel(open_model(model), device, *needs)) as loaded:
+    file = open_model(model)
+    with closing(
+        LoadedModel(file, device, *needs, adapter=chosen_adapter(compute, file))
+    ) as loaded:
         for run in check.verify(loaded, count, decode_tokens, with_pages=prompt_tokens is None):
             runs.append(run)
             if not as_json:

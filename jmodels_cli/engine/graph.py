@@ -30,6 +30,8 @@ class Rotation:
     angles: Value
     rotated: int
     adjacent: bool
+    position_scales: Floats | None = None  # Queries take one of these for each period.
+    period: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,38 @@ class DeltaHeads:
 
 
 @dataclass(frozen=True)
+class ScanHeads:
+    """The shape of a Mamba-2 layer."""
+
+    width: int
+    heads: int
+    groups: int
+    state_size: int
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads or self.width % (self.groups * STRIP) or self.state_size % 2:
+            raise JModelsError(
+                f"a Mamba-2 layer has {self.width} channels in {self.heads} heads and "
+                f"{self.groups} groups, with a state of {self.state_size}; jmodels needs equal "
+                f"heads, groups of a multiple of {STRIP} channels, and an even state"
+            )
+
+    @property
+    def channels(self) -> int:
+        """The width of x, B and C together."""
+        return self.width + 2 * self.groups * self.state_size
+
+
+@dataclass(frozen=True)
 class Experts:
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    gate: Projection | None
+    up: Projection
+    down: Projection
     activation: Activation
     used: int  # Each row chooses this many.
     scales: Floats | None = None  # Each expert's result has a factor of its own.
+    biases: Floats | None = None  # With these, routing is by sigmoid, as jm_route says.
+    unnormalized: bool = False
 
 
 class Graph:
@@ -143,6 +170,12 @@ class Graph:
         self.add(ops.Norm(self.read(x), out, weight, epsilon, add_to is not None, sum_scale))
         return out
 
+    def group_norm(self, x: Value, weight: Floats, epsilon: float, groups: int) -> Value:
+        assert len(weight) == x.width and x.width % (groups * STRIP) == 0
+        out = Value(x.width)
+        self.add(ops.Norm(self.read(x), out, weight, epsilon, group=x.width // groups))
+        return out
+
     def layer_norm(self, x: Value, weight: Floats, bias: Floats, epsilon: float) -> Value:
         assert len(bias) == len(weight) == padded(x.width)
         self.add(ops.Norm(self.read(x), out := Value(x.width), weight, epsilon, bias=bias))
@@ -156,11 +189,14 @@ class Graph:
         softcap: float = 0,
         label: str = "",
         routes: Routes | None = None,
+        activation: Activation = "identity",
+        scale: float = 1,
     ) -> list[Value]:
         assert len(projections) <= (1 if add_to else lib.JM_MAX_PARTS)
-        self._feed(x, *projections)
-        parts = [replace(p, out=self._target(p.matrix.rows, add_to, x.copies)) for p in projections]
-        self.add(op := ops.Matmul(x, parts, len(parts), add_to is not None, softcap, routes), label)
+        parts = self._adapted(self._feed(x, *projections), projections, routes)
+        parts = [replace(p, out=self._target(p.matrix.rows, add_to, x.copies)) for p in parts]
+        steps = add_to is not None, softcap, routes, activation, 0 if scale == 1 else scale
+        self.add(op := ops.Matmul(x, parts, len(parts), *steps), label)
         return op.results()
 
     def gated(
@@ -172,9 +208,11 @@ class Graph:
         label: str = "ffn_gate_up",
         routes: Routes | None = None,
     ) -> Value:
-        assert gate.matrix.rows == up.matrix.rows and activation in ("silu", "gelu")
+        assert gate.matrix.rows == up.matrix.rows
+        assert activation in ("silu", "gelu", "clamped_swiglu")
+        gate, up = self._adapted(self._feed(x, gate, up), (gate, up), routes)
         out = Value(up.matrix.rows, x.copies)
-        self.add(ops.Gated(self._feed(x, gate, up), out, gate, up, activation, routes), label)
+        self.add(ops.Gated(x, out, gate, up, activation, routes), label)
         return out
 
     def multiply(
@@ -202,6 +240,7 @@ class Graph:
         rotation: Rotation | None,
         scale: float,
         norms: HeadNorms,
+        sinks: Floats | None = None,
     ) -> Value:
         """`projections` are the queries, and then the keys and values unless the cache has them."""
         queries, *stored = map(self.read, projections)
@@ -211,23 +250,29 @@ class Graph:
         assert rotation is None or rotation.rotated <= cache.key_size
         for weight in norms.query_norm, norms.key_norm:
             assert weight is None or len(weight) == padded(cache.key_size)
+        assert sinks is None or len(sinks) >= cache.heads
+        if rotation and rotation.position_scales is not None:
+            covered = len(rotation.position_scales) * rotation.period
+            self.position_limit = min(self.position_limit, covered)
         keys, values = stored or (None, None)
         steps = vars(norms) | (vars(rotation) if rotation else {})
         self.cache.partial_floats = max(self.cache.partial_floats, cache.partial_floats)
         out = Value(cache.heads * cache.value_size)
         self.add(ops.PrepareHeads(cache, queries, keys, values, scale, **steps))
-        self.add(ops.Attend(cache, queries, out))
-        self.add(ops.Merge(cache, queries, out))
+        self.add(ops.Attend(cache, queries, out, sinks))
+        self.add(ops.Merge(cache, queries, out, sinks))
         return out
 
-    def convolve(self, x: Value, kernels: Floats, activation: Activation) -> Value:
+    def convolve(
+        self, x: Value, kernels: Floats, activation: Activation, bias: Floats | None = None
+    ) -> Value:
         """`kernels` has a row for each channel, which ends with the weight of the present token."""
         channels, taps = kernels.shape
-        assert channels == x.width
+        assert channels == x.width and (bias is None or len(bias) == padded(channels))
         weights = np.zeros((taps, padded(channels)), np.float32)
         weights[:, :channels] = kernels.T
         out, state = Value(channels), self.cache.add_state(weights[1:].size)
-        self.add(ops.Convolve(self.read(x), out, weights, taps, activation, state))
+        self.add(ops.Convolve(self.read(x), out, weights, taps, activation, state, bias))
         return out
 
     def delta(
@@ -249,6 +294,18 @@ class Graph:
         )
         return out
 
+    def scan(
+        self, shape: ScanHeads, projections: list[Value], log_decays: Floats, skips: Floats
+    ) -> Value:
+        """`projections` are jm_scan's `in`, `gate` and `steps`."""
+        assert [x.width for x in projections] == [shape.channels, shape.width, shape.heads]
+        assert min(len(log_decays), len(skips)) >= shape.heads
+        x, gate, steps = map(self.read, projections)
+        out, state = Value(shape.width), self.cache.add_state(shape.width * shape.state_size)
+        sizes = shape.heads, shape.groups, shape.state_size
+        self.add(ops.Scan(x, gate, steps, out, log_decays, skips, *sizes, state))
+        return out
+
     def mixture(
         self,
         x: Value,
@@ -258,14 +315,22 @@ class Graph:
         add_to: Value | None = None,
     ) -> Value:
         """`shared` is the result of an expert for all rows, and its gate before the sigmoid."""
-        gate, up, down = map(Projection, (experts.gate, experts.up, experts.down))
+        gate, up, down, activation = experts.gate, experts.up, experts.down, experts.activation
+        first = [gate, up] if gate else [up]
         assert 0 < experts.used <= scores.width <= lib.JM_MAX_EXPERTS
-        assert {part.matrix.stack for part in (gate, up, down)} == {scores.width}
+        assert {part.matrix.stack for part in (*first, down)} == {scores.width}
         assert experts.scales is None or len(experts.scales) >= scores.width
+        assert experts.biases is None or len(experts.biases) == padded(scores.width)
         routes, slots = Routes(experts.used), Value(x.width, experts.used)
-        self.add(ops.Route(self.read(scores), experts.scales, experts.used, routes))
-        self.add(ops.Scatter(self._feed(x, gate, up), slots, routes))
-        hidden = self.gated(slots, gate, up, experts.activation, "ffn_gate_up_exps", routes)
+        sigmoid = experts.biases, experts.unnormalized
+        self.add(ops.Route(self.read(scores), experts.scales, experts.used, routes, *sigmoid))
+        self.add(ops.Scatter(self._feed(x, *first), slots, routes))
+        if gate:
+            hidden = self.gated(slots, gate, up, activation, "ffn_gate_up_exps", routes)
+        else:
+            [hidden] = self.matmul(
+                slots, up, label="ffn_up_exps", routes=routes, activation=activation
+            )
         [results] = self.matmul(hidden, down, label="ffn_down_exps", routes=routes)
 
         out = self._target(results.width, add_to)
@@ -306,12 +371,35 @@ class Graph:
 
     def _feed(self, x: Value, *projections: Projection) -> Value:
         """Reads `x` in the form that each of the matrices multiplies."""
-        for matrix, bias in ((part.matrix, part.bias) for part in projections):
+        for part in *projections, *(p.low_rank[0] for p in projections if p.low_rank):
+            matrix = part.matrix
             assert matrix.columns == x.width
-            assert bias is None or len(bias) == padded(matrix.rows)
+            assert part.bias is None or len(part.bias) == matrix.stack * padded(matrix.rows)
+            assert part.scales is None or len(part.scales) >= matrix.stack
             is_int8 = matrix.format.quantized and self._int8_activations
             self.read(x, "row_blocks" if matrix.per_channel else "blocks" if is_int8 else "floats")
         return x
+
+    def _adapted(
+        self, x: Value, projections: tuple[Projection, ...], routes: Routes | None
+    ) -> list[Projection]:
+        """Computes the LoRA updates of projections. Parts of one tensor share a first factor."""
+        firsts = {p.low_rank[0].matrix: p.low_rank[0] for p in projections if p.low_rank}
+        lows = self.matmul(x, *firsts.values(), label="lora", routes=routes) if firsts else []
+        low_of = dict(zip(firsts, lows, strict=True))
+
+        def adapted(part: Projection) -> Projection:
+            if not part.low_rank:
+                return part
+            first, second = part.low_rank
+            assert (second.matrix.stack, second.matrix.rows) == (
+                part.matrix.stack,
+                part.matrix.rows,
+            )
+            [update] = self.matmul(low_of[first.matrix], second, label="lora", routes=routes)
+            return replace(part, addend=self.read(update), low_rank=None)
+
+        return list(map(adapted, projections))
 
     def _target(self, width: int, add_to: Value | None, copies: int = 1) -> Value:
         assert add_to is None or (add_to.width, add_to.copies) == (width, copies)

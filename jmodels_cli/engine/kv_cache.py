@@ -20,6 +20,7 @@ class Heads:
     value_size: int
     window: int = 0  # A query sees this many positions, its own included, or with 0 all of them.
     bidirectional: bool = False  # It sees as far ahead too, so a text must go through in one pass.
+    softcap: float = 0  # It applies to the scores.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or self.heads > self.kv_heads * lib.JM_MAX_GROUP:

@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
+from gguf import quants
 from numpy.typing import NDArray
 
 from jmodels_cli.engine._native import ffi as ffi
@@ -34,22 +36,36 @@ class Format:
     columns: int  # One stored block has this many.
     stored_bytes: int
     packed_bytes: int  # One block takes this many for a whole panel.
+    packed_as: int  # This is the index of the format whose kernels read it.
+    grid_entries: int
+    name: str
 
     @property
     def quantized(self) -> bool:
         return self.columns > 1
+
+    @cached_property
+    def grid(self) -> NDArray[np.uint64] | None:
+        """Returns the gguf package's grid for the type, in the form that jm_pack takes."""
+        if not self.grid_entries:
+            return None
+        kind = getattr(quants, self.name)
+        kind.init_grid()
+        ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(self.grid_entries, -1))
+        return np.pad(ranks, [(0, 0), (0, 8 - ranks.shape[1])]).astype(np.uint8).view(np.uint64)
 
 
 def _entries(entry_at: Callable[[int], Any]) -> Iterator[Any]:
     return takewhile(bool, map(entry_at, count()))
 
 
-FORMATS = {
-    ffi.string(entry.name).decode(): Format(
-        index, entry.columns, entry.stored_bytes, entry.packed_bytes
-    )
-    for index, entry in enumerate(_entries(lib.jm_format_at))
-}
+def _format(index: int, entry: Any) -> Format:
+    sizes = entry.columns, entry.stored_bytes, entry.packed_bytes
+    name = ffi.string(entry.name).decode()
+    return Format(index, *sizes, entry.packed_as, entry.grid_entries, name)
+
+
+FORMATS = {f.name: f for f in map(_format, count(), _entries(lib.jm_format_at))}
 
 # The instruction sets that this CPU runs, from slowest to fastest.
 KERNELS: dict[str, Any] = {
@@ -80,6 +96,22 @@ def allocate(size: int) -> Bytes:
 def pointer(array: NDArray[Any] | None, kind: str) -> Any:
     """The caller keeps the array alive for as long as C may use the pointer."""
     return ffi.NULL if array is None else ffi.cast(f"{kind} *", ffi.from_buffer(array))
+
+
+def quantize(floats: Bytes, source: str, target: str) -> Bytes | None:
+    """Takes the bytes of a float type, and returns them as GGUF stores the target type. It returns
+    None if a weight is not finite in that type."""
+    index, given, wanted = lib.jm_find_quantizer(target.encode()), FORMATS[source], FORMATS[target]
+    count, rest = divmod(floats.size, given.stored_bytes)
+    assert index >= 0 and not given.quantized and rest == count % wanted.columns == 0
+    whole = padded(count)
+    floats = floats.ravel()
+    if whole > count:
+        floats = np.pad(floats, (0, (whole - count) * given.stored_bytes))
+    stored = np.empty(whole // wanted.columns * wanted.stored_bytes, np.uint8)
+    arguments = pointer(floats, "uint8_t"), whole, pointer(stored, "uint8_t")
+    fits = lib.jm_quantize(index, given.index, *arguments)
+    return stored[: count // wanted.columns * wanted.stored_bytes] if fits else None
 
 
 class DefaultFloatMode:

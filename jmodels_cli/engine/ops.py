@@ -15,7 +15,7 @@ from jmodels_cli.engine.kv_cache import LayerCache
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.weights import Matrix
 
-Activation = Literal["identity", "silu", "gelu", "sigmoid"]
+Activation = Literal["identity", "silu", "gelu", "sigmoid", "squared_relu", "clamped_swiglu"]
 Form = Literal["floats", "blocks", "row_blocks"]  # These are the pointers of a jm_value.
 FLOATS: frozenset[Form] = frozenset(["floats"])
 FLOATS_AND_BLOCKS: frozenset[Form] = frozenset(["floats", "blocks"])
@@ -77,6 +77,7 @@ class Norm(Op):
     accumulate: bool = False
     sum_scale: float = 1
     bias: Floats | None = None
+    group: int = 0
 
 
 @dataclass(eq=False)
@@ -90,6 +91,10 @@ class Projection:
     matrix: Matrix
     bias: Floats | None = None
     out: Value | None = None  # A graph sets it when a Matmul takes the projection.
+    scales: Floats | None = None
+    addend: Value | None = None
+    # The two factors of a LoRA update. A graph turns them into operations that give the addend.
+    low_rank: "tuple[Projection, Projection] | None" = None
 
 
 @dataclass(eq=False)
@@ -101,6 +106,8 @@ class Matmul(Op):
     accumulate: bool
     softcap: float
     routes: Routes | None
+    activation: Activation = "identity"
+    scale: float = 0
 
     def results(self) -> list[Value]:
         return [part.out for part in self.parts if part.out]
@@ -150,6 +157,8 @@ class PrepareHeads(Op):
     angles: Value | None = None
     rotated: int = 0
     adjacent: bool = False
+    position_scales: Floats | None = None
+    period: int = 0
 
 
 @dataclass(eq=False)
@@ -158,6 +167,7 @@ class Attend(Op):
     cache: LayerCache
     queries: Value
     out: Value
+    sinks: Floats | None = None
 
 
 class Merge(Attend):
@@ -173,6 +183,7 @@ class Convolve(Op):
     taps: int
     activation: Activation
     state: int
+    bias: Floats | None = None
 
 
 @dataclass(eq=False)
@@ -193,12 +204,29 @@ class Delta(Op):
 
 
 @dataclass(eq=False)
+class Scan(Op):
+    KIND = "scan"
+    x: Value
+    gate: Value
+    steps: Value
+    out: Value
+    log_decays: Floats
+    skips: Floats
+    heads: int
+    groups: int
+    state_size: int
+    state: int
+
+
+@dataclass(eq=False)
 class Route(Op):
     KIND, WRITES, RESULT = "route", frozenset(), "routes"
     scores: Value
     scales: Floats | None
     used: int
     routes: Routes
+    biases: Floats | None = None
+    unnormalized: bool = False
 
 
 @dataclass(eq=False)

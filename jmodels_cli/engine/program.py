@@ -192,7 +192,7 @@ def _lowered(item: Any, buffers: Buffers, store: Store) -> Any:
         return floats, *blocks, item.width, padded(item.width)
     if isinstance(item, Matrix):
         panels, scales = item.split(store[item])
-        shape = item.format.index, item.rows, item.columns
+        shape = item.format.packed_as, item.rows, item.columns
         return pointer(panels, "uint8_t"), *shape, pointer(scales, "float")
     return pointer(item, _C_TYPES[item.dtype.name]) if isinstance(item, np.ndarray) else item
 
@@ -208,7 +208,8 @@ def _structs_of(value: Value, item: object, struct: Any) -> Iterator[Any]:
         if isinstance(item, Op):
             struct = getattr(struct, _C_NAMES.get(item.KIND, item.KIND))
         for name, part in vars(item).items():
-            yield from _structs_of(value, part, getattr(struct, _C_NAMES.get(name, name)))
+            if part is not None:
+                yield from _structs_of(value, part, getattr(struct, _C_NAMES.get(name, name)))
 
 
 def buffer_sizes(value: Value, rows: int) -> dict[str, int]:

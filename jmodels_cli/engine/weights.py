@@ -6,7 +6,7 @@ matter whether it was just filled or is mapped from a file.
 """
 
 import math
-from collections import Counter
+import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -28,10 +28,10 @@ from jmodels_cli.engine.native import (
     round_up,
 )
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.gguf_file import GGUFFile, Tensor
+from jmodels_cli.files.gguf_file import Tensor
 from jmodels_cli.files.metadata import MAX_SIZE
 from jmodels_cli.options import POLICIES
-from jmodels_cli.reporting import log, mebibytes, progress
+from jmodels_cli.reporting import progress
 
 # Raise it with any change to a logit's bits, or to the layout of a KV page or a recurrent state.
 NUMERICS_VERSION = 1
@@ -40,6 +40,8 @@ PIECE_BYTES = 8 << 20
 # A per-channel row sums in int32.
 MAX_PER_CHANNEL_COLUMNS = (1 << 31) // (127 * 127)
 CACHE_LINE = 64
+# Version 0.1.0 ran these as float32, so what it stored for a file that has them no longer holds.
+ONCE_DEQUANTIZED = re.compile("IQ[123]_.*|TQ.*|NVFP4")
 
 Rows = range | NDArray[np.intp]  # They ascend.
 Store = Mapping["Matrix", Bytes]
@@ -51,6 +53,8 @@ class Numerics:
 
     policy: str = "packed"
     rope_factors: str | None = None  # LongRoPE picks this tensor by the context size.
+    has_low_bits: bool = False  # The file has a type that is ONCE_DEQUANTIZED.
+    adapter: str | None = None  # This is a hash of a LoRA adapter and its scale.
 
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:
@@ -59,7 +63,8 @@ class Numerics:
     @property
     def key(self) -> list[str]:
         """What stored results are tied to."""
-        return [self.policy, *filter(None, [self.rope_factors])]
+        low_bits = "low-bits" if self.has_low_bits and self.int8_activations else None
+        return [self.policy, *filter(None, [self.rope_factors, low_bits, self.adapter])]
 
     @property
     def int8_activations(self) -> bool:
@@ -116,7 +121,9 @@ class Matrix:
         target = pointer(panels[first_row // PANEL * self.panel_bytes :], "uint8_t")
         rows = pointer(stored, "uint8_t"), len(stored), self.columns
         if scales is None:
-            return bool(lib.jm_pack(self.format.index, *rows, target))
+            return bool(
+                lib.jm_pack(self.format.index, pointer(self.format.grid, "uint64_t"), *rows, target)
+            )
         scales = scales[first_row : first_row + len(stored)]
         lib.jm_pack_per_channel(*rows, target, pointer(scales, "float"))
         return bool(np.isfinite(scales).all())
@@ -132,13 +139,13 @@ class _Placement:
 class Weights:
     """An architecture asks for its tensors first. Nothing large is read until `filling`."""
 
-    def __init__(self, file: GGUFFile, numerics: Numerics) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], numerics: Numerics) -> None:
         self.size = 0  # A store takes this many bytes.
         self._numerics = numerics
         self._placements: dict[Matrix, _Placement] = {}
         self._whole: dict[str, Matrix] = {}  # A tied embedding is held once.
-        self._tensors = file.tensors
-        self._unused = set(file.tensors)
+        self._tensors = tensors
+        self._unused = set(tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -162,6 +169,8 @@ class Weights:
             )
         if max(shape) > MAX_SIZE:
             raise JModelsError(f"tensor {name} has the shape {shape}; a side's limit is {MAX_SIZE}")
+        if self._tensors[name].type.name not in FORMATS:
+            raise self._tensors[name].unknown_type()
         self._unused.discard(name)
         return self._tensors[name]
 
@@ -200,6 +209,11 @@ class Weights:
 
     def check_all_used(self) -> None:
         """A tensor that we would ignore means a model that we would get wrong."""
+        if stray := sorted(name for name in self._unused if name.endswith(".lora_a")):
+            raise JModelsError(
+                f"the adapter changes {stray[0].removesuffix('.lora_a')!r}, which is not a matrix "
+                "of this model"
+            )
         if self._unused:
             raise JModelsError(
                 f"the model file holds the tensor {min(self._unused)!r}, "
@@ -215,7 +229,6 @@ class Weights:
     @contextmanager
     def filling(self, store: Store, threads: int) -> Iterator[None]:
         """Packs every matrix into a zeroed store, on other threads while the body runs."""
-        self._notice_fallbacks()
         executor = ThreadPoolExecutor(threads)
         try:
             with progress("loading", self.size, "B") as advance:
@@ -230,19 +243,6 @@ class Weights:
                     advance(piece.result())
         finally:
             executor.shutdown(cancel_futures=True)
-
-    def _notice_fallbacks(self) -> None:
-        sizes: Counter[str] = Counter()
-        for matrix, placement in self._placements.items():
-            if (kind := placement.tensor.type.name) not in FORMATS:
-                placement.tensor.dequantize(slice(1))  # This fails now if the gguf package cannot.
-                sizes[kind] += matrix.size
-        if sizes and not self._numerics.dequantizes:
-            log.warning(
-                "%s tensors have no packed kernel and run as float32, which is slower and takes %s",
-                ", ".join(sorted(sizes)),
-                mebibytes(sizes.total()),
-            )
 
 
 def _not_finite(tensor: Tensor) -> JModelsError:

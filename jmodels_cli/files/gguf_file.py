@@ -4,6 +4,8 @@ import math
 import mmap
 import re
 import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
-from gguf.quants import dequantize
+from gguf.quants import dequantize, quant_shape_to_byte_shape
 from numpy.typing import DTypeLike, NDArray
 
 from jmodels_cli.errors import JModelsError
@@ -43,25 +45,38 @@ class Tensor:
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # The outermost side is first, so a matrix is (rows, columns).
     rows: NDArray[np.uint8]  # These are the stored bytes of each row.
-    mapping: mmap.mmap
-    offset: int
+    mapping: mmap.mmap | None = None  # Without one, the rows are in memory.
+    offset: int = 0
 
     def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
         try:
             # A damaged scale gives NaN, which the caller reports.
             with np.errstate(all="ignore"):
+                if self.type == GGMLQuantizationType.Q1_0:
+                    return _dequantize_q1_0(self.rows[rows])
                 return dequantize(self.rows[rows], self.type)
         except NotImplementedError:
-            raise JModelsError(
-                f"tensor {self.name!r} has type {self.type.name}, which jmodels cannot run; "
-                "use another quantization of this model"
-            ) from None
+            raise self.unknown_type() from None
+
+    def unknown_type(self) -> JModelsError:
+        return JModelsError(
+            f"tensor {self.name!r} has type {self.type.name}, which jmodels cannot run; "
+            "use another quantization of this model"
+        )
 
     def release(self, first: int, end: int) -> None:
         """Drops rows from this process's memory. Reading them again still works."""
-        drop_pages(
-            self.mapping, self.offset + first * self.rows.shape[1], self.rows[first:end].nbytes
-        )
+        if self.mapping:
+            start = self.offset + first * self.rows.shape[1]
+            drop_pages(self.mapping, start, self.rows[first:end].nbytes)
+
+
+def _dequantize_q1_0(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """The gguf package cannot read this type. native/formats/q1_0.h describes it."""
+    blocks = rows.reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType.Q1_0][1])
+    scales = blocks[:, :2].view("<f2").astype(np.float32)
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
+    return np.where(bits, scales, -scales).reshape(len(rows), -1)
 
 
 class GGUFFile:
@@ -79,13 +94,37 @@ class GGUFFile:
             (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             for stat in map(Path.stat, paths)
         ]
-        self.size = sum(len(reader.data) for reader in readers)
-        self.tensors = {tensor.name: tensor for reader in readers for tensor in _tensors(reader)}
-        if len(self.tensors) < sum(len(reader.tensors) for reader in readers):
-            raise JModelsError(f"two shards of {path} hold the same tensor; download them again")
+        self.paths = paths
+        self._join(readers, [tensor for reader in readers for tensor in _tensors(reader)])
+
+    def stored_keys(self) -> dict[str, bytes]:
+        """Returns the type and value of each key, exactly as the file has them."""
+        return _read(self.paths[0]).stored_values()
+
+    def _join(self, readers: Sequence["BulkReader"], tensors: list[Tensor]) -> None:
+        self.size = sum(reader.size for reader in readers)
+        self.tensors = {tensor.name: tensor for tensor in tensors}
+        if len(self.tensors) < len(tensors):
+            raise JModelsError(
+                f"two shards of {self.path} hold the same tensor; download them again"
+            )
         keys = readers[0].values()
         standardize(keys, self.tensors)
         self.metadata = Metadata(keys)
+
+
+class Preview(GGUFFile):
+    """A model of which only the headers are at hand. `path` is where it would be."""
+
+    def __init__(self, path: Path, headers: Sequence["HeaderReader"]) -> None:
+        self.path, self.paths, self.identity = path, [], []
+        self._join(headers, [tensor for header in headers for tensor in header.absent])
+
+
+class _AbsentTensor(Tensor):
+    def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
+        """Returns ones, which pass every check of a model's small tensors."""
+        return np.ones((len(self.rows[rows]), self.shape[-1]), np.float32)
 
 
 def shard_names(name: str) -> list[str]:
@@ -113,8 +152,9 @@ class BulkReader(GGUFReader):
     """The gguf package's reader, made to check what a file claims and to read each array in one
     go. The stock reader makes NumPy views for every element, which takes seconds."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, size: int | None = None) -> None:
         self._arrays: dict[int, Any] = {}
+        self.size = path.stat().st_size if size is None else size
         super().__init__(path)
         # Tensors that shared their bytes would let a small file fill memory as it is packed.
         for first, second in pairwise(sorted(self.tensors, key=lambda t: t.data_offset)):
@@ -124,6 +164,14 @@ class BulkReader(GGUFReader):
     def values(self) -> dict[str, Any]:
         """Returns the metadata. Arrays of strings are lists of bytes, and others are NumPy's."""
         return {name: self._value(field) for name, field in self.fields.items()}
+
+    def stored_values(self) -> dict[str, bytes]:
+        fields = [field for name, field in self.fields.items() if not name.startswith("GGUF.")]
+        ends = [*(field.offset for field in fields[1:]), self._end_of_keys]
+        return {
+            field.name: self.data[field.offset + 8 + field.parts[1].nbytes : end].tobytes()
+            for field, end in zip(fields, ends, strict=False)
+        }
 
     def _value(self, field: ReaderField) -> Any:
         if field.types[0] == GGUFValueType.ARRAY:
@@ -142,7 +190,10 @@ class BulkReader(GGUFReader):
         return np.frombuffer(self.data, dtype, int(count), offset)
 
     def _build_fields(self, offs: int, count: int) -> int:
-        return super()._build_fields(offs, _limited(count, MAX_ENTRIES, "metadata keys"))
+        self._end_of_keys = super()._build_fields(
+            offs, _limited(count, MAX_ENTRIES, "metadata keys")
+        )
+        return self._end_of_keys
 
     def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
         end, fields = super()._build_tensor_info(offs, _limited(count, MAX_ENTRIES, "tensors"))
@@ -154,7 +205,7 @@ class BulkReader(GGUFReader):
                 raise ValueError(f"tensor {field.name!r} has the shape {shape[:8]}")
             # The stock reader does this arithmetic in 64 bits, where it could wrap around.
             columns, size = GGML_QUANT_SIZES[GGMLQuantizationType(code[0])]
-            if offset[0] + math.prod(shape) // columns * size > len(self.data):
+            if offset[0] + math.prod(shape) // columns * size > self.size:
                 raise CutOffError
         return end, fields
 
@@ -190,6 +241,30 @@ class BulkReader(GGUFReader):
         return strings, offset
 
 
+class HeaderReader(BulkReader):
+    """Reads the start of a file of some size, which is enough to tell its keys and tensors."""
+
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        self.absent: list[Tensor] = []
+        for field in fields:
+            *outer, columns = shape = tuple(reversed(field.parts[3].tolist()))
+            kind = GGMLQuantizationType(int(field.parts[4][0]))
+            [row_bytes] = quant_shape_to_byte_shape([columns], kind)
+            rows = np.broadcast_to(np.uint8(0), (math.prod(outer), row_bytes))
+            self.absent.append(_AbsentTensor(field.name, kind, shape, rows))
+
+
+def read_header(start: Path, size: int, name: str) -> HeaderReader | None:
+    """Reads a file that holds the first bytes of another. It returns None if more are needed."""
+    with _explained(start, name):
+        try:
+            return HeaderReader(start, size)
+        except CutOffError:
+            if start.stat().st_size >= size:
+                raise
+            return None
+
+
 def _limited(count: int, limit: int, what: str) -> int:
     if count > limit:
         raise ValueError(f"it claims {count} {what}, and the limit is {limit}")
@@ -197,22 +272,29 @@ def _limited(count: int, limit: int, what: str) -> int:
 
 
 def _read(path: Path) -> BulkReader:
+    with _explained(path, str(path)):
+        return BulkReader(path)
+
+
+@contextmanager
+def _explained(path: Path, name: str) -> Iterator[None]:
+    """Checks how a file starts, and turns a failure to read it into one line."""
     try:
         check_regular(path)
         with path.open("rb") as file:
-            _check_start(path, file.read(64))
-        return BulkReader(path)
+            _check_start(name, file.read(64))
+        yield
     except OSError as error:
-        raise JModelsError(f"cannot read {path}: {error.strerror}") from None
+        raise JModelsError(f"cannot read {name}: {error.strerror}") from None
     except CutOffError:
         raise JModelsError(
-            f"{path} is cut off: it ends after {path.stat().st_size} bytes; download it again"
+            f"{name} is cut off: it ends after {path.stat().st_size} bytes; download it again"
         ) from None
     except (ValueError, KeyError) as error:
-        raise JModelsError(f"{path} is not a GGUF file that jmodels can read: {error}") from None
+        raise JModelsError(f"{name} is not a GGUF file that jmodels can read: {error}") from None
 
 
-def _check_start(path: Path, start: bytes) -> None:
+def _check_start(path: str, start: bytes) -> None:
     if start.startswith(b"GGUF"):
         return
     if not start:

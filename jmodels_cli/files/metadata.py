@@ -29,6 +29,10 @@ class Metadata:
         unread = sorted(self._values.keys() - self._read)
         return [key.removeprefix(self.prefix) for key in unread if key.startswith(self.prefix)]
 
+    def skip(self, *prefixes: str) -> None:
+        """Marks keys as ones that no logit depends on."""
+        self._read.update(self.prefix + key for key in self.unread() if key.startswith(prefixes))
+
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self._values
 

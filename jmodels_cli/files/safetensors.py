@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,16 +57,22 @@ class SourceTensor:
         if not is_shape or len(self.data) != math.prod(self.shape) * FLOAT_BYTES[self.dtype]:
             raise JModelsError(f"the size of tensor {self.name!r} does not match its shape")
 
-    def floats(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+    def stored(self, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
         """Returns some rows of a matrix, or elements of a vector. `check` must have passed."""
         if self.by_column:
             columns = self.data.reshape(self.shape[1], self.shape[0], -1)
-            stored = columns[:, rows].swapaxes(0, 1).reshape(len(rows), -1)
-        else:
-            stored = self.data.reshape(self.shape[0], -1)[rows]
-        return dequantize(stored, GGMLQuantizationType[self.dtype]).reshape(
-            len(rows), *self.shape[1:]
-        )
+            return columns[:, rows].swapaxes(0, 1).reshape(len(rows), -1)
+        return self.data.reshape(self.shape[0], -1)[rows]
+
+    def floats(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        values = dequantize(self.stored(rows), GGMLQuantizationType[self.dtype])
+        return values.reshape(len(rows), *self.shape[1:])
+
+
+def neighbouring_pairs(rows: int, head_size: int) -> NDArray[np.intp]:
+    """Orders the rows of queries or keys as GGUF's llama has them. transformers pairs a head's two
+    halves for RoPE, and that pairs neighbours."""
+    return np.arange(rows).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()
 
 
 def check_companion(path: Path) -> None:
@@ -101,19 +108,26 @@ def weight_files(folder: Path) -> list[str]:
     return sorted({Path(name).name for name in weight_map.values()}) or ["model.safetensors"]
 
 
-def read_tensors(folder: Path) -> list[SourceTensor]:
-    return [tensor for name in weight_files(folder) for tensor in _read_file(folder / name)]
+def read_tensors(folder: Path, sizes: Mapping[str, int]) -> list[SourceTensor]:
+    """The files that have one of the `sizes` hold only their headers so far."""
+    names = weight_files(folder)
+    return [tensor for name in names for tensor in read_file(folder / name, sizes.get(name))]
 
 
-def _read_file(path: Path) -> list[SourceTensor]:
+def header_length(start: bytes) -> int:
+    return 8 + int.from_bytes(start[:8], "little")
+
+
+def read_file(path: Path, size: int | None = None) -> list[SourceTensor]:
     """Maps a file, which holds the header's length, the header as JSON, and then the data."""
     try:
         check_regular(path)
         data = np.asarray(np.memmap(path, mode="r"))
-        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+        start = header_length(data[:8].tobytes())
         if start > min(len(data), MAX_JSON_BYTES):
             raise ValueError("it has no header; if it is a Git LFS pointer, run `git lfs pull`")
         header = json.loads(data[8:start].tobytes())
+        data = data if size is None else np.broadcast_to(np.uint8(0), size)
         header.pop("__metadata__", None)
         tensors, taken = {}, start
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):

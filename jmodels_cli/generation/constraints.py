@@ -198,12 +198,15 @@ class Guide:
         style, budget, tools = self._syntax.thinking, self._syntax.thinking_budget, self._tools
         if self._forced or not style:
             return
+        is_spent = budget is not None and self.thinking_tokens >= budget
         if self._reply.thinking:
-            is_spent = budget is not None and self.thinking_tokens >= budget
             if is_spent or (tools and tools.must_call and self._left <= self._reserve):
-                self._forced += self._encoded(f"\n{style.closer}")
+                self._forced += self._encoded(style.edge + style.closer)
         elif self._was_thinking and tools:
             self._forced += self._encoded(style.padding)
+        elif self._was_thinking and style.answer_opener and (self.has_grammar or is_spent):
+            opener = "" if self._syntax.tools else style.answer_opener
+            self._forced += self._encoded(style.padding + opener)
         self._was_thinking = self._reply.thinking
 
     def _guide_call(self) -> None:

@@ -16,6 +16,7 @@ from jmodels_cli.engine.memory import MemoryAccount
 from jmodels_cli.engine.native import DefaultFloatMode, Floats
 from jmodels_cli.engine.program import Program, Segment
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.adapters import Adapter, open_adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.constraints import GrammarCompiler
 from jmodels_cli.generation.drafters import DraftModel, check_same_vocabulary
@@ -45,6 +46,7 @@ class LoadedModel:
         date: str | None = None,
         speculate: bool = False,
         draft: GGUFFile | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         """Unless it `reads_text`, it takes token ids alone, and any tokenizer will do."""
         own_head = file if speculate and has_draft_head(file) else None
@@ -52,7 +54,7 @@ class LoadedModel:
         if draft and not head:
             check_same_vocabulary(draft, file)
         with DefaultFloatMode():
-            network = build_network(file, policy, ctx_size, head)
+            network = build_network(file, policy, ctx_size, head, adapter)
             if needs_tokens > network.ctx_size:
                 raise JModelsError(
                     f"the test needs {needs_tokens} tokens, "
@@ -85,6 +87,8 @@ class LoadedModel:
         memory: MemoryAccount | None = None,
         speculate: bool = True,
         draft: ModelName | None = None,
+        lora: ModelName | None = None,
+        lora_scale: float | None = None,
         **settings: Any,
     ) -> "LoadedModel":
         """Loads a model for text, on a device of its own. `settings` are `Settings.choose`'s.
@@ -98,7 +102,8 @@ class LoadedModel:
         device = Device(Settings.choose(**settings), memory)
         with DefaultFloatMode():  # A folder is converted as it is opened.
             file = open_model(model)
-            drafter = open_model(draft) if speculate and draft is not None else None
+            adapter = open_adapter(lora, lora_scale, file)
+            drafter = open_model(draft, "draft") if speculate and draft is not None else None
         loaded = LoadedModel(
             file,
             device,
@@ -108,6 +113,7 @@ class LoadedModel:
             date=day,
             speculate=speculate,
             draft=drafter,
+            adapter=adapter,
         )
         if caches_on_disk:
             identity = file.identity, loaded.numerics.key

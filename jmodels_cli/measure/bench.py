@@ -15,6 +15,7 @@ from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import read_rate
 from jmodels_cli.engine.program import Segment
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.scheduler import Request
@@ -117,6 +118,7 @@ Row = dict[str, Any]
 
 def bench(
     file: GGUFFile,
+    adapter: Adapter | None,
     tests: list[Test],
     policies: list[str],
     variants: list[Settings],
@@ -131,7 +133,10 @@ def bench(
     machine_rate = cache(read_rate)
     with ExitStack() as stack:
         devices = [stack.enter_context(closing(Device(settings))) for settings in variants]
-        loaded = [LoadedModel(file, devices[0], policy, ctx_size, length) for policy in policies]
+        loaded = [
+            LoadedModel(file, devices[0], policy, ctx_size, length, adapter=adapter)
+            for policy in policies
+        ]
         models = [model.on(device) for model in loaded for device in devices]
         facts: Row = {
             "model_filename": str(file.path),

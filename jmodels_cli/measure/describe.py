@@ -1,14 +1,29 @@
-"""Facts about the machine and a model, without loading its weights."""
+"""Facts about the machine and a model, without loading or downloading its weights."""
 
 import math
 import platform
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from jmodels_cli.architectures import build_network
+from jmodels_cli.architectures.layers.network import Network
+from jmodels_cli.chat.templates import ChatFormat, Context
 from jmodels_cli.engine.device import Settings
+from jmodels_cli.engine.memory import HEADROOM
 from jmodels_cli.engine.native import KERNELS
-from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.system.resources import cpu_name
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.adapters import Adapter
+from jmodels_cli.files.gguf_file import GGUFFile, Preview
+from jmodels_cli.reporting import progress
+from jmodels_cli.store import check_usable, find_pulled, open_model, parse_name
+from jmodels_cli.store.hub import HubError, Repository
+from jmodels_cli.store.offers import Offer, choose, offers
+from jmodels_cli.system.resources import cpu_name, free_memory
+from jmodels_cli.tokenizer import Tokenizer
+
+USUAL_TOKENS = 4096
 
 
 def describe_machine(settings: Settings) -> dict[str, Any]:
@@ -22,8 +37,75 @@ def describe_machine(settings: Settings) -> dict[str, Any]:
     }
 
 
-def describe_model(file: GGUFFile, policy: str, ctx_size: int | None) -> dict[str, Any]:
-    network = build_network(file, policy, ctx_size)
+def describe_name(
+    model: str, policy: str, ctx_size: int | None, adapter_for: Callable[[GGUFFile], Adapter | None]
+) -> dict[str, Any]:
+    """Describes a model without downloading it. For a repository with no quantization named, it
+    adds all that are on offer, and describes the one that the name stands for, if that runs."""
+
+    def described(file: GGUFFile) -> dict[str, Any]:
+        return _describe_model(file, policy, ctx_size, adapter_for(file))
+
+    name = parse_name(model)
+    is_here = isinstance(name, Path) or find_pulled(name)
+    facts = described(open_model(model)) if is_here else {}
+    if isinstance(name, Path) or (is_here and name.quant):
+        return facts
+    try:
+        repository = Repository(name.repository)
+        if name.quant:
+            return described(choose(repository, name.quant).preview)
+        found, rows, default = offers(repository), [], None
+        with suppress(JModelsError):
+            default = choose(repository, None)
+        with progress("reading headers", len(found), "file") as advance:
+            while found:  # Each is dropped in turn, since its vocabulary takes up memory.
+                rows.append(_describe_offer(offer := found.pop(), policy, ctx_size))
+                if not facts and offer == default and rows[-1]["runs"]:
+                    facts = described(offer.preview)
+                advance(1)
+    except HubError:
+        if not is_here:
+            raise
+        return facts
+    rows.sort(key=lambda row: row["bytes"] or 0)
+    return facts | {"free_bytes": free_memory(), "quantizations": rows}
+
+
+def _describe_offer(offer: Offer, policy: str, ctx_size: int | None) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": f"{offer.repository.name}:{offer.label}", "bytes": None}
+    try:
+        row["bytes"] = offer.size()
+        memory = _memory(check_usable(offer.preview, policy, ctx_size), ctx_size)
+    except HubError:
+        raise
+    except JModelsError as error:
+        return row | {"runs": False, "reason": str(error), "memory_bytes": None, "fits": None}
+    return row | {"runs": True, "reason": None, **memory}
+
+
+def _memory(network: Network, ctx_size: int | None) -> dict[str, Any]:
+    """Memory follows the tokens in use, so unless a context is asked for, a usual one counts."""
+    tokens = network.ctx_size if ctx_size else min(network.ctx_size, USUAL_TOKENS)
+    total = network.weights.size + network.graph.cache.size(tokens) + HEADROOM
+    return {"memory_bytes": total, "memory_tokens": tokens, "fits": total <= free_memory()}
+
+
+def _describe_template(file: GGUFFile, ctx_size: int) -> dict[str, Any]:
+    """`tools` says whose form of call is used: the model's own, or the generic one."""
+    with suppress(JModelsError):  # A model with an unknown tokenizer can still be measured.
+        chat = ChatFormat(file.metadata, Tokenizer(file.metadata), Context(ctx_size))
+        with closing(chat):
+            if chat.available:
+                tools = "own" if chat.has_own_tools else "generic"
+                return {"template": True, "tools": tools, "thinking": chat.can_think}
+    return {"template": False, "tools": None, "thinking": False}
+
+
+def _describe_model(
+    file: GGUFFile, policy: str, ctx_size: int | None, adapter: Adapter | None
+) -> dict[str, Any]:
+    network = build_network(file, policy, ctx_size, adapter=adapter)
     types: dict[str, dict[str, Any]] = {}
     for tensor in file.tensors.values():
         kind = tensor.type.name
@@ -33,6 +115,7 @@ def describe_model(file: GGUFFile, policy: str, ctx_size: int | None) -> dict[st
         entry["bytes"] += tensor.rows.nbytes
     return {
         "path": str(file.path),
+        "downloaded": not isinstance(file, Preview),
         "architecture": network.architecture,
         "parameters": parameter_count(file),
         "layers": len(network.layers),
@@ -44,6 +127,9 @@ def describe_model(file: GGUFFile, policy: str, ctx_size: int | None) -> dict[st
         "file_bytes": file.size,
         "weight_bytes": network.weights.size,
         "kv_bytes": network.graph.cache.size(network.ctx_size),
+        **_memory(network, ctx_size),
+        "free_bytes": free_memory(),
+        **_describe_template(file, network.ctx_size),
     }
 
 

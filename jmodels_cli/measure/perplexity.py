@@ -10,6 +10,7 @@ from typing import Any
 from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.softmax import Distribution
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import progress
@@ -46,17 +47,17 @@ class _Scores:
 
 
 def perplexity(
-    models: list[tuple[GGUFFile, str]],
+    models: list[tuple[GGUFFile, Adapter | None, str]],
     settings: Settings,
     text: str,
     window: int,
     chunks: int | None,
 ) -> dict[str, Any]:
-    """`models` are a file and its policy, and then perhaps the ones to hold it against.
+    """`models` are a file with its adapter and policy, and then perhaps a reference's.
 
     The text is cut into windows, each run from an empty context and scored on its second half.
     """
-    tokenizer, *others = (Tokenizer(file.metadata) for file, _ in models)
+    tokenizer, *others = (Tokenizer(file.metadata) for file, _, _ in models)
     if any(other.vocabulary.pieces != tokenizer.vocabulary.pieces for other in others):
         raise JModelsError("--against needs a model with the same vocabulary")
     tokens, bos = tokenizer.encode(text), tokenizer.encode("")
@@ -70,8 +71,8 @@ def perplexity(
     with ExitStack() as stack:
         device = stack.enter_context(closing(Device(settings)))
         loaded = [
-            LoadedModel(file, device, policy, window, window, reads_text=True)
-            for file, policy in models
+            LoadedModel(file, device, policy, window, window, reads_text=True, adapter=adapter)
+            for file, adapter, policy in models
         ]
         advance = stack.enter_context(progress("scoring", len(starts), "window"))
         for start in starts:

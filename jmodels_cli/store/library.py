@@ -1,5 +1,6 @@
 """Lists and deletes what jmodels has downloaded, converted or cached."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,16 +10,17 @@ from pathlib import Path
 from typing import Literal
 
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.gguf_file import shard_names
 from jmodels_cli.options import CONVERT_TYPES
-from jmodels_cli.store import hub
+from jmodels_cli.store import hub_cache, names
 from jmodels_cli.system.files import converted_folder, own_files, prompt_cache_entries
 
 PROMPT_CACHE = "prompt-cache"
 
 _CONVERTED = re.compile(rf"(.+)-[0-9a-f]{{16}}-({'|'.join(CONVERT_TYPES)})\.gguf")
 # These are the receipt, and the records that the hub's client keeps beside the files.
-_RECORD = re.compile(rf"{re.escape(hub.RECEIPT)}|refs/main|(\.no_exist|trees)/[0-9a-f]{{40}}\b.*")
+_RECORD = re.compile(
+    rf"{re.escape(hub_cache.RECEIPT)}|refs/main|(\.no_exist|trees)/[0-9a-f]{{40}}\b.*"
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Item:
 def items() -> list[Item]:
     """Lists the files that jmodels wrote, and no others."""
     found = list(_converted())
-    for folder in hub.hub_folder().glob("models--*--*"):
+    for folder in hub_cache.hub_folder().glob("models--*--*"):
         repository = folder.name.removeprefix("models--").replace("--", "/", 1)
         found += _downloaded(repository)
     if prompts := prompt_cache_entries():
@@ -43,8 +45,9 @@ def items() -> list[Item]:
     return sorted(found, key=lambda item: (item.name, item.kind))
 
 
-def remove(name: str) -> int:
-    """Deletes the items that have this name, and returns the bytes that were freed."""
+def remove(name: str) -> tuple[int, int]:
+    """Deletes the items that have this name. It returns the bytes that were freed, and those that
+    stay because something else in the hub's cache uses them."""
     chosen = [item for item in items() if _is_named(item, name)]
     if not chosen:
         reason = (
@@ -53,14 +56,15 @@ def remove(name: str) -> int:
             else "is not in `jmodels list`, which shows only what jmodels wrote"
         )
         raise JModelsError(f"{name} {reason}")
-    freed = sum(item.size for item in chosen)
+    sizes = {path.resolve(): path.stat().st_size for item in chosen for path in item.paths}
     for item in chosen:
-        blobs = {path.resolve() for path in item.paths}
+        blobs = set(map(hub_cache.blob_of, item.paths))
         for path in item.paths:
             path.unlink(missing_ok=True)
         if item.kind in ("gguf", "safetensors", "incomplete"):
             _tidy(item.name.partition(":")[0], blobs)
-    return freed
+    kept = sum(size for path, size in sizes.items() if path.exists())
+    return sum(sizes.values()) - kept, kept
 
 
 def _is_named(item: Item, name: str) -> bool:
@@ -68,12 +72,13 @@ def _is_named(item: Item, name: str) -> bool:
         return item.kind == "converted" and item.name.partition(":")[0] == Path(name).resolve().name
     if Path(name).exists():
         return False
-    parsed = hub.HubName.parse(name)
+    parsed = names.HubName.parse(name)
     owner, _, quant = name.partition(":")
     owner, quant = parsed.repository if parsed else owner, quant.upper()
     if item.name.partition(":")[0] != owner:
         return False
-    by_label = item.kind == "gguf" and hub.pick([path.name for path in item.paths], [quant])
+    files = [path.as_posix() for path in item.paths]
+    by_label = item.kind == "gguf" and names.pick_named(files, [quant])
     return not quant or item.name == f"{owner}:{quant}" or bool(by_label)
 
 
@@ -86,14 +91,16 @@ def _converted() -> Iterator[Item]:
 
 
 def _downloaded(repository: str) -> Iterator[Item]:
-    folder, ours = hub.repository_folder(repository), hub.own_blobs(repository)
+    folder, ours = hub_cache.repository_folder(repository), hub_cache.own_blobs(repository)
     files, parts = (
-        [path for path in _files(folder, pattern) if hub.blob_name(path) in ours]
+        [path for path in _files(folder, pattern) if hub_cache.blob_name(path) in ours]
         for pattern in ("snapshots/**/*", "blobs/*.incomplete")
     )
     by_quant = defaultdict(list)
-    for name in hub.gguf_models([str(path) for path in files]):
-        by_quant[hub.quant_of(shard_names(Path(name).name)[0])].append(Path(name))
+    for path in files:
+        name = Path(*path.relative_to(folder).parts[2:]).as_posix()
+        if name.endswith(".gguf"):
+            by_quant[names.quant_of(name)].append(path)
     yield from (Item(f"{repository}:{quant}", "gguf", paths) for quant, paths in by_quant.items())
     if any(path.suffix == ".safetensors" for path in files):
         sources = [path for path in files if path.suffix in (".safetensors", ".json", ".jinja")]
@@ -104,20 +111,33 @@ def _downloaded(repository: str) -> Iterator[Item]:
 
 def _tidy(repository: str, blobs: set[Path]) -> None:
     """Deletes the blobs that no snapshot links to any more, and the folder once it is empty."""
-    folder = hub.repository_folder(repository)
-    unused = blobs - {path.resolve() for path in _files(folder, "snapshots/**/*")}
+    folder = hub_cache.repository_folder(repository)
+    unused = blobs - set(map(hub_cache.blob_of, _files(folder, "snapshots/**/*")))
     for path in _files(folder, "blobs/*"):
-        if path.resolve() in unused:
+        if Path(os.path.normpath(path)) in unused:
+            content = path.resolve()
             path.unlink()
+            _release_shared(content)
     paths = sorted(folder.rglob("*"), reverse=True)  # A folder comes after all that it holds.
     files = [path for path in paths if path.is_symlink() or not path.is_dir()]
     if not all(_RECORD.fullmatch(path.relative_to(folder).as_posix()) for path in files):
-        hub.remove_from_receipt(repository, set(map(hub.blob_name, unused)))
+        hub_cache.remove_from_receipt(repository, set(map(hub_cache.blob_name, unused)))
         return
     for path in *paths, folder:
         with suppress(OSError):
             path.unlink() if path in files else path.rmdir()
-    hub.remove_note(repository)
+    hub_cache.remove_note(repository)
+
+
+def _release_shared(content: Path) -> None:
+    """Deletes a file in the store that the hub's client shares between repositories, if no other
+    one links to it."""
+    hub = hub_cache.hub_folder()
+    is_shared = content.parent.parent == (hub / "blobs").resolve()
+    if is_shared and all(link.resolve() != content for link in hub.glob("*--*/blobs/*")):
+        with suppress(OSError):  # It may belong to another user.
+            content.unlink()
+            content.with_name(f"{content.name}.refs").unlink()
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:

@@ -4,6 +4,7 @@ import fcntl
 import mmap
 import os
 import re
+import shutil
 import stat
 import sys
 import termios
@@ -51,6 +52,12 @@ def prompt_cache_limit() -> int:
     if not mebibytes.isdecimal():
         raise JModelsError(f"JMODELS_PROMPT_CACHE_MIB must be a whole number, not {mebibytes!r}")
     return int(mebibytes) << 20
+
+
+def free_space(folder: Path) -> tuple[int, int]:
+    """Returns a number for the disk that a folder is or would be on, and its free bytes."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return existing.stat().st_dev, shutil.disk_usage(existing).free
 
 
 def check_regular(path: Path) -> None:

@@ -7,7 +7,7 @@ import re
 import resource
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from ctypes import addressof, c_char
 from pathlib import Path
@@ -77,8 +77,17 @@ def cpu_name() -> str:
 
 def default_threads() -> int:
     if sys.platform == "darwin":
-        return int(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu"))
+        return apple_threads(_sysctl)
     return linux_threads(os.sched_getaffinity(0), Path("/"))
+
+
+def apple_threads(sysctl: Callable[[str], str]) -> int:
+    """Counts the cores of every tier but the efficiency one. Some chips have two fast tiers."""
+    tiers = [f"hw.perflevel{level}" for level in range(int(sysctl("hw.nperflevels") or 0))]
+    fast = tiers[:1] + [
+        tier for tier in tiers[1:] if sysctl(f"{tier}.name") not in ("Efficiency", "")
+    ]
+    return sum(int(sysctl(f"{tier}.physicalcpu")) for tier in fast) or int(sysctl("hw.physicalcpu"))
 
 
 def linux_threads(allowed: set[int], root: Path) -> int:

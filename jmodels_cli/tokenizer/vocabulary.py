@@ -112,12 +112,14 @@ END_SPELLINGS = (
     b"<end_of_utterance>",
     b"<eos>",
     b"<turn|>",
+    b"<|call|>",
     b"<|end_of_text|>",
     b"<|endoftext|>",
     b"<|end|>",
     b"<|eom_id|>",
     b"<|eot_id|>",
     b"<|im_end|>",
+    b"<|return|>",
     b"<|tool_response>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>".encode(),
 )
@@ -164,6 +166,8 @@ class Vocabulary:
         }
         self.ends = spelled | {token for token in declared if token is not None}
         self.ends.update(self._listed("eos_token_ids"))
+        if b"<|return|>" in self.ids and b"<|call|>" in self.ids:
+            self.ends.discard(self.ids.get(b"<|end|>", -1))  # In Harmony it ends only a message.
         self.suppressed = self._listed("suppress_tokens")  # These are never generated.
         self.control = spelled | self._of_type(TokenType.CONTROL) | self._of_type(TokenType.UNKNOWN)
         self.user_defined = self._of_type(TokenType.USER_DEFINED) - self.control

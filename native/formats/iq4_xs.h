@@ -17,7 +17,8 @@ INLINE void iq4_xs_repack(const uint8_t *stored, int block, int row, uint8_t *he
     split_nibbles(stored + 8 + 16 * block, quads);
 }
 
-INLINE block_scales iq4_xs_scales(const uint8_t *header, const uint8_t *block_header, int row) {
+INLINE block_scales iq4_xs_scales(const uint8_t *header, const uint8_t *block_header, int block,
+                                  int row) {
     return (block_scales){
         .scale = half_field(header, 0, row) * vf_from_int(byte_field(block_header, 0, row)),
     };

@@ -17,7 +17,8 @@ INLINE void mxfp4_repack(const uint8_t *stored, int block, int row, uint8_t *hea
     split_nibbles(stored + 1, quads);
 }
 
-INLINE block_scales mxfp4_scales(const uint8_t *header, const uint8_t *block_header, int row) {
+INLINE block_scales mxfp4_scales(const uint8_t *header, const uint8_t *block_header, int block,
+                                 int row) {
     vint e = byte_field(header, 0, row) & 0xFF;
     /* The second form wins for an e of 0 or 1, whose scales are subnormal. */
     return (block_scales){.scale = vf_from_bits(vi_max((e << 23) - (1 << 23), (e + 1) << 21))};

@@ -7,7 +7,8 @@
 
 #include "format.h"
 
-INLINE block_scales unit_scale(const uint8_t *header, const uint8_t *block_header, int row) {
+INLINE block_scales unit_scale(const uint8_t *header, const uint8_t *block_header, int block,
+                               int row) {
     return (block_scales){.scale = vf_splat(1)};
 }
 

@@ -19,7 +19,8 @@ INLINE void q2_k_repack(const uint8_t *stored, int block, int row, uint8_t *head
     add_bit_field(stored + 16 + block / 4 * 32, block % 4 * 2, 2, 0, quads);
 }
 
-INLINE block_scales q2_k_scales(const uint8_t *header, const uint8_t *block_header, int row) {
+INLINE block_scales q2_k_scales(const uint8_t *header, const uint8_t *block_header, int block,
+                                int row) {
     vint first = byte_field(block_header, 0, row), second = byte_field(block_header, 1, row);
     return (block_scales){
         .scale = half_field(header, 0, row),

@@ -26,8 +26,9 @@ INLINE void q3_k_repack(const uint8_t *stored, int block, int row, uint8_t *head
     add_bit_field(stored, block, 1, 2, quads);
 }
 
-INLINE block_scales q3_k_scales(const uint8_t *header, const uint8_t *block_header, int row) {
-    block_scales scales = q6_k_scales(header, block_header, row);
+INLINE block_scales q3_k_scales(const uint8_t *header, const uint8_t *block_header, int block,
+                                int row) {
+    block_scales scales = q6_k_scales(header, block_header, block, row);
     scales.scale *= 0.125f;
     return scales;
 }

@@ -26,7 +26,8 @@ INLINE void repack_k_scales(const uint8_t *stored, int block, int row, uint8_t *
     }
 }
 
-INLINE block_scales k_scales(const uint8_t *header, const uint8_t *block_header, int row) {
+INLINE block_scales k_scales(const uint8_t *header, const uint8_t *block_header, int block,
+                             int row) {
     return (block_scales){
         .scale = half_field(header, 0, row) * vf_from_int(byte_field(block_header, 0, row)),
         .minimum = half_field(header, 1, row) * vf_from_int(byte_field(block_header, 1, row)),

@@ -11,7 +11,7 @@ INLINE void q5_0_repack(const uint8_t *stored, int block, int row, uint8_t *head
                         uint8_t *block_header, uint32_t quads[BLOCK_QUADS]) {
     put_half(header, 0, row, stored);
     split_nibbles(stored + 6, quads);
-    add_fifth_bits(load_u32(stored + 2), quads);
+    add_bits(load_u32(stored + 2), 4, quads);
 }
 
 static const quant_format Q5_0 = {

@@ -12,7 +12,7 @@ INLINE void q5_1_repack(const uint8_t *stored, int block, int row, uint8_t *head
     put_half(header, 0, row, stored);
     put_half(header, 1, row, stored + 2);
     split_nibbles(stored + 8, quads);
-    add_fifth_bits(load_u32(stored + 4), quads);
+    add_bits(load_u32(stored + 4), 4, quads);
 }
 
 static const quant_format Q5_1 = {

@@ -20,7 +20,8 @@ INLINE void q6_k_repack(const uint8_t *stored, int block, int row, uint8_t *head
     add_bit_field(stored + 128 + half * 32, quarter * 2, 2, 4, quads);
 }
 
-INLINE block_scales q6_k_scales(const uint8_t *header, const uint8_t *block_header, int row) {
+INLINE block_scales q6_k_scales(const uint8_t *header, const uint8_t *block_header, int block,
+                                int row) {
     return (block_scales){
         .scale = half_field(header, 0, row),
         .half_scales = {byte_field(block_header, 0, row), byte_field(block_header, 1, row)},

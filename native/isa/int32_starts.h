@@ -17,7 +17,13 @@ INLINE code_sums set_starts(jm_block *block, int32_t first_half, int32_t second_
     return (code_sums){whole, second_half};
 }
 
-INLINE vint start_from_centre(int centre, const jm_block *block, int run) {
+INLINE vint start_from_centre(const quant_format *format, int centre, const jm_block *block,
+                              int run) {
+    if (centre == 1)
+        return vi_splat(block->offsets[START_8]) >> 3;
+    if (centre == 64)
+        return format->has_half_scales ? vi_splat(block->offsets[START_32_FIRST + run]) * 2
+                                       : vi_splat(block->offsets[START_16]) * 4;
     int offset = centre == 8    ? START_8
                  : centre == 16 ? START_16
                  : centre == 32 ? START_32_FIRST + run

@@ -5,7 +5,7 @@
  * with wrap-around, from a start of -centre * (that sum's activations). The end result is a sum of
  * centred products, which fits: 16 * 16 * 127 for a block of 5-bit codes, and 8 * 32 * 127 for
  * half a block of 6-bit codes. So widening, which takes the multiplier too, is needed only once or
- * twice in a block. 8-bit codes leave no such room, and widen after every multiplication.
+ * twice in a block. Wider codes leave no such room, and widen after every multiplication.
  *
  * The set defines maddubs and madd, which are the instructions; signed_maddubs, which multiplies
  * the magnitudes of its first operand by the second with the first's signs; and low_half_twice,
@@ -37,8 +37,12 @@ INLINE code_sums sum_codes(jm_block *block) {
 
 INLINE vint start_run(const quant_format *format, const jm_block *block, int run) {
     const int bits = code_bits(format);
-    if (bits == 8 || (bits <= 4 && !format->zero_point)) /* 16 * 15 * 127 fits */
+    if (bits == 8 || (bits <= 4 && format->zero_point < 8)) /* 16 * 15 * 127 fits */
         return vi_splat(0);
+    if (bits == 7)
+        return format->has_half_scales
+                   ? madd(vi_splat(block->offsets[START_32_FIRST + run]), vi_splat(0x00020002))
+                   : vi_splat(block->offsets[SUM_TIMES_16]) * -4;
     int offset = bits == 4 ? START_8 : bits == 5 ? START_16 : START_32_FIRST + run;
     return vi_splat(block->offsets[offset]);
 }
@@ -54,6 +58,8 @@ INLINE vint add_quad(const quant_format *format, vint sums, vbytes codes, const 
         const bool swaps = few_tokens && format->levels;
         const vint pairs = swaps ? signed_maddubs(input, codes) : signed_maddubs(codes, input);
         sums += madd(pairs, vi_splat(0x00010001));
+    } else if (code_bits(format) == 7) {
+        sums += madd(maddubs(codes, input), vi_splat(0x00010001));
     } else {
         sums = (vint)((vhalves)sums + (vhalves)maddubs(codes, input));
     }
@@ -63,12 +69,16 @@ INLINE vint add_quad(const quant_format *format, vint sums, vbytes codes, const 
 }
 
 INLINE vint end_run(const quant_format *format, vint sums, vint half_scale, const jm_block *block) {
-    if (code_bits(format) == 8)
-        return sums;
+    if (code_bits(format) >= 7)
+        return format->has_half_scales ? sums * half_scale : sums;
     vint factors = vi_splat(0x00010001);
+    if (format->has_second_scale)
+        return madd(sums, factors) * half_scale;
     if (format->has_half_scales)
         factors = low_half_twice(half_scale);
     const vint dot = madd(sums, factors);
+    if (format->zero_point == 1)
+        return dot - (vi_splat(block->offsets[SUM_TIMES_16]) >> 4);
     /* 5-bit codes with no zero point were centred only to fit. */
     return code_bits(format) == 5 && !format->zero_point
                ? dot + vi_splat(block->offsets[SUM_TIMES_16])

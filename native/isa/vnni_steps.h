@@ -12,7 +12,7 @@ INLINE code_sums sum_codes(jm_block *block) {
 }
 
 INLINE vint start_run(const quant_format *format, const jm_block *block, int run) {
-    return start_from_centre(code_bits(format) == 8 ? 128 : format->zero_point, block, run);
+    return start_from_centre(format, code_bits(format) == 8 ? 128 : format->zero_point, block, run);
 }
 
 INLINE vbytes as_operand(const quant_format *format, vbytes codes) {

@@ -6,10 +6,10 @@
 
 #define HAS_LANE_DOTS
 
-/* Adds one run to sums[t][v], for token t and the rows whose planes start at planes[v].
- * `staged` planes hold operands. Every sum advances a quad at a time, which keeps many short
+/* Adds one run to sums[t][v], for token t and the rows of blocks[v]. The planes of `staged` blocks
+ * hold operands. Every sum advances a quad at a time, which keeps many short
  * chains in flight, and loads each operand once. */
-INLINE void add_run(const quant_format *format, bool staged, const uint8_t *const planes[],
+INLINE void add_run(const quant_format *format, bool staged, const packed_block blocks[],
                     int vectors, const jm_block *inputs, int tokens, int run, tile_dots sums) {
     const int length = format->has_half_scales ? BLOCK_QUADS / 2 : BLOCK_QUADS;
     UNROLL for (int i = 0; i < tokens * vectors; i++) {
@@ -20,8 +20,8 @@ INLINE void add_run(const quant_format *format, bool staged, const uint8_t *cons
         const int quad = run * length + step;
         UNROLL for (int i = 0; i < tokens * vectors; i++) {
             const int t = i / vectors, v = i % vectors;
-            vbytes codes = staged ? unpack_quad(8, planes[v], quad)
-                                  : as_operand(format, read_quad(format, planes[v], quad));
+            vbytes codes = staged ? unpack_quad(8, blocks[v].planes, quad)
+                                  : as_operand(format, read_quad(format, blocks[v], quad));
             sums[t][v] = add_quad(format, sums[t][v], codes, &inputs[t * CHUNK_BLOCKS], quad,
                                   tokens < vectors);
         }
@@ -29,14 +29,14 @@ INLINE void add_run(const quant_format *format, bool staged, const uint8_t *cons
 }
 
 /* dots[t][v] = the sum of half_scale * (code - zero_point) * activation over a block. */
-INLINE void lane_dots(const quant_format *format, bool staged, const uint8_t *const planes[],
+INLINE void lane_dots(const quant_format *format, bool staged, const packed_block blocks[],
                       const block_scales scales[], int vectors, const jm_block *inputs, int tokens,
                       tile_dots dots) {
     const int runs = format->has_half_scales ? 2 : 1;
     UNROLL for (int run = 0; run < runs; run++) {
         tile_dots sums;
         clear_tile(sums, vectors, tokens);
-        add_run(format, staged, planes, vectors, inputs, tokens, run, sums);
+        add_run(format, staged, blocks, vectors, inputs, tokens, run, sums);
         UNROLL for (int i = 0; i < tokens * vectors; i++) {
             const int t = i / vectors, v = i % vectors;
             vint dot =

@@ -17,29 +17,29 @@ INLINE void stage_codes(const quant_format *format, const vbytes quads[BLOCK_QUA
 }
 
 INLINE void find_planes(const staged_codes *staged, unsigned first_vector,
-                        const uint8_t *planes[TILE_VECTORS]) {
+                        packed_block blocks[TILE_VECTORS]) {
     const vbytes *first =
         &staged->planes[first_vector / PANEL_VECTORS][0][first_vector % PANEL_VECTORS];
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        planes[v] = (const uint8_t *)first + v / PANEL_VECTORS * sizeof *staged->planes +
-                    v % PANEL_VECTORS * sizeof(vbytes);
+        blocks[v].planes = (const uint8_t *)first + v / PANEL_VECTORS * sizeof *staged->planes +
+                           v % PANEL_VECTORS * sizeof(vbytes);
     }
 }
 
 INLINE void staged_dots(const quant_format *format, const staged_codes *staged,
                         unsigned first_vector, const block_scales scales[TILE_VECTORS],
                         const jm_block *inputs, tile_dots dots) {
-    const uint8_t *planes[TILE_VECTORS];
-    find_planes(staged, first_vector, planes);
-    lane_dots(format, true, planes, scales, TILE_VECTORS, inputs, TILE_TOKENS, dots);
+    packed_block blocks[TILE_VECTORS];
+    find_planes(staged, first_vector, blocks);
+    lane_dots(format, true, blocks, scales, TILE_VECTORS, inputs, TILE_TOKENS, dots);
 }
 
 /* A run of 8-bit codes sums in int32 everywhere, so it can go on from block to block. */
 INLINE void add_raw_dots(const quant_format *format, const staged_codes *staged,
                          unsigned first_vector, const jm_block *inputs, tile_dots sums) {
-    const uint8_t *planes[TILE_VECTORS];
-    find_planes(staged, first_vector, planes);
-    add_run(format, true, planes, TILE_VECTORS, inputs, TILE_TOKENS, 0, sums);
+    packed_block blocks[TILE_VECTORS];
+    find_planes(staged, first_vector, blocks);
+    add_run(format, true, blocks, TILE_VECTORS, inputs, TILE_TOKENS, 0, sums);
 }
 
 INLINE void arrange_raw_dots(tile_dots sums) {}

@@ -35,15 +35,15 @@ INLINE void add_staged_chunk(const strip_chunk *chunk, int tokens, staged_block 
 
 #ifdef HAS_LANE_DOTS
 INLINE void add_direct_tile(const strip_chunk *chunk, int token, int tokens) {
-    const int vectors = tokens == 1 ? STRIP_VECTORS : direct_vectors(tokens);
+    const int vectors = tokens == 1 ? STRIP_VECTORS : direct_vectors(&PER_CHANNEL, tokens);
     for (unsigned first = 0; first < STRIP_VECTORS; first += vectors) {
         tile_dots dots;
         clear_tile(dots, vectors, tokens);
         NO_UNROLL for (int b = 0; b < chunk->blocks; b++) {
-            const uint8_t *planes[STRIP_VECTORS];
+            packed_block blocks[STRIP_VECTORS];
             block_scales unused[STRIP_VECTORS];
-            open_block(&PER_CHANNEL, chunk, b, first, vectors, planes, unused);
-            add_run(&PER_CHANNEL, false, planes, vectors, chunk->inputs + token * CHUNK_BLOCKS + b,
+            open_block(&PER_CHANNEL, chunk, b, first, vectors, blocks, unused);
+            add_run(&PER_CHANNEL, false, blocks, vectors, chunk->inputs + token * CHUNK_BLOCKS + b,
                     tokens, 0, dots);
         }
         add_to_totals(dots, vectors, tokens, &chunk->out[token][first * LANES]);
@@ -73,7 +73,7 @@ INLINE void scale_totals(const strip_product *product, const weight_strip *strip
 }
 
 static void multiply_per_channel(const strip_product *product) {
-    const int staged = staged_tokens(product->tokens);
+    const int staged = staged_tokens(&PER_CHANNEL, product->tokens);
     for (int s = 0; s < product->strip_count; s++) {
         clear_sums(product, s);
         for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {

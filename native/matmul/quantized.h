@@ -46,10 +46,12 @@ INLINE block_place place_in_chunk(const quant_format *format, int block) {
  * on in the same panel of the next strip, which would otherwise start cold. */
 INLINE void prefetch_block(const quant_format *format, const strip_chunk *chunk, int panel,
                            int block, int distance) {
-    ptrdiff_t at = place_in_chunk(format, block).block_header + distance;
+    const int bytes = superblock_bytes(format) / format->blocks;
+    /* Steps from block to block would pass over a header that has planes. */
+    ptrdiff_t at = distance + (format->header_planes ? (size_t)block * bytes
+                                                     : place_in_chunk(format, block).block_header);
     if (at >= chunk->to_panel_end)
         at += chunk->to_next_strip - chunk->panel_bytes;
-    const int bytes = superblock_bytes(format) / format->blocks;
     UNROLL for (int line = 0; line < ceil_div(bytes, CACHE_LINE); line++) {
         __builtin_prefetch(chunk->weights + panel * chunk->panel_bytes + at + line * CACHE_LINE);
     }
@@ -80,7 +82,14 @@ INLINE void join_block(const quant_format *format, tile_dots dots, const block_s
     UNROLL for (int i = 0; i < tokens * vectors; i++) {
         const int t = i / vectors, v = i % vectors;
         const jm_block *input = &inputs[t * CHUNK_BLOCKS];
-        sums[t][v] = vf_fma(vf_from_int(dots[t][v]), scales[v].scale * input->scale, sums[t][v]);
+        vint dot = dots[t][v];
+        const vint second = format->has_second_scale ? (dot + SECOND_SUM_UNIT / 2) >> 16 : dot;
+        if (format->has_second_scale)
+            dot -= second * SECOND_SUM_UNIT;
+        sums[t][v] = vf_fma(vf_from_int(dot), scales[v].scale * input->scale, sums[t][v]);
+        if (format->has_second_scale)
+            sums[t][v] =
+                vf_fma(vf_from_int(second), scales[v].second_scale * input->scale, sums[t][v]);
         if (format->has_minimum)
             sums[t][v] = vf_fma(scales[v].minimum, vf_splat(input->scaled_sum), sums[t][v]);
         if (format->has_minimum && format->has_half_scales)
@@ -103,12 +112,14 @@ INLINE void stage_block(const quant_format *format, const strip_chunk *chunk, in
     const block_place at = place_in_chunk(format, block);
     UNROLL_4 for (unsigned vector = 0; vector < STRIP_VECTORS; vector++) {
         const uint8_t *panel = chunk->weights + vector / PANEL_VECTORS * chunk->panel_bytes;
-        const int row = vector % PANEL_VECTORS * LANES;
+        const packed_block packed = find_block(panel, at, vector % PANEL_VECTORS * LANES);
         vbytes quads[BLOCK_QUADS];
-        read_codes(format, panel + at.planes, row, quads);
+        read_codes(format, packed, quads);
         stage_codes(format, quads, vector, &staged->codes);
-        block_scales scales = read_scales(format, panel, at, row);
+        block_scales scales = read_scales(format, packed);
         staged->scales[vector].scale = scales.scale;
+        if (format->has_second_scale)
+            staged->scales[vector].second_scale = scales.second_scale;
         if (format->has_minimum)
             staged->scales[vector].minimum = scales.minimum;
         if (format->has_minimum && format->has_half_scales)
@@ -166,7 +177,7 @@ INLINE void multiply_staged(const quant_format *format, const strip_chunk *chunk
 /* Finds a block's planes and scales for some of the strip's vectors, and prefetches their panels.
  * The two panels advance together or by turns, since two streams draw more from memory than one. */
 INLINE void open_block(const quant_format *format, const strip_chunk *chunk, int block,
-                       unsigned first_vector, int vectors, const uint8_t *planes[],
+                       unsigned first_vector, int vectors, packed_block blocks[],
                        block_scales scales[]) {
     const block_place at = place_in_chunk(format, block);
     UNROLL for (int v = 0; v < vectors; v++) {
@@ -175,41 +186,45 @@ INLINE void open_block(const quant_format *format, const strip_chunk *chunk, int
         const uint8_t *panel = chunk->weights + p * chunk->panel_bytes;
         if (v % PANEL_VECTORS == 0)
             prefetch_block(format, chunk, p, block, PREFETCH_BYTES);
-        planes[v] = panel + at.planes + 4 * row;
-        scales[v] = read_scales(format, panel, at, row);
+        blocks[v] = find_block(panel, at, row);
+        scales[v] = read_scales(format, blocks[v]);
     }
 }
 
 /* As many as there are registers for. */
-INLINE int direct_vectors(int tokens) {
-    const int most = min_int(STRIP_VECTORS, MOST_DIRECT_VECTORS);
+INLINE int direct_vectors(const quant_format *format, int tokens) {
+    const int most = min_int(STRIP_VECTORS, format->unpack ? 2 : MOST_DIRECT_VECTORS);
     return most * tokens <= DIRECT_SUMS ? most : most / 2;
 }
 
 INLINE void direct_tile(const quant_format *format, const strip_chunk *chunk, int token,
                         int tokens) {
-    const int vectors = direct_vectors(tokens);
+    const int vectors = direct_vectors(format, tokens);
     const jm_block *inputs = chunk->inputs + token * CHUNK_BLOCKS;
     for (unsigned first = 0; first < STRIP_VECTORS; first += vectors) {
         tile_sums sums;
         load_sums(sums, vectors, tokens, &chunk->out[token][first * LANES]);
         NO_UNROLL for (int b = 0; b < chunk->blocks; b++) {
-            const uint8_t *planes[STRIP_VECTORS];
+            packed_block blocks[STRIP_VECTORS];
             block_scales scales[STRIP_VECTORS];
             tile_dots dots;
-            open_block(format, chunk, b, first, vectors, planes, scales);
-            lane_dots(format, false, planes, scales, vectors, inputs + b, tokens, dots);
+            open_block(format, chunk, b, first, vectors, blocks, scales);
+            lane_dots(format, false, blocks, scales, vectors, inputs + b, tokens, dots);
             join_block(format, dots, scales, vectors, inputs + b, tokens, sums);
         }
         store_sums(sums, vectors, tokens, &chunk->out[token][first * LANES]);
     }
 }
 
+INLINE int at_most_few(const quant_format *format, int tokens) {
+    return format->has_few_tiles ? min_int(tokens, 2) : tokens;
+}
+
 INLINE void multiply_direct(const quant_format *format, const strip_chunk *chunk, int first,
                             int end) {
     for (int token = first; token < end; token += DIRECT_TILE_TOKENS) {
         const int left = min_int(DIRECT_TILE_TOKENS, end - token);
-        UNROLL for (int tokens = 1; tokens <= DIRECT_TILE_TOKENS; tokens++) {
+        UNROLL for (int tokens = 1; tokens <= at_most_few(format, DIRECT_TILE_TOKENS); tokens++) {
             if (tokens == left)
                 direct_tile(format, chunk, token, tokens);
         }
@@ -217,18 +232,18 @@ INLINE void multiply_direct(const quant_format *format, const strip_chunk *chunk
 }
 
 /* Few tokens all go direct. Of more, so do a few that would leave the last tile nearly empty. */
-INLINE int staged_tokens(int tokens) {
+INLINE int staged_tokens(const quant_format *format, int tokens) {
     const int leftover = tokens % TILE_TOKENS;
-    return tokens <= MOST_DIRECT_TOKENS       ? 0
-           : leftover <= MOST_LEFTOVER_TOKENS ? tokens - leftover
-                                              : tokens;
+    return tokens <= at_most_few(format, MOST_DIRECT_TOKENS)       ? 0
+           : leftover <= at_most_few(format, MOST_LEFTOVER_TOKENS) ? tokens - leftover
+                                                                   : tokens;
 }
 #else
-INLINE int staged_tokens(int tokens) { return tokens; }
+INLINE int staged_tokens(const quant_format *format, int tokens) { return tokens; }
 #endif
 
 INLINE void multiply_quant(const quant_format *format, const strip_product *product) {
-    const int staged = staged_tokens(product->tokens);
+    const int staged = staged_tokens(format, product->tokens);
     for (int s = 0; s < product->strip_count; s++) {
         clear_sums(product, s);
         for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {

@@ -14,11 +14,13 @@ INLINE void dequantize_panel(const quant_format *format, const uint8_t *chunk, i
         const block_place at = place_block(format, b);
         for (int row = first_row / LANES * LANES; row < end_row; row += LANES) {
             vbytes quads[BLOCK_QUADS];
-            read_codes(format, chunk + at.planes, row, quads);
-            block_scales scales = read_scales(format, chunk, at, row);
+            read_codes(format, find_block(chunk, at, row), quads);
+            block_scales scales = read_scales(format, find_block(chunk, at, row));
             for (int q = 0; q < BLOCK_QUADS; q++) {
                 vfloat scale = scales.scale, minimum = scales.minimum;
-                if (format->has_half_scales) {
+                if (format->has_second_scale) {
+                    scale = q < 4 ? scale : scales.second_scale;
+                } else if (format->has_half_scales) {
                     scale *= vf_from_int(scales.half_scales[q / 4]);
                     minimum = q < 4 ? minimum : scales.second_minimum;
                 }

@@ -12,6 +12,7 @@
 #include "heads.h"
 #include "matmul.h"
 #include "norm.h"
+#include "scan.h"
 #include "softmax.h"
 
 /* clang-format off */
@@ -29,6 +30,7 @@
         [JM_MERGE] = run_merge,                 \
         [JM_CONVOLVE] = run_convolve,           \
         [JM_DELTA] = run_delta,                 \
+        [JM_SCAN] = run_scan,                   \
         [JM_ROUTE] = run_route,                 \
         [JM_SCATTER] = run_scatter,             \
         [JM_MIX] = run_mix,                     \

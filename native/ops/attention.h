@@ -79,8 +79,12 @@ static void attend_page(const jm_cache *cache, const jm_row *rows, int count, pa
     const bool shares = common.first < common.end, staggered = oldest.first < newest.first;
     for (int r = 0; r < count; r++) {
         slot_range own = visible_slots(cache, rows[r], page.index);
-        for (int q = r * group; q < (r + 1) * group; q++)
+        for (int q = r * group; q < (r + 1) * group; q++) {
+            if (cache->softcap != 0)
+                for (int i = own.first / LANES * LANES; i < own.end; i += LANES)
+                    vf_store(scores[q] + i, soft_cap(vf_load(scores[q] + i), cache->softcap));
             exponentiate(scores[q], own.first, own.end, partials + q * size);
+        }
         if (!shares || staggered)
             add_values(cache, page, (slot_range){own.first, shares ? common.first : own.end},
                        scores + r * group, group, partials + r * group * size, false);
@@ -108,7 +112,10 @@ INLINE void merge_partial(float *total, const float *page, size_t size) {
 INLINE void finish_head(const jm_attend *attend, int row, int head, const float *total) {
     const int size = attend->cache.value_size;
     float *out = row_floats(&attend->out, row) + head * size;
-    const float scale = 1.0f / total[PARTIAL_SUM];
+    float sum = total[PARTIAL_SUM];
+    if (attend->sinks)
+        sum += first_lane(vf_exp(vf_splat(attend->sinks[head] - total[PARTIAL_MAX])));
+    const float scale = 1.0f / sum;
     int i = 0;
     for (; i + LANES <= size; i += LANES)
         vf_store(out + i, vf_load(total + JM_PARTIAL_HEAD + i) * scale);

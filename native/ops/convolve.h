@@ -29,6 +29,8 @@ static void convolve_rows(const jm_convolve *convolve, const jm_call *call, int 
                     sums[v] = vf_fma(vf_load(weights + v * LANES), vf_load(x + v * LANES), sums[v]);
                 }
             }
+            if (convolve->bias)
+                add_block(convolve->bias + i, sums);
             for (int v = 0; v < BLOCK_VECTORS; v++)
                 sums[v] = activate(convolve->activation, sums[v]);
             write_block(&convolve->out, call->row_count, row, i / JM_BLOCK, sums);

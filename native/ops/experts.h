@@ -35,7 +35,7 @@ static void mark_best(const float *scores, int experts, int used, bool chosen[JM
 }
 
 /* Gives a row its choices in the order of the experts. */
-static void choose(const jm_route *route, int row, jm_choice *choices) {
+static void choose_by_softmax(const jm_route *route, int row, jm_choice *choices) {
     const float *scores = row_floats(&route->scores, row);
     const int experts = route->scores.width;
     bool chosen[JM_MAX_EXPERTS];
@@ -57,6 +57,28 @@ static void choose(const jm_route *route, int row, jm_choice *choices) {
         choices[i].weight *= (route->scales ? route->scales[choices[i].expert] : 1) / total;
 }
 
+static void choose_by_sigmoid(const jm_route *route, int row, jm_choice *choices) {
+    const float least_total = 0x1p-14f; /* as in llama.cpp */
+    const int experts = route->scores.width;
+    float weights[JM_MAX_EXPERTS], biased[JM_MAX_EXPERTS], total = 0;
+    biased[0] = 0; /* gcc cannot tell that there is at least one expert. */
+    for (int i = 0; i < experts; i += LANES) {
+        const vfloat weight = activate(JM_SIGMOID, vf_load(row_floats(&route->scores, row) + i));
+        vf_store(weights + i, weight);
+        vf_store(biased + i, weight + vf_load(route->biases + i));
+    }
+    bool chosen[JM_MAX_EXPERTS];
+    mark_best(biased, experts, route->used, chosen);
+    for (int expert = 0, count = 0; expert < experts; expert++) {
+        if (chosen[expert])
+            choices[count++] = (jm_choice){.expert = expert, .weight = weights[expert]};
+        total += weights[expert] * chosen[expert]; /* so that no NaN is passed over */
+    }
+    total = route->unnormalized ? total - total + 1 : total < least_total ? least_total : total;
+    for (int i = 0; i < route->used; i++)
+        choices[i].weight *= (route->scales ? route->scales[choices[i].expert] : 1) / total;
+}
+
 /* A unit is a row. */
 static void run_route(const jm_op *op, const jm_call *call, int first, int end,
                       op_context context) {
@@ -66,7 +88,8 @@ static void run_route(const jm_op *op, const jm_call *call, int first, int end,
         route->routes->used = route->used;
     }
     for (int row = first; row < end; row++)
-        choose(route, row, route->routes->choices + row * route->used);
+        (route->biases ? choose_by_sigmoid
+                       : choose_by_softmax)(route, row, route->routes->choices + row * route->used);
 }
 
 /* Gives every expert its bucket, which may be empty. `taken` counts the slots of each that belong

@@ -60,7 +60,18 @@ INLINE vfloat silu_or_gelu(jm_activation activation, vfloat x) {
     return x / (1.0f + vf_exp(exponent));
 }
 
+INLINE vfloat soft_cap(vfloat x, float cap) { return cap * vf_tanh(x / cap); }
+
+/* As in tanh, the last terms keep the clamps from hiding an infinity. */
+INLINE vfloat clamped_swiglu(vfloat gate, vfloat up) {
+    const vfloat limit = vf_splat(7), low_gate = vf_min(limit, gate);
+    const vfloat factor = vf_min(limit, vf_max(-limit, up)) + 1.0f;
+    return low_gate / (1.0f + vf_exp(low_gate * -1.702f)) * factor + ((gate - gate) + (up - up));
+}
+
 INLINE vfloat activate(jm_activation activation, vfloat x) {
+    if (activation == JM_SQUARED_RELU)
+        return vf_max(vf_splat(0), x) * x;
     if (activation == JM_SIGMOID) /* as in tanh, an infinite x must not come out looking finite */
         return (x - x + 1.0f) / (1.0f + vf_exp(-x));
     return activation == JM_IDENTITY ? x : silu_or_gelu(activation, x);

@@ -87,13 +87,16 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
     uint8_t halves[JM_MAX_HEAD * HALF_BYTES] ALIGNED;
 
     for (int row = first; row < end; row++) {
+        const jm_row at = call->rows[row];
+        float query_scale = heads->scale;
+        if (heads->position_scales)
+            query_scale *= heads->position_scales[at.position / heads->period];
         for (int h = 0; h < cache->heads; h++) {
             float *query = row_floats(&heads->queries, row) + h * key_size;
             turn_head(heads, row, query, heads->query_norm, head);
             for (int i = 0; i < key_size; i++)
-                query[i] = head[i] * heads->scale;
+                query[i] = head[i] * query_scale;
         }
-        const jm_row at = call->rows[row];
         const int slot = at.position % JM_PAGE;
         for (int h = 0; heads->keys.floats && h < cache->kv_heads; h++) {
             head_page page = find_page(cache, call, at.sequence, at.position / JM_PAGE, h);

@@ -8,11 +8,16 @@
 #include "functions.h"
 #include "quantize.h"
 
-INLINE void load_biased(const float *sums, const jm_projection *part, int strip,
-                        vfloat values[BLOCK_VECTORS]) {
-    load_block(sums, values);
+INLINE void load_projected(float (*sums)[JM_STRIP], const jm_projection *part, int strip,
+                           jm_bucket bucket, int row, vfloat values[BLOCK_VECTORS]) {
+    load_block(sums[row], values);
+    if (part->scales)
+        scale_block(part->scales[bucket.expert], values);
+    if (part->addend.floats)
+        add_block(row_floats(&part->addend, bucket.first + row) + strip * JM_STRIP, values);
     if (part->bias)
-        add_block(part->bias + strip * JM_STRIP, values);
+        add_block(part->bias + (size_t)bucket.expert * padded(part->matrix.rows) + strip * JM_STRIP,
+                  values);
 }
 
 /* Without routes, the whole batch is the one bucket. */
@@ -36,10 +41,17 @@ INLINE void write_strip(const jm_matmul *matmul, const jm_projection *part, int 
     for (int row = 0; row < bucket.count; row++) {
         vfloat values[BLOCK_VECTORS];
         prefetch_output(&out, bucket.count, row, strip);
-        load_biased(sums[row], part, strip, values);
+        load_projected(sums, part, strip, bucket, row, values);
+        if (matmul->activation != JM_IDENTITY) {
+            for (int v = 0; v < BLOCK_VECTORS; v++) {
+                values[v] = activate(matmul->activation, values[v]);
+            }
+        }
+        if (matmul->scale != 0)
+            scale_block(matmul->scale, values);
         if (matmul->softcap != 0) {
-            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
-                values[v] = matmul->softcap * vf_tanh(values[v] / matmul->softcap);
+            UNROLL_4 for (int v = 0; v < BLOCK_VECTORS; v++) {
+                values[v] = soft_cap(values[v], matmul->softcap);
             }
         }
         if (matmul->accumulate)
@@ -91,10 +103,12 @@ static void run_gated(const jm_op *op, const jm_call *call, int first, int end,
         for (int row = 0; row < bucket.count; row++) {
             vfloat gate[BLOCK_VECTORS], values[BLOCK_VECTORS];
             prefetch_output(&out, bucket.count, row, strip);
-            load_biased(gates[row], &gated->gate, strip, gate);
-            load_biased(ups[row], &gated->up, strip, values);
-            UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
-                values[v] *= silu_or_gelu(gated->activation, gate[v]);
+            load_projected(gates, &gated->gate, strip, bucket, row, gate);
+            load_projected(ups, &gated->up, strip, bucket, row, values);
+            UNROLL_4 for (int v = 0; v < BLOCK_VECTORS; v++) {
+                values[v] = gated->activation == JM_CLAMPED_SWIGLU
+                                ? clamped_swiglu(gate[v], values[v])
+                                : values[v] * silu_or_gelu(gated->activation, gate[v]);
             }
             write_block(&out, bucket.count, row, strip, values);
         }

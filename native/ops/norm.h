@@ -44,8 +44,13 @@ static void run_norm(const jm_op *op, const jm_call *call, int first, int end, o
         const float *x = row_floats(&norm->in, row);
         if (norm->bias)
             x = centre(x, norm->in.width, &norm->out, row);
-        float scale = inverse_rms(x, norm->in.width, norm->epsilon);
-        for (int i = 0; i < norm->in.stride; i += JM_BLOCK) {
+        const int group = norm->group ? norm->group : norm->in.width;
+        float scale = 0;
+        for (int i = 0, next_group = 0; i < norm->in.stride; i += JM_BLOCK) {
+            if (i == next_group) {
+                scale = inverse_rms(x + i, group, norm->epsilon);
+                next_group += group;
+            }
             vfloat values[BLOCK_VECTORS];
             UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
                 values[v] =
@@ -55,7 +60,7 @@ static void run_norm(const jm_op *op, const jm_call *call, int first, int end, o
                 add_block(norm->bias + i, values);
             if (norm->accumulate) {
                 add_block(row_floats(&norm->out, row) + i, values);
-                UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) { values[v] *= norm->sum_scale; }
+                scale_block(norm->sum_scale, values);
             }
             write_block(&norm->out, call->row_count, row, i / JM_BLOCK, values);
         }

@@ -69,6 +69,10 @@ INLINE void add_block(const float *from, vfloat values[BLOCK_VECTORS]) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) { values[v] += vf_load(from + v * LANES); }
 }
 
+INLINE void scale_block(float scale, vfloat values[BLOCK_VECTORS]) {
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) { values[v] *= scale; }
+}
+
 /* A unit is a row. Its one scale needs all of it, so no producer can do this on the way. */
 static void run_quantize_rows(const jm_op *op, const jm_call *call, int first, int end,
                               op_context context) {

@@ -18,7 +18,7 @@ enum {
     HEAD = OUTPUTS,
     DELTA_HEAD = JM_STRIP,
     PAGE_BYTES = JM_PAGE * 2 * HEAD * 2,
-    LAYER_RESULTS = 6,
+    LAYER_RESULTS = 7,
 };
 
 typedef float output_row[OUTPUTS];
@@ -109,6 +109,7 @@ static void compute_layer(const jm_kernels *kernels, workspace *work, jm_value i
     const jm_value queries = output_value(results[0]), keys = output_value(results[1]);
     const jm_value attended = output_value(results[2]), convolved = output_value(results[3]);
     const jm_value recalled = output_value(results[4]), values = output_value(results[5]);
+    const jm_value scanned = output_value(results[6]);
     const jm_value angles = {.floats = *work->angles, .width = 2 * HEAD, .stride = 2 * HEAD};
     const jm_projection part = {matrix_for(PER_CHANNEL_SLOT, work)};
     const jm_cache cache = {1, 1, HEAD, HEAD, WINDOW};
@@ -125,6 +126,8 @@ static void compute_layer(const jm_kernels *kernels, workspace *work, jm_value i
         {JM_CONVOLVE, .convolve = {keys, convolved, factors, 2, JM_SILU, DELTA_HEAD * DELTA_HEAD}},
         {JM_DELTA,
          .delta = {in, keys, keys, keys, recalled, &log_decay, factors, 1, 1, DELTA_HEAD, 1e-6f}},
+        {JM_SCAN, .scan = {in, keys, keys, scanned, &log_decay, factors, 1, 1, 2,
+                           DELTA_HEAD * DELTA_HEAD + OUTPUTS}},
     };
     memset(results, 0, sizeof(layer_results));
     memset(work->angles, 0, sizeof work->angles);

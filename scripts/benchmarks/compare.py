@@ -2,7 +2,8 @@
 
 Engines take turns, and a ratio is the median over rounds of our rate to the peer's in that round.
 The first round tries every variant of every peer. After it each peer keeps its best variant for
-each test, and after the third round only the leading peer stays. Run nothing else meanwhile.
+each test, and after --full-rounds only the leading peer stays. A peer that cannot run a file is left
+out. Run nothing else meanwhile.
 """
 
 import json
@@ -14,9 +15,8 @@ from typing import Any
 
 import click
 
-from contenders import OURS, Case, Contender, contenders
-
-ROUNDS_WITH_EVERY_PEER = 3
+from contenders import OURS, Case, Contender, FailedError, contenders
+from make_models import RANDOM_BLOCKS
 
 # The file, the prompt's length, and whether decode comes after that prompt.
 CASES = [
@@ -32,19 +32,29 @@ CASES = [
     ("gemma-4-e2b-shape-Q4_K_M", 512, False),
     ("smollm2-135m-Q8_0", 512, False),
     ("smollm2-135m-Q4_K_M", 4096, True),
+    ("granite-4-h-20-layers-shape-Q4_K_M", 256, False),
+    *((name, 256, False) for name in RANDOM_BLOCKS),
 ]
 
 Samples = dict[Contender, list[float]]
 
 
-def compete(case: Case, everyone: list[Contender], rounds: int) -> list[dict[str, Any]]:
+def compete(
+    case: Case, everyone: list[Contender], rounds: int, full_rounds: int
+) -> list[dict[str, Any]]:
     samples: list[Samples] = [defaultdict(list), defaultdict(list)]
     for done in range(rounds):
-        playing = [_still_playing(by_test, done) if done else everyone for by_test in samples]
+        playing = [
+            _still_playing(by_test, done < full_rounds) if done else everyone for by_test in samples
+        ]
         for contender in everyone[:: -1 if done % 2 else 1]:
             if tests := {test for test, players in enumerate(playing) if contender in players}:
-                for test, rate in contender.measure(case, tests).items():
-                    samples[test][contender].append(rate)
+                try:
+                    for test, rate in contender.measure(case, tests).items():
+                        samples[test][contender].append(rate)
+                except FailedError as error:
+                    if done or contender.engine == OURS:
+                        raise click.ClickException(str(error)) from None
     return [
         _summary(case, name, by_test) for name, by_test in zip(case.tests, samples, strict=True)
     ]
@@ -64,8 +74,8 @@ def _best_of_each_peer(samples: Samples) -> list[Contender]:
     return sorted(best.values(), key=lambda peer: (-len(samples[peer]), _ratio(samples, peer)))
 
 
-def _still_playing(samples: Samples, done: int) -> list[Contender]:
-    peers = _best_of_each_peer(samples)[: None if done < ROUNDS_WITH_EVERY_PEER else 1]
+def _still_playing(samples: Samples, with_every_peer: bool) -> list[Contender]:
+    peers = _best_of_each_peer(samples)[: None if with_every_peer else 1]
     return [contender for contender in samples if contender.engine == OURS] + peers
 
 
@@ -83,7 +93,9 @@ def _summary(case: Case, test: str, samples: Samples) -> dict[str, Any]:
 def _line(result: dict[str, Any], engines: list[str]) -> str:
     cells = [result["file"], result["test"], f"{statistics.median(result['samples'][OURS]):.1f}"]
     for engine in engines:
-        peer = result["peers"][engine]
+        if not (peer := result["peers"].get(engine)):
+            cells += ["", ""]
+            continue
         rate = statistics.median(result["samples"][f"{engine} {peer['variant']}"])
         cells += [f"{rate:.1f} (`{peer['variant']}`)", f"{peer['ratio']:.2f}"]
     return f"| {' | '.join(cells)} |"
@@ -94,6 +106,8 @@ def _line(result: dict[str, Any], engines: list[str]) -> str:
 @click.option("--llama-cpp-python", help="A Python that has llama-cpp-python, compiled here.")
 @click.option("--ik-bench", help="ik_llama.cpp's llama-bench.")
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--full-rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--decode", type=click.IntRange(1), default=128, show_default=True, help="Tokens.")
 @click.option("--threads", type=click.IntRange(1), default=2, show_default=True)
 @click.option("--only", default="", help="Only the files whose names match this pattern.")
 @click.option("--save", type=click.Path(path_type=Path), help="Keep every sample here, as JSON.")
@@ -102,6 +116,8 @@ def main(
     llama_cpp_python: str | None,
     ik_bench: str | None,
     rounds: int,
+    full_rounds: int,
+    decode: int,
     threads: int,
     only: str,
     save: Path | None,
@@ -118,7 +134,10 @@ def main(
     for name, prompt, after in CASES:
         if re.search(only, name):
             for result in compete(
-                Case(models / f"{name}.gguf", prompt, after, threads), everyone, rounds
+                Case(models / f"{name}.gguf", prompt, after, threads, decode),
+                everyone,
+                rounds,
+                full_rounds,
             ):
                 click.echo(_line(result, engines))
                 results.append(result)

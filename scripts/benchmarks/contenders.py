@@ -12,7 +12,6 @@ from typing import Any
 from reference import PEER_SCRIPT
 
 OURS = "jmodels"
-DECODE_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -21,11 +20,12 @@ class Case:
     prompt: int
     decodes_after_prompt: bool
     threads: int
+    decode: int
 
     @property
     def tests(self) -> tuple[str, str]:
         depth = f" @ d{self.prompt}" if self.decodes_after_prompt else ""
-        return f"pp{self.prompt}", f"tg{DECODE_TOKENS}{depth}"
+        return f"pp{self.prompt}", f"tg{self.decode}{depth}"
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _jmodels(case: Case, tests: set[int]) -> dict[int, float]:
         "json",
     ]
     depth = case.prompt * case.decodes_after_prompt
-    options = ["-p", case.prompt, "-n", 0], ["-p", 0, "-n", DECODE_TOKENS, "-d", depth]
+    options = ["-p", case.prompt, "-n", 0], ["-p", 0, "-n", case.decode, "-d", depth]
     return {test: _json(*command, *options[test])[0]["avg_ts"] for test in tests}
 
 
@@ -71,9 +71,9 @@ def _ik(program: str, repack: int, case: Case, tests: set[int]) -> dict[int, flo
     command = [program, "-m", case.file, "-t", case.threads, "-r", 1, "-rtr", repack, "-o", "json"]
     command += ["-p", case.prompt if 0 in tests else 0]
     if case.decodes_after_prompt and 1 in tests:
-        command += ["-n", 0, "-gp", f"{case.prompt},{DECODE_TOKENS}"]
+        command += ["-n", 0, "-gp", f"{case.prompt},{case.decode}"]
     else:
-        command += ["-n", DECODE_TOKENS if 1 in tests else 0]
+        command += ["-n", case.decode if 1 in tests else 0]
     return {int(row["n_gen"] > 0): row["avg_ts"] for row in _json(*command)}
 
 
@@ -81,14 +81,18 @@ def _llama_cpp(python: str, flash_attention: int, case: Case, tests: set[int]) -
     prompt = case.prompt if 0 in tests or case.decodes_after_prompt else 0
     rates = _json(
         *(python, PEER_SCRIPT, "bench", case.file, "--threads", case.threads),
-        *("--prompt", prompt, "--generate", DECODE_TOKENS if 1 in tests else 0),
+        *("--prompt", prompt, "--generate", case.decode if 1 in tests else 0),
         *("--after-prompt", int(case.decodes_after_prompt), "--flash-attention", flash_attention),
     )
     return {test: rates[test] for test in tests}
 
 
+class FailedError(Exception):
+    pass
+
+
 def _json(*command: object) -> Any:
     done = subprocess.run(list(map(str, command)), capture_output=True, check=False, text=True)
     if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+        raise FailedError(f"{command[0]} failed: {done.stderr[-2000:]}")
     return json.loads(done.stdout)

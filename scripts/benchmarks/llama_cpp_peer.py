@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import time
 
@@ -13,9 +14,12 @@ from llama_cpp import Llama
 def logits(arguments: argparse.Namespace) -> None:
     """Reads token ids as JSON, and writes each one's logits as float32."""
     tokens = json.load(sys.stdin)
-    model = Llama(arguments.model, n_ctx=len(tokens) + 1, logits_all=True, verbose=False)
+    adapter = {"lora_path": arguments.lora, "lora_scale": arguments.lora_scale}
+    model = Llama(arguments.model, n_ctx=len(tokens) + 1, logits_all=True, verbose=False, **adapter)
     model.eval(tokens)
     sys.stdout.buffer.write(model.scores[: len(tokens)].astype(np.float32).tobytes())
+    sys.stdout.flush()
+    os._exit(0)  # The binding crashes as it frees a model that has an adapter.
 
 
 def bench(arguments: argparse.Namespace) -> None:
@@ -77,6 +81,8 @@ def main() -> None:
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model")
     parser.add_argument("--text")
+    parser.add_argument("--lora")
+    parser.add_argument("--lora-scale", type=float, default=1)
     for name in "threads", "prompt", "generate", "after-prompt", "flash-attention", "sequences":
         parser.add_argument(f"--{name}", type=int)
     arguments = parser.parse_args()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from random_model import as_type, write_model
+from random_model import as_type, random_blocks, write_model
 from shapes import Shape
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,6 +84,65 @@ SMALL_MOE = replace(
 
 QWEN35_08B_MTP = replace(QWEN35_08B, layers=25, keys=QWEN35_KEYS | {"nextn_predict_layers": 1})
 
+# These two have the real models' layers, but fewer of them.
+GPT_OSS_KEYS = {
+    "expert_count": 32,
+    "expert_used_count": 4,
+    "expert_feed_forward_length": 2880,
+    "attention.sliding_window": 128,
+    "rope.freq_base": 1.5e5,
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 32.0,
+    "rope.scaling.original_context_length": 4096,
+}
+GPT_OSS = Shape(
+    "gpt-oss",
+    4,
+    2880,
+    2880,
+    64,
+    8,
+    64,
+    201088,
+    "gpt2",
+    131072,
+    GPT_OSS_KEYS,
+    False,
+    ("attn", "ffn"),
+)
+GRANITE_KEYS = {
+    "attention.head_count_kv": [4 * (layer % 10 == 5) for layer in range(20)],
+    "attention.scale": 1 / 128,
+    "embedding_scale": 12.0,
+    "logit_scale": 6.0,
+    "residual_scale": 0.22,
+    "rope.scaling.finetuned": False,
+    "ssm.conv_kernel": 4,
+    "ssm.group_count": 1,
+    "ssm.inner_size": 3072,
+    "ssm.state_size": 128,
+    "ssm.time_step_rank": 48,
+}
+GRANITE_HYBRID = Shape(
+    "granitehybrid", 20, 1536, 4096, 12, 4, 128, 100352, "gpt2", 131072, GRANITE_KEYS
+)
+# llama-quantize needs an importance matrix and an hour for most of these. So the layers are random
+# blocks of one type, under a Q4_K head that is small enough not to hide their speed.
+LOW_BITS = [
+    "IQ3_S",
+    "IQ3_XXS",
+    "IQ2_S",
+    "IQ2_XS",
+    "IQ2_XXS",
+    "IQ1_S",
+    "IQ1_M",
+    "TQ1_0",
+    "TQ2_0",
+    "NVFP4",
+    "Q1_0",
+]
+LLAMA_LAYERS = replace(LLAMA_1B, layers=8, vocabulary=8192)
+
 MODELS: dict[str, tuple[Shape | str, tuple[str, ...]]] = {
     "smollm2-135m": (SMOLLM2, ("Q8_0", "Q4_K_M", "Q4_0")),
     "smollm2-1.7b": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", ("Q4_K_M",)),
@@ -95,7 +154,22 @@ MODELS: dict[str, tuple[Shape | str, tuple[str, ...]]] = {
     "qwen3.5-0.8b-mtp-shape": (QWEN35_08B_MTP, ("Q4_K_M",)),
     "qwen3moe-1.4b-shape": (SMALL_MOE, ("Q4_K_M",)),
     "gemma-4-e2b-shape": (GEMMA4_E2B, ("Q4_K_M",)),
+    "granite-4-h-20-layers-shape": (GRANITE_HYBRID, ("Q4_K_M",)),
 }
+# Each of these files has a shape, a type for the matrices whose names match, and one for the rest.
+RANDOM_BLOCKS = {
+    "gpt-oss-4-layers-shape-MXFP4": (GPT_OSS, "_exps", "MXFP4", "Q8_0"),
+    **{f"llama-8-layers-shape-{kind}": (LLAMA_LAYERS, "blk", kind, "Q4_K") for kind in LOW_BITS},
+}
+
+
+def write_random_blocks(path: Path, shape: Shape, pattern: str, matching: str, other: str) -> None:
+    encoders = {kind: random_blocks(kind) for kind in (matching, other)}
+    write_model(
+        path,
+        shape,
+        lambda name, values: encoders[matching if pattern in name else other](name, values),
+    )
 
 
 @click.command(help=__doc__)
@@ -104,6 +178,10 @@ MODELS: dict[str, tuple[Shape | str, tuple[str, ...]]] = {
 @click.option("--only", default="", help="Only the files whose names match this pattern.")
 def main(folder: Path, llama_quantize: str, only: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    for name, recipe in RANDOM_BLOCKS.items():
+        if re.search(only, name) and not (folder / f"{name}.gguf").exists():
+            write_random_blocks(partial := folder / "partial.gguf", *recipe)
+            click.echo(partial.rename(folder / f"{name}.gguf"))
     for name, (shape, types) in MODELS.items():
         wanted = (kind for kind in types if re.search(only, f"{name}-{kind}"))
         missing = [kind for kind in wanted if not (folder / f"{name}-{kind}.gguf").exists()]

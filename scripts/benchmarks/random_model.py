@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, TokenType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter, TokenType
 from gguf.quants import quantize
 from numpy.typing import NDArray
 
+from jmodels_cli.files.gguf_file import Tensor
 from shapes import Shape
 
 # Large matrices repeat after this many weights. It is prime, so no two rows come out the same.
 PERIOD = 4_194_301
+DISTINCT_BLOCKS = 4093
 LETTERS = "etaoinshrdlucmfwypvbgkqjxz"
 CONTROL_TOKENS = ("<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>")
 CHAT_TEMPLATE = (
@@ -24,7 +26,19 @@ CHAT_TEMPLATE = (
     "{% endfor %}<|im_start|>assistant\n"
 )
 # Converters and llama-quantize leave these matrices in float32.
-ALWAYS_FLOAT = re.compile(r"conv1d|shortconv\.conv|ffn_gate_inp|position_embd")
+ALWAYS_FLOAT = re.compile(
+    r"conv1d|shortconv\.conv|ffn_gate_inp|position_embd|ssm_(a$|d$|norm)|bias$"
+)
+
+# These say where a stored block keeps its float16 scales, unless it has one at its start.
+SCALE_OFFSETS = {
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q6_K": (208,),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+}
 
 Floats = NDArray[np.float32]
 Encoder = Callable[[str, Floats], tuple[NDArray[Any], GGMLQuantizationType]]
@@ -33,6 +47,40 @@ Encoder = Callable[[str, Floats], tuple[NDArray[Any], GGMLQuantizationType]]
 def as_type(name: str) -> Encoder:
     kind = GGMLQuantizationType[name]
     return lambda _, values: (quantize(values, kind), kind)
+
+
+def random_blocks(name: str, seed: int = 0) -> Encoder:
+    """Gives random codes, and scales that keep the weights' size. It serves for any type, and takes
+    a moment where llama-quantize would take an hour. The bytes are the same on every machine."""
+    kind, random = GGMLQuantizationType[name], np.random.RandomState(seed)
+    columns, size = GGML_QUANT_SIZES[kind]
+
+    def encode(_: str, values: Floats) -> tuple[NDArray[Any], GGMLQuantizationType]:
+        count = values.size // columns
+        blocks = random.randint(256, size=(min(count, DISTINCT_BLOCKS), size)).astype(np.uint8)
+        set_scales(name, blocks, np.ones(len(blocks)))
+        largest = np.abs(Tensor("", kind, (columns,), blocks).dequantize()).max()
+        unit = 2.0 ** (math.frexp(np.abs(values.flat[:4096]).max())[1] - math.frexp(largest)[1])
+        set_scales(name, blocks, random.uniform(0.7, 1.4, len(blocks)) * unit)
+        return np.resize(blocks, (count, size)).reshape(*values.shape[:-1], -1), kind
+
+    return encode
+
+
+def set_scales(name: str, blocks: NDArray[np.uint8], scales: NDArray[Any]) -> None:
+    """Gives each stored block its scale, as nearly as the type allows."""
+    halves = scales.astype("<f2").view(np.uint8).reshape(-1, 2)
+    if name == "MXFP4":
+        blocks[:, 0] = np.frexp(scales.ravel())[1] + 127
+    elif name == "NVFP4":  # Its four scales keep their random fractions, and differ by up to twice.
+        exponents = np.clip(np.frexp(scales.reshape(-1, 1))[1] + 6, 0, 13)
+        blocks[:, :4] = (blocks[:, :4] & 15) + (exponents << 3)
+    elif name == "IQ1_M":
+        nibbles = np.stack([halves << 4, halves & 0xF0], axis=2).reshape(-1, 4)
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles
+    else:
+        for offset in SCALE_OFFSETS.get(name, (0,)):
+            blocks[:, offset : offset + 2] = halves
 
 
 def write_model(
@@ -109,15 +157,15 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, Floats]]:
     for name, size in shape.tensors():
         if name.endswith(".bias"):
             yield name, uniform(-0.3, 0.3, *size)
-        elif len(size) > 1 or "shexp" in name:
+        elif name.endswith("ssm_a"):
+            yield name, uniform(-0.5, -0.01, *size)
+        elif (len(size) > 1 and "ssm_norm" not in name) or "shexp.weight" in name:
             bound = math.sqrt(3 / size[-1])
             yield name, uniform(-bound, bound, *size)
         elif name in ("output_norm.weight", "token_embd_norm.weight"):
             yield name, uniform(-3, 3, *size)
         elif name.startswith("rope"):
             yield name, uniform(1, 8, *size)
-        elif name.endswith("ssm_a"):
-            yield name, uniform(-0.5, -0.01, *size)
         elif name.endswith("layer_output_scale.weight"):
             yield name, uniform(0.7, 1.1, *size)
         else:
@@ -125,6 +173,8 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, Floats]]:
 
 
 def _norm_gain(shape: Shape, name: str) -> float:
+    if shape.architecture == "gpt-oss" and "post_attention_norm" in name:
+        return 3  # so that the clamps are reached
     if shape.architecture.startswith("gemma4") and "attn_q_norm" in name:
         return 1 / math.sqrt(shape.head_size)  # it has no other attention scale
     if name.endswith("ffn_gate_inp.scale"):

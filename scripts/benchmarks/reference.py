@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 PEER_SCRIPT = Path(__file__).with_name("llama_cpp_peer.py")
 
 
-def llama_cpp_logits(python: str, model: Path, tokens: list[int]) -> NDArray[np.float32]:
-    command = [python, str(PEER_SCRIPT), "logits", str(model)]
+def llama_cpp_logits(
+    python: str, model: Path, tokens: list[int], *options: object
+) -> NDArray[np.float32]:
+    command = [python, str(PEER_SCRIPT), "logits", str(model), *map(str, options)]
     output = subprocess.check_output(command, input=json.dumps(tokens).encode())
     return np.frombuffer(output, np.float32).reshape(len(tokens), -1)
 

@@ -24,6 +24,7 @@ class Shape:
     biases: tuple[str, ...] = ()  # the starts of the names of matrices that have one
     rope_divisors: tuple[str, ...] = ()  # names of tensors
     fused_experts: bool = False
+    scales: tuple[str, ...] = ()  # as `biases`, for the scale that NVFP4 files give a matrix
 
     def own_keys(self) -> dict[str, Any]:
         keys = {
@@ -54,10 +55,11 @@ class Shape:
                 yield name, size
                 stem = name.removesuffix(".weight")
                 is_layer_norm = self.architecture == "gpt2" and stem.endswith("norm")
-                if is_layer_norm or (
-                    len(size) == 2 and stem.split(".")[-1].startswith(self.biases)
-                ):
-                    yield f"{stem}.bias", size[:1]
+                has_bias = len(size) > 1 and stem.split(".")[-1].startswith(self.biases)
+                if is_layer_norm or has_bias:
+                    yield f"{stem}.bias", size[:-1] or size
+                if len(size) > 1 and stem.split(".")[-1].startswith(self.scales):
+                    yield f"{stem}.scale", size[:-2] or (1,)
 
 
 def _weights(**sizes: tuple[int, ...]) -> Sizes:
@@ -66,7 +68,7 @@ def _weights(**sizes: tuple[int, ...]) -> Sizes:
 
 def _outside_layers(shape: Shape) -> Sizes:
     table = shape.vocabulary, shape.width
-    final_norm = "token_embd_norm" if shape.architecture == "lfm2" else "output_norm"
+    final_norm = "token_embd_norm" if shape.architecture.startswith("lfm2") else "output_norm"
     sizes = _weights(token_embd=table, **{final_norm: (shape.width,)})
     if not shape.tied:
         sizes |= _weights(output=table)
@@ -88,7 +90,9 @@ def _outside_layers(shape: Shape) -> Sizes:
 
 def _layer(shape: Shape, index: int) -> Sizes:
     family, width = shape.architecture.removesuffix("moe").removesuffix("-assistant"), shape.width
-    norms = ["attn_norm", "post_attention_norm" if family == "qwen35" else "ffn_norm"]
+    if family.startswith("nemotron_h"):
+        return _nemotron_layer(shape, index)
+    norms = ["attn_norm", "post_attention_norm" if family in ("qwen35", "gpt-oss") else "ffn_norm"]
     if family.startswith("gemma"):
         norms += ["post_attention_norm", "post_ffw_norm"]
     sizes = _weights(**dict.fromkeys(norms, (width,)))
@@ -100,6 +104,8 @@ def _layer(shape: Shape, index: int) -> Sizes:
         and (index + 1) % shape.get("full_attention_interval", 4)
     ):
         sizes |= _delta_net(shape)
+    elif family == "granitehybrid" and not shape.get("attention.head_count_kv", layer=index):
+        sizes |= _mamba(shape)
     elif not shape.get("attention.head_count_kv", shape.kv_heads, index):
         sizes |= {
             "shortconv.in_proj.weight": (3 * width, width),
@@ -109,9 +115,10 @@ def _layer(shape: Shape, index: int) -> Sizes:
     else:
         sizes |= _attention(shape, family, index)
 
-    if shape.get("expert_count"):
+    has_experts = shape.get("expert_count") and index >= shape.get("leading_dense_block_count")
+    if has_experts:
         sizes |= _experts(shape, family)
-    if not shape.get("expert_count") or family == "gemma4":
+    if not has_experts or family == "gemma4":
         hidden = shape.get("feed_forward_length", shape.feed_forward, index)
         if family not in ("gpt2", "phi3"):
             sizes |= _weights(ffn_gate=(hidden, width))
@@ -128,6 +135,47 @@ def _layer(shape: Shape, index: int) -> Sizes:
     return sizes
 
 
+def _nemotron_layer(shape: Shape, index: int) -> Sizes:
+    width, sizes = shape.width, _weights(attn_norm=(shape.width,))
+    if not (hidden := shape.get("feed_forward_length", layer=index)):
+        attends = shape.get("attention.head_count_kv", layer=index)
+        return sizes | (_attention(shape, "nemotron_h", index) if attends else _mamba(shape))
+    if not (count := shape.get("expert_count")):
+        return sizes | _weights(ffn_up=(hidden, width), ffn_down=(width, hidden))
+    shared, latent = shape.get("expert_shared_feed_forward_length"), shape.get("moe_latent_size")
+    if latent:
+        sizes |= _weights(ffn_latent_down=(latent, width), ffn_latent_up=(width, latent))
+    hidden = shape.get("expert_feed_forward_length")
+    return (
+        sizes
+        | {"exp_probs_b.bias": (count,)}
+        | _weights(
+            ffn_gate_inp=(count, width),
+            ffn_up_exps=(count, hidden, latent or width),
+            ffn_down_exps=(count, latent or width, hidden),
+            ffn_up_shexp=(shared, width),
+            ffn_down_shexp=(width, shared),
+        )
+    )
+
+
+def _mamba(shape: Shape) -> Sizes:
+    inner, heads = shape.get("ssm.inner_size"), shape.get("ssm.time_step_rank")
+    groups = shape.get("ssm.group_count")
+    channels = inner + 2 * groups * shape.get("ssm.state_size")
+    by_head = {"ssm_dt.bias": (heads,), "ssm_a": (heads, 1), "ssm_d": (heads, 1)}
+    return (
+        {"ssm_conv1d.bias": (channels,)}
+        | by_head
+        | _weights(
+            ssm_in=(inner + channels + heads, shape.width),
+            ssm_conv1d=(channels, shape.get("ssm.conv_kernel")),
+            ssm_norm=(groups, inner // groups),
+            ssm_out=(shape.width, inner),
+        )
+    )
+
+
 def _attention(shape: Shape, family: str, index: int) -> Sizes:
     slides = family == "gemma4" and shape.get("attention.sliding_window_pattern", layer=index)
     size = shape.get("attention.key_length_swa") if slides else shape.head_size
@@ -135,8 +183,10 @@ def _attention(shape: Shape, family: str, index: int) -> Sizes:
     kv_heads = shape.get("attention.head_count_kv", shape.kv_heads, index)
     queries, keys, values = shape.heads * size, kv_heads * size, kv_heads * value_size
     sizes: Sizes = {}
-    if family in ("qwen3", "qwen35", "gemma3", "gemma4", "lfm2"):
+    if family in ("qwen3", "qwen3vl", "qwen35", "gemma3", "gemma4", "lfm2"):
         sizes |= _weights(attn_q_norm=(size,), attn_k_norm=(size,))
+    if family == "gpt-oss":
+        sizes |= _weights(attn_sinks=(shape.heads,))
     if family in ("gpt2", "phi3"):
         sizes |= _weights(attn_qkv=(queries + keys + values, shape.width))
     else:
@@ -165,7 +215,8 @@ def _delta_net(shape: Shape) -> Sizes:
 
 def _experts(shape: Shape, family: str) -> Sizes:
     count, width = shape.get("expert_count"), shape.width
-    implied = shape.feed_forward // (1 if family == "llama" else shape.get("expert_used_count"))
+    is_whole = family.startswith(("llama", "granite"))
+    implied = shape.feed_forward // (1 if is_whole else shape.get("expert_used_count"))
     hidden = shape.get("expert_feed_forward_length", implied)
     sizes = _weights(ffn_gate_inp=(count, width), ffn_down_exps=(count, width, hidden))
     if shape.fused_experts:
@@ -173,12 +224,14 @@ def _experts(shape: Shape, family: str) -> Sizes:
     else:
         sizes |= _weights(ffn_gate_exps=(count, hidden, width), ffn_up_exps=(count, hidden, width))
     if shared := shape.get("expert_shared_feed_forward_length"):
+        sizes |= _weights(ffn_gate_inp_shexp=(width,)) if family == "qwen35" else {}
         sizes |= _weights(
-            ffn_gate_inp_shexp=(width,),
             ffn_gate_shexp=(shared, width),
             ffn_up_shexp=(shared, width),
             ffn_down_shexp=(width, shared),
         )
+    if family == "lfm2":
+        sizes["exp_probs_b.bias"] = (count,)
     if family == "gemma4":
         norms = "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"
         sizes |= _weights(**dict.fromkeys(norms, (width,)))

@@ -145,7 +145,7 @@ static jm_call make_call(int row_count) {
 static int slot_named(const char *name) {
     for (int format = 0; jm_format_at(format); format++)
         if (!strcmp(name, jm_format_at(format)->name))
-            return format;
+            return jm_format_at(format)->packed_as;
     return strcmp(name, "per_channel") ? -1 : PER_CHANNEL_SLOT;
 }
 
@@ -216,6 +216,10 @@ static void pose_recurrent(const char *name, jm_value in, problem *work) {
     const float *factors = random_value(4, in.width).floats;
     if (!strcmp(name, "convolve"))
         work->op = (jm_op){JM_CONVOLVE, .convolve = {in, work->result, factors, 4, JM_SILU}};
+    else if (!strcmp(name, "scan"))
+        work->op = (jm_op){JM_SCAN, .scan = {random_value(rows, 2 * in.width), in, in, work->result,
+                                             take_zeros(heads * sizeof(float)), factors, heads, 1,
+                                             DELTA_HEAD}};
     else
         work->op = (jm_op){JM_DELTA, .delta = {random_value(rows, 3 * in.width), in, in, in,
                                                work->result, take_zeros(heads * sizeof(float)),
@@ -266,7 +270,7 @@ static bool pose(const char *name, const jm_kernels *kernels, int rows, problem 
         pose_attention(name, kernels, work);
     } else if (is_among(name, " route scatter mix ")) {
         pose_experts(name, kernels, in, work);
-    } else if (is_among(name, " convolve delta ")) {
+    } else if (is_among(name, " convolve delta scan ")) {
         pose_recurrent(name, in, work);
     } else {
         return false;

@@ -38,6 +38,17 @@ def test_logits_match_llama_cpp(tiny, name):
 @pytest.mark.parametrize(
     ("name", "key", "wrong"),
     [
+        ("gemma2", "attention.sliding_window", 149),
+        ("gemma2", "attn_logit_softcapping", 4.0),
+        ("gpt-oss", "attention.sliding_window", 127),
+        ("granite", "attention.scale", 0.3),
+        ("granite", "residual_scale", 0.5),
+        ("granitehybrid", "rope.scaling.finetuned", True),
+        ("lfm2moe", "expert_used_count", 3),
+        ("mistral3", "attention.temperature_scale", 0.1),
+        ("mistral3", "rope.scaling.yarn_log_multiplier", 1.0),
+        ("nemotron_h_moe", "expert_weights_norm", False),
+        ("nemotron_h_moe-latent", "expert_weights_scale", 1.2),
         ("gemma3", "attention.sliding_window", 149),
         ("gemma3", "rope.scaling.factor", 4.0),
         ("gemma3", "rope.freq_base_swa", 1.2e4),
@@ -135,12 +146,35 @@ def test_per_channel_is_lossy_but_never_moves(tiny, name, kind):
     assert_same_bits(logits(path, rows=[3, 20], **options), expected[[3, 20]])
 
 
-@pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
-def test_other_types_fall_back_with_a_notice(tiny, kind, caplog):
-    path = tiny("gemma3-capped", kind)
-    fallback = logits(path, PROMPT[:9])
-    assert kind in caplog.text and "MiB" in caplog.text
-    assert_same_bits(fallback, logits(path, PROMPT[:9], policy="dequantize"))
+def test_a_type_that_no_model_stores_its_matrices_in_is_refused(tmp_path):
+    path = write_model(tmp_path / "m", TINY["llama"], lambda _, values: (values.astype("i1"), None))
+    with pytest.raises(JModelsError, match="has type I8"):
+        logits(path, [1])
+
+
+def test_what_was_stored_when_a_type_ran_as_float32_is_not_used(tiny):
+    def key(kind, **options):
+        with Model.load(tiny("gemma3-capped", kind), **options) as model:
+            return model._loaded.numerics.key
+
+    assert key("TQ2_0") != key("Q4_0") == ["packed"]
+    assert key("TQ2_0", policy="precise") == ["precise"]
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("granitehybrid", {"ssm.group_count": 8}, "groups of a multiple of 32"),
+        ("nemotron_h", {"ssm.time_step_rank": 7}, "equal heads"),
+        ("nemotron_h_moe", {"expert_group_count": 2}, "sets nemotron_h_moe.expert_group_count"),
+        ("lfm2moe", {"expert_gating_func": 1}, "only by sigmoid"),
+        ("mistral3", {"rope.scaling.original_context_length": 1}, "times its original"),
+        ("gpt-oss", {"attention.sliding_window": None}, "lacks the key"),
+    ],
+)
+def test_a_variant_that_would_run_wrongly_is_refused(tmp_path, name, keys, message):
+    with pytest.raises(JModelsError, match=message):
+        logits(write_model(tmp_path / "m", varied(TINY[name], keys), as_type("F32")), [1])
 
 
 @pytest.mark.parametrize(

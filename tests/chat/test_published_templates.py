@@ -16,6 +16,7 @@ from jmodels_cli.chat.templates import Chat
 from jmodels_cli.tokenizer.vocabulary import unescape
 from scripted import CONTROL, MARKS, USER_DEFINED, function, model_with, published
 
+HARMONY = "openai-gpt-oss-120b"
 # Each template of a family that jmodels runs, with the start of a call in its form.
 OWN_FORM = {
     "Qwen-Qwen2.5-7B-Instruct": "<tool_call>\n{",
@@ -30,8 +31,11 @@ OWN_FORM = {
     "mistralai-Ministral-3-14B-Reasoning-2512": "[TOOL_CALLS]f",
     "unsloth-mistral-Devstral-Small-2507": "[TOOL_CALLS]f",
     "mistralai-Mistral-Nemo-Instruct-2407": "[TOOL_CALLS][{",
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "<tool_call>\n<function=",
+    HARMONY: " to=functions.f",
 }
 OUR_WRITING = dict.fromkeys(["LFM2-8B-A1B", "LFM2.5-Instruct"], "<|tool_call_start|>[f(")
+OUR_WRITING["ibm-granite-granite-3.3-2B-Instruct"] = "<|tool_call|>[{"
 OUR_WRITING |= dict.fromkeys(
     [
         "HuggingFaceTB-SmolLM3-3B",
@@ -47,8 +51,10 @@ ONE_OF_EACH_FORM = [
     *("Qwen-Qwen3-0.6B", "Qwen3.5-4B", "meta-llama-Llama-3.2-3B-Instruct", "google-gemma-4-31B-it"),
     *("Mistral-Small-3.2-24B-Instruct-2506", "unsloth-mistral-Devstral-Small-2507"),
     *("mistralai-Mistral-Nemo-Instruct-2407", "LFM2.5-Instruct", "microsoft-Phi-3.5-mini-instruct"),
+    HARMONY,
 ]
-ENDS = ["<|eot_id|>", "<turn|>", "<end_of_turn>", "<|end|>"]
+ENDS = ["<|eot_id|>", "<turn|>", "<end_of_turn>", "<|end|>", "<|end_of_text|>"]
+HARMONY_ENDS = ["<|call|>", "<|return|>"]
 
 ARGUMENTS = {"city": 'São "Paulo", {a: 1}\nBR', "code": "12", "days": 3, "exact": True, "at": [1.5]}
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}]
@@ -79,6 +85,7 @@ def model_of(tmp_path_factory):
         kind = USER_DEFINED if "Qwen" in name else CONTROL
         marks = [mark for mark in MARKS if mark in source or ("LFM2" in name and "call_" in mark)]
         specials = dict.fromkeys(sorted(marks), kind) | dict.fromkeys(ENDS, CONTROL)
+        specials |= dict.fromkeys(HARMONY_ENDS * (name == HARMONY), CONTROL)
         models.append(
             Model.load(model_with(folder / name, source, specials), threads=1, date="2025-01-01")
         )
@@ -119,7 +126,12 @@ def read_back(model, name, arguments, generator):
     empty = rendered(model, conversation({}), tools)
     start = next(at for at, character in enumerate(empty) if text[at] != character)
     written = text[text.rindex(TEMPLATES[name], 0, start) : text.rindex("wet 0")]
-    ends = "|".join(map(re.escape, ["<|im_end|>", "</s>", "<|tool_response>", "<\uff5cend", *ENDS]))
+    ends = "|".join(
+        map(
+            re.escape,
+            ["<|im_end|>", "</s>", "<|tool_response>", "<\uff5cend", *ENDS, *HARMONY_ENDS],
+        )
+    )
     data = written[: list(re.finditer(ends, written))[-1].start()].encode()
     reply = Reply(model._loaded.chat_format.render(Chat(QUESTION, tools, think=False))[1], [])
     cuts = [
@@ -236,7 +248,7 @@ def test_random_weights_make_valid_calls_in_the_templates_form(model_of, name):
         result = model.chat(QUESTION, tools=TOOLS, tool_choice=choice, **options).result()
         assert (result.text, result.finish_reason) == ("", "stop") and result.tool_calls
         spelled = map(model._loaded.tokenizer.vocabulary.spelling, result.token_ids[:1])
-        assert TEMPLATES[name].startswith(next(spelled))
+        assert ("<|channel|>" if name == HARMONY else TEMPLATES[name]).startswith(next(spelled))
         for call in (call["function"] for call in result.tool_calls):
             assert call["name"] == "f" or (
                 choice == "required" and call == {"name": "f_2", "arguments": {}}
@@ -249,7 +261,9 @@ def test_random_weights_make_valid_calls_in_the_templates_form(model_of, name):
     assert len(keys) > 5
 
 
-@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it"])
+@pytest.mark.parametrize(
+    "name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", HARMONY]
+)
 def test_thinking_comes_before_a_demanded_call_and_leaves_it_room(model_of, name):
     options = {"tool_choice": "required", "think": True, "max_tokens": 200, "temp": 1, "seed": 1}
     result = model_of(name).chat(QUESTION, tools=TOOLS[1:], **options).result()
@@ -327,3 +341,11 @@ def test_a_last_message_can_be_continued(model_of, name, last, ending, thinks):
     chat = Chat([*QUESTION, {"role": "assistant", **last}], continues=True)
     text, syntax = model_of(name)._loaded.chat_format.render(chat)
     assert text.endswith(ending) and syntax.starts_thinking == thinks
+
+
+def test_granites_thinking_has_its_own_switch_and_tags(model_of):
+    chat_format = model_of("ibm-granite-granite-3.3-2B-Instruct")._loaded.chat_format
+    text, syntax = chat_format.render(Chat(QUESTION[1:], think=True))
+    assert "between <think></think>" in text
+    parts = Reply(syntax, []).push(b"<think>Hm.</think><response>Wet.</response>", last=True)
+    assert parts == [("reasoning", "Hm."), ("text", "Wet.")]

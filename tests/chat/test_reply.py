@@ -11,7 +11,7 @@ from jmodels_cli.chat.replies import THINKING_STYLES, Reply, Syntax
 from jmodels_cli.chat.tools import Tools
 from scripted import function
 
-TAGS, CHANNEL, _ = THINKING_STYLES
+*_, TAGS, CHANNEL, _ = THINKING_STYLES
 STRING = {"type": "string"}
 TOOLS = [function("f", a=STRING, b=STRING), function("g")]
 HERMES, XML, GEMMA, LLAMA = (

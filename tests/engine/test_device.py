@@ -8,7 +8,7 @@ from jmodels_cli import JModelsError
 from jmodels_cli.engine import device
 from jmodels_cli.engine.device import choose_isa
 from jmodels_cli.engine.native import KERNELS
-from jmodels_cli.system.resources import linux_threads
+from jmodels_cli.system.resources import apple_threads, linux_threads
 
 OWN, OTHER = ("avx2", "neon") if platform.machine() == "x86_64" else ("neon", "avx2")
 BEST = list(KERNELS)[-1]
@@ -72,3 +72,19 @@ def test_decode_has_its_own_count(monkeypatch, cores, decode):
     assert device.Settings.choose("scalar").decode_threads == decode
     assert device.Settings.choose("scalar", threads=40).decode_threads == 40
     assert device.Settings.choose("scalar", decode_threads=1).decode_threads == 1
+
+
+@pytest.mark.parametrize(
+    ("tiers", "expected"),
+    [
+        ({"Performance": 8, "Efficiency": 4}, 8),
+        ({"Super": 6, "Performance": 12}, 18),
+        ({"Super": 2, "Performance": 4, "Efficiency": 6}, 6),
+        ({}, 10),
+    ],
+)
+def test_apples_cores_count_unless_they_are_the_efficiency_ones(tiers, expected):
+    facts = {"hw.nperflevels": len(tiers) or "", "hw.physicalcpu": 10}
+    for level, (name, count) in enumerate(tiers.items()):
+        facts |= {f"hw.perflevel{level}.name": name, f"hw.perflevel{level}.physicalcpu": count}
+    assert apple_threads(lambda name: str(facts.get(name, ""))) == expected

@@ -73,4 +73,4 @@ def test_a_files_name_tells_neither_its_format_nor_its_types(tiny, tmp_path):
     path = shutil.copy(tiny("llama3", "mixed"), tmp_path / "model-Q4_0.bin")
     with Model.load(path) as renamed, Model.load(tiny("llama3", "mixed")) as original:
         assert_same_bits(renamed.logits([5, 6]), original.logits([5, 6]))
-    assert {"IQ4_XS", "Q4_1"} <= {tensor.type.name for tensor in GGUFFile(path).tensors.values()}
+    assert {"IQ4_XS", "IQ3_S"} <= {tensor.type.name for tensor in GGUFFile(path).tensors.values()}

@@ -12,6 +12,7 @@ import numpy as np
 from random_model import as_type, write_model
 from reference import llama_cpp_logits
 from tiny import PROMPT, REFERENCE_ROWS, TINY
+from tiny_adapters import ADAPTED, SCALE, write_adapter
 
 if __name__ == "__main__":
     references = {}
@@ -20,6 +21,11 @@ if __name__ == "__main__":
             model = write_model(Path(folder, "model.gguf"), shape, as_type("F32"))
             logits = llama_cpp_logits(sys.argv[1], model, PROMPT)
             references[name] = logits[REFERENCE_ROWS].astype(np.float16)
+            if name in ADAPTED:
+                adapter = write_adapter(Path(folder, "adapter.gguf"), name)
+                options = "--lora", adapter, "--lora-scale", SCALE
+                logits = llama_cpp_logits(sys.argv[1], model, PROMPT, *options)
+                references[f"{name} with LoRA"] = logits[REFERENCE_ROWS].astype(np.float16)
     np.savez_compressed(
         Path(__file__).parents[1] / "architectures" / "llama_cpp_logits.npz", **references
     )

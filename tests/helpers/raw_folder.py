@@ -34,11 +34,7 @@ class RawFolder:
 
     @staticmethod
     def make(kind="llama"):
-        random, header, data = np.random.default_rng(0), {}, b""
-        for name, shape in _shapes(kind).items():
-            end = len(data) + 2 * math.prod(shape)
-            header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [len(data), end]}
-            data += random.normal(0, 0.2, shape).astype("<f2").tobytes()
+        header, data = _weights(_shapes(kind))
         config = {
             "model_type": kind,
             "vocab_size": VOCABULARY,
@@ -69,10 +65,32 @@ class RawFolder:
         folder.mkdir(exist_ok=True)
         for name, value in self.files.items():
             content = json.dumps(value).encode()
-            if name == WEIGHTS:
+            if name.endswith(".safetensors"):
                 content = len(content).to_bytes(8, "little") + content + self.data
             (folder / name).write_bytes(content)
         return folder
+
+
+def peft_adapter(extra=None):
+    """An adapter for the model that `RawFolder.make` gives, perhaps with one more tensor."""
+    shapes = {
+        f"model.layers.0.self_attn.{name}_proj.lora_{factor}.weight": shape
+        for name in "qv"
+        for factor, shape in (("A", [2, WIDTH]), ("B", [WIDTH, 2]))
+    }
+    shapes |= {extra: [2, WIDTH]} if extra else {}
+    header, data = _weights({f"base_model.model.{name}": shape for name, shape in shapes.items()})
+    config = {"peft_type": "LORA", "lora_alpha": 4, "alpha_pattern": {"v_proj": 2}}
+    return RawFolder({"adapter_model.safetensors": header, "adapter_config.json": config}, data)
+
+
+def _weights(shapes):
+    random, header, data = np.random.default_rng(0), {}, b""
+    for name, shape in shapes.items():
+        end = len(data) + 2 * math.prod(shape)
+        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [len(data), end]}
+        data += random.normal(0, 0.2, shape).astype("<f2").tobytes()
+    return header, data
 
 
 def _shapes(kind):

@@ -8,8 +8,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import dequantize
 
 from jmodels_cli.engine.native import FORMATS
+from jmodels_cli.files.gguf_file import Tensor
 from jmodels_cli.measure import fixed_tokens
-from random_model import as_type
+from random_model import SCALE_OFFSETS, as_type, random_blocks, set_scales
 from shapes import Shape
 
 VOCABULARY = 331
@@ -77,6 +78,85 @@ PHI3 = Shape(
         "attention.sliding_window": 100,
     },
     rope_divisors=("rope_factors_long", "rope_factors_short"),
+)
+GRANITE = Shape(
+    "granite",
+    2,
+    64,
+    96,
+    4,
+    2,
+    16,
+    VOCABULARY,
+    "gpt2",
+    keys={
+        "attention.scale": 0.4,
+        "embedding_scale": 3.0,
+        "residual_scale": 0.6,
+        "logit_scale": 1.3,
+    },
+)
+# A head is no multiple of a vector, and two groups share the heads.
+MAMBA = {
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 16,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 8,
+    "ssm.inner_size": 192,
+}
+NEMOTRON = Shape(
+    "nemotron_h",
+    5,
+    64,
+    0,
+    4,
+    0,
+    32,
+    VOCABULARY,
+    "gpt2",
+    keys={
+        **MAMBA,
+        "attention.head_count_kv": [0, 0, 2, 0, 0],
+        "feed_forward_length": [0, 96, 0, 0, 64],
+        "attention.layer_norm_rms_epsilon": None,
+        "attention.layer_norm_epsilon": 1e-5,
+        "rope.dimension_count": 32,
+        "rope.scaling.finetuned": False,
+    },
+    tied=False,
+)
+NEMOTRON_EXPERTS = {
+    **EXPERTS,
+    "expert_feed_forward_length": 32,
+    "expert_shared_feed_forward_length": 64,
+    "expert_shared_count": 1,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_weights_scale": 1.5,
+}
+LFM2 = Shape(
+    "lfm2",
+    4,
+    64,
+    96,
+    4,
+    0,
+    16,
+    VOCABULARY,
+    "gpt2",
+    keys={"attention.head_count_kv": [0, 2, 0, 0], "shortconv.l_cache": 3},
+)
+QWEN3VL = Shape(
+    "qwen3vl",
+    2,
+    64,
+    96,
+    4,
+    2,
+    32,
+    VOCABULARY,
+    "gpt2",
+    keys={"rope.dimension_sections": [6, 5, 5, 0], "n_deepstack_layers": 1},
 )
 
 
@@ -221,19 +301,93 @@ TINY = {
     ),
     "phi3": PHI3,
     "phi3-short": varied(PHI3, {"rope.scaling.original_context_length": 8192}),
-    "lfm2": Shape(
-        "lfm2",
-        4,
+    "lfm2": LFM2,
+    "smollm3": Shape("smollm3", 4, 64, 96, 4, 2, 16, VOCABULARY, "gpt2"),
+    "gemma2": Shape(
+        "gemma2",
+        3,
         64,
         96,
         4,
-        0,
-        16,
+        2,
+        32,
+        VOCABULARY,
+        keys={
+            "attention.sliding_window": 150,
+            "attn_logit_softcapping": 3.0,
+            "final_logit_softcapping": 9.0,
+        },
+    ),
+    "gpt-oss": Shape(
+        "gpt-oss",
+        3,
+        64,
+        96,
+        4,
+        2,
+        32,
         VOCABULARY,
         "gpt2",
-        keys={"attention.head_count_kv": [0, 2, 0, 0], "shortconv.l_cache": 3},
+        keys={**YARN, **EXPERTS, "expert_feed_forward_length": 72, "attention.sliding_window": 128},
+        tied=False,
+        biases=("attn", "ffn"),
     ),
-    "smollm3": Shape("smollm3", 4, 64, 96, 4, 2, 16, VOCABULARY, "gpt2"),
+    "granite": GRANITE,
+    "granitemoe": varied(GRANITE, EXPERTS, architecture="granitemoe"),
+    "granitehybrid": varied(
+        GRANITE,
+        {
+            **EXPERTS,
+            **MAMBA,
+            "ssm.inner_size": 128,
+            "ssm.group_count": 1,
+            "expert_shared_feed_forward_length": 64,
+            "attention.head_count_kv": [0, 2, 0],
+            "rope.scaling.finetuned": False,
+        },
+        architecture="granitehybrid",
+        layers=3,
+    ),
+    "lfm2moe": varied(
+        LFM2,
+        {
+            **EXPERTS,
+            "expert_feed_forward_length": 32,
+            "expert_gating_func": 2,
+            "leading_dense_block_count": 1,
+        },
+        architecture="lfm2moe",
+    ),
+    "mistral3": Shape(
+        "mistral3",
+        2,
+        64,
+        96,
+        4,
+        2,
+        32,
+        VOCABULARY,
+        "gpt2",
+        keys={
+            **YARN,
+            "rope.scaling.original_context_length": 128,
+            "rope.scaling.yarn_log_multiplier": 0.7,
+            "attention.temperature_scale": 0.2,
+        },
+        scales=("attn", "ffn"),
+    ),
+    "nemotron_h": NEMOTRON,
+    "nemotron_h_moe": varied(
+        NEMOTRON,
+        NEMOTRON_EXPERTS | {"expert_weights_norm": True},
+        architecture="nemotron_h_moe",
+        scales=("ffn_up_exps", "ffn_down_exps", "ssm_in"),
+    ),
+    "nemotron_h_moe-latent": varied(
+        NEMOTRON, NEMOTRON_EXPERTS | {"moe_latent_size": 32}, architecture="nemotron_h_moe"
+    ),
+    "qwen3vl": QWEN3VL,
+    "qwen3vlmoe": varied(QWEN3VL, EXPERTS, architecture="qwen3vlmoe"),
 }
 
 # These are not models in their own right, or differ from one only in how they draft.
@@ -258,54 +412,39 @@ DRAFTING = {
 PROMPT = fixed_tokens(300, VOCABULARY)
 REFERENCE_ROWS = [0, 1, 7, 8, 127, 128, 149, 150, 151, 256, 277, 299]
 
-# Where each stored block keeps its float16 scales.
-SCALE_OFFSETS = {
-    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
-    "Q2_K": (80, 82),
-    "Q3_K": (108,),
-    "Q6_K": (208,),
-    "MXFP4": (),
-}
 
-
-def random_rows(random, name, rows, columns, fill=None, rms=None):
-    """Stored rows with random scales, or equal ones that give the weights this `rms`. Codes and
-    bit planes are random too, or all `fill`."""
+def dequantized(stored, name):
+    """By the gguf package, or for Q1_0, which it cannot read, by our own Python."""
     kind = GGMLQuantizationType[name]
-    block, size = GGML_QUANT_SIZES[kind]
+    return Tensor("", kind, (), stored).dequantize() if name == "Q1_0" else dequantize(stored, kind)
+
+
+def random_rows(random, name, rows, columns, fill=None):
+    """Stored rows with random scales. Codes and bit planes are random too, or all `fill`."""
+    block, size = GGML_QUANT_SIZES[GGMLQuantizationType[name]]
     if block == 1:
         return as_type(name)("", random.normal(0, 0.05, (rows, columns)).astype("f"))[0].view("B")
     blocks = random.integers(256, size=(rows * columns // block, size), dtype=np.uint8)
     if fill is not None:
         blocks[:] = fill
-    for offset in SCALE_OFFSETS.get(name, (0,)):
+    if name != "NVFP4":  # Any byte is a scale that it may have.
         # From subnormal halves up.
-        scales = random.normal(0, 1, (len(blocks), 1)) * 10 ** random.uniform(
-            -6, -3, (len(blocks), 1)
-        )
-        blocks[:, offset : offset + 2] = scales.astype(np.float16).view(np.uint8)
-    if rms:
-        for scale in 1, None:
-            scale = scale or rms / dequantize(blocks, kind).std()
-            for offset in SCALE_OFFSETS.get(name, (0,)):
-                blocks[:, offset : offset + 2] = np.array([scale], np.float16).view(np.uint8)
-    if name == "MXFP4":
-        blocks[:, 0] = random.integers(105, 122, len(blocks))
-    assert np.isfinite(dequantize(blocks, kind)).all()
+        scales = random.normal(0, 1, len(blocks)) * 10 ** random.uniform(-6, -3, len(blocks))
+        set_scales(name, blocks, scales)
+    for offset in SCALE_OFFSETS.get(name, ())[1:]:
+        blocks[:, offset : offset + 2] = random.permutation(blocks[:, offset : offset + 2])
+    assert np.isfinite(dequantized(blocks, name)).all()
     return blocks.reshape(rows, -1)
 
 
 def mixed_types(skipped=0):
     """An encoder that gives each matrix the next format that fits its width."""
-    random = np.random.default_rng(0)
     names = itertools.islice(itertools.cycle(reversed(FORMATS)), skipped, None)
+    seeds = itertools.count()
 
     def encode(_, values):
-        *outer, columns = values.shape
-        name = next(name for name in names if columns % FORMATS[name].columns == 0)
-        if name.endswith("_K") or name.startswith("IQ"):  # the gguf package cannot write these
-            rows = random_rows(random, name, values.size // columns, columns, rms=values.std())
-            return rows.reshape(*outer, -1), GGMLQuantizationType[name]
-        return as_type(name)("", values)
+        name = next(name for name in names if values.shape[-1] % FORMATS[name].columns == 0)
+        can_write = FORMATS[name].columns <= 32 and name != "IQ4_NL"  # as the gguf package is
+        return (as_type(name) if can_write else random_blocks(name, next(seeds)))("", values)
 
     return encode

@@ -1,4 +1,5 @@
-/* Lets the VNNI kernels run on a CPU with only AVX2: SIMDe supplies their intrinsics. */
+/* Lets the AVX-512 and VNNI kernels run on a CPU with only AVX2: SIMDe supplies their intrinsics.
+ */
 #define JM_SIMULATED
 #define SIMDE_NO_INLINE /* inlined into every tile, it takes minutes to compile */
 #define SIMDE_ENABLE_NATIVE_ALIASES

@@ -36,6 +36,8 @@ def test_a_legal_format_compiles():
     "fields",
     [
         ".bits = 7",
+        ".bits = 2",
+        ".bits = 4, .levels = HIGH, .level_bits = 7",
         ".bits = 4, .zero_point = 7",
         ".bits = 3, .zero_point = 4",
         ".bits = 6, .zero_point = 32",

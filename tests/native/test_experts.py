@@ -7,6 +7,7 @@ from gguf.quants import dequantize
 
 from jmodels_cli.engine.graph import Experts
 from jmodels_cli.engine.native import FORMATS, allocate, pad
+from jmodels_cli.engine.ops import Projection
 from jmodels_cli.engine.weights import Matrix
 from kernel_rig import STORE, Rig
 from random_model import as_type
@@ -24,17 +25,17 @@ def stack(name, weights):
     for expert, rows in enumerate(stored):
         matrix.pack(STORE[matrix], rows, expert=expert)
     STORE[matrix].reshape(COUNT, -1)[-1] = 0xFF
-    return matrix, dequantize(stored, GGMLQuantizationType[name]).astype(np.float64)
+    return Projection(matrix), dequantize(stored, GGMLQuantizationType[name]).astype(np.float64)
 
 
-def build(name, x, scores):
+def build(name, x, scores, biases=None):
     random = np.random.default_rng(0)
     shapes = (HIDDEN, WIDTH), (HIDDEN, WIDTH), (WIDTH, HIDDEN)
     matrices, values = zip(
         *(stack(name, random.normal(0, 0.06, (COUNT, *shape))) for shape in shapes), strict=True
     )
     rig = Rig()
-    source, experts = rig.input(x), Experts(*matrices, "silu", USED, pad(SCALES))
+    source, experts = rig.input(x), Experts(*matrices, "silu", USED, pad(SCALES), biases)
     shared = source, rig.input(scores[:, :1])
     out = rig.graph.mixture(rig.graph.multiply(source), rig.input(scores), experts, shared)
     return rig, out, values
@@ -60,6 +61,7 @@ def test_a_mixture(name, tolerance):
     assert_same_bits(rig.run_everywhere([0], first_row=7).floats(out)[0], actual[7])
 
 
-def test_a_score_that_is_not_finite_is_not_passed_over():
-    rig, out, _ = build("F32", np.ones((1, WIDTH)), np.array([[3, 2, 1, np.nan, 0]]))
+@pytest.mark.parametrize("biases", [None, pad(np.zeros(COUNT))], ids=["softmax", "sigmoid"])
+def test_a_score_that_is_not_finite_is_not_passed_over(biases):
+    rig, out, _ = build("F32", np.ones((1, WIDTH)), np.array([[3, 2, 1, np.nan, 0]]), biases)
     assert np.isnan(rig.run("scalar", [0]).floats(out)).all()

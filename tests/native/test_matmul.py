@@ -2,21 +2,21 @@
 
 import numpy as np
 import pytest
-from gguf import GGMLQuantizationType
-from gguf.quants import dequantize
 
-from jmodels_cli.engine.native import FORMATS, PANEL, pad
+from jmodels_cli.engine.native import FORMATS, KERNELS, PANEL, pad
 from jmodels_cli.engine.ops import Projection
 from kernel_rig import Rig, identity, packed
 from support import assert_same_bits
-from tiny import random_rows
+from tiny import dequantized, random_rows
 
 QUANTIZED = [name for name, format in FORMATS.items() if format.quantized]
+GROWTH = {"Q3_K": 1.037, "TQ1_0": 1.23, "IQ3_S": 1.22, "IQ3_XXS": 1.37, "IQ1_S": 1.4, "IQ1_M": 1.4}
+GROWTH |= {"IQ2_S": 1.2, "IQ2_XS": 1.33, "IQ2_XXS": 1.37}
 
 
 def ragged_columns(name):
     """Past one chunk, and ending in part of one if the format allows."""
-    return {1: 301, 32: 352, 256: 512}[FORMATS[name].columns]
+    return {1: 301, 32: 352, 64: 320, 128: 384, 256: 512}[FORMATS[name].columns]
 
 
 def check_product(name, stored, x, int8=True):
@@ -26,7 +26,7 @@ def check_product(name, stored, x, int8=True):
     [out] = rig.graph.matmul(normed, Projection(packed(name, stored, columns)))
     outcome = rig.run_everywhere([0] * len(x))
 
-    weights = dequantize(stored, GGMLQuantizationType[name]).astype(np.float64)
+    weights = dequantized(stored, name).astype(np.float64)
     inputs = outcome.as_multiplied(normed)
     error = np.abs(outcome.floats(out) - inputs @ weights.T)
     assert (error <= 2e-6 * (np.abs(inputs) @ np.abs(weights).T) + 1e-9).all()
@@ -71,12 +71,31 @@ def test_packing_loses_nothing(name):
     rig = Rig()
     out = rig.graph.embed(packed(name, stored, columns))
     looked_up = rig.run_everywhere(list(range(37))).floats(out)
-    assert_same_bits(looked_up, dequantize(stored, GGMLQuantizationType[name]))
+    # Adding zero makes any zero positive.
+    assert_same_bits(looked_up + 0, dequantized(stored, name) + 0)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name].grid_entries])
+def test_every_entry_of_a_grid_is_packed(name):
+    """So many random blocks draw each of the largest grid's entries 32 times, on average."""
+    stored = random_rows(np.random.default_rng(2), name, 16, 32768)
+    rig = Rig()
+    out = rig.graph.embed(packed(name, stored, 32768))
+    looked_up = rig.run(list(KERNELS)[-1], list(range(16))).floats(out)
+    assert np.array_equal(looked_up, dequantized(stored, name))
+
+
+def test_the_halves_of_nvfp4_keep_their_own_scales():
+    """Each half's sum is as large as it can be, and the scales are as far apart."""
+    stored = np.tile(np.array([0x7E, 0x01, 0x01, 0x7E] + [0x77] * 16 + [0xFF] * 16, "B"), (16, 1))
+    for signs in [1, 1], [1, -1], [-1, 1], [1, 0], [0, -1]:
+        for batch in 1, 16:
+            check_product("NVFP4", stored, np.tile(np.repeat(signs, 16), (batch, 2)).astype(float))
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_packing_keeps_the_size(name):
-    growth = 1.037 if name == "Q3_K" else 1.03
+    growth = GROWTH.get(name, 1.03)
     assert FORMATS[name].packed_bytes <= growth * PANEL * FORMATS[name].stored_bytes
 
 
@@ -86,7 +105,7 @@ def test_every_mxfp4_scale_is_read_exactly():
     rig = Rig()
     out = rig.graph.embed(packed("MXFP4", stored, 32))
     looked_up = rig.run_everywhere(list(range(256))).floats(out)
-    assert_same_bits(looked_up, dequantize(stored, GGMLQuantizationType.MXFP4))
+    assert_same_bits(looked_up, dequantized(stored, "MXFP4"))
 
 
 def test_every_finite_half_is_read_exactly():

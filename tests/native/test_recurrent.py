@@ -1,9 +1,9 @@
-"""The convolution and DeltaNet against their definitions in float64, in any batches."""
+"""The convolution, DeltaNet and Mamba-2 against their definitions in float64, in any batches."""
 
 import numpy as np
 import pytest
 
-from jmodels_cli.engine.graph import DeltaHeads
+from jmodels_cli.engine.graph import DeltaHeads, ScanHeads
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import KERNELS, pad
 from kernel_rig import Rig
@@ -69,3 +69,24 @@ def test_delta_net(heads):
     expected *= norm / np.sqrt((expected**2).mean(axis=2, keepdims=True) + 1e-6)
     expected = expected.reshape(LENGTH, -1) * gate * sigmoid(gate)
     np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [ScanHeads(128, 4, 2, 16), ScanHeads(160, 2, 1, 6)], ids=str)
+def test_selective_scan(shape):
+    random, width, size = np.random.default_rng(0), shape.width, shape.state_size
+    rows = [random.normal(size=(LENGTH, n)) for n in (shape.channels, width, shape.heads)]
+    log_decays, skips = -random.uniform(0.01, 2, shape.heads), random.normal(size=shape.heads)
+    gains, rig = random.normal(size=width), Rig()
+    scanned = rig.graph.scan(shape, list(map(rig.input, rows)), pad(log_decays), pad(skips))
+    actual = the_same_everywhere(rig, rig.graph.group_norm(scanned, pad(gains), 1e-6, shape.groups))
+
+    heads, groups = (np.arange(width) * n // width for n in (shape.heads, shape.groups))
+    state, expected = np.zeros((width, size)), np.zeros((LENGTH, width))
+    for t, (inputs, gate, steps) in enumerate(zip(*rows, strict=True)):
+        x, step = inputs[:width], np.logaddexp(0, steps)[heads]
+        b, c = inputs[width:].reshape(2, shape.groups, size)[:, groups]
+        state = state * np.exp(log_decays[heads] * step)[:, None] + b * (step * x)[:, None]
+        expected[t] = ((state * c).sum(axis=1) + skips[heads] * x) * gate * sigmoid(gate)
+    by_group = expected.reshape(LENGTH, shape.groups, -1)
+    by_group /= np.sqrt((by_group**2).mean(axis=2, keepdims=True) + 1e-6)
+    np.testing.assert_allclose(actual, by_group.reshape(LENGTH, -1) * gains, atol=1e-4)

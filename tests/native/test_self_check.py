@@ -75,7 +75,8 @@ def test_broken_kernels_fall_back_with_a_warning(kind, monkeypatch, caplog):
 @pytest.mark.parametrize("format_name", ["F16", "Q4_K", "per channel"])
 def test_one_wrong_bit_in_the_last_row_and_vector_of_a_tile(format_name, tokens, row):
     table = copy_of_table(list(KERNELS)[-1])
-    slot = lib.JM_OP_KINDS + [*FORMATS, "per channel"].index(format_name)
+    with_slots = [name for name, format in FORMATS.items() if format.packed_as == format.index]
+    slot = lib.JM_OP_KINDS + [*with_slots, "per channel"].index(format_name)
     real = STRIP_KERNEL(int(ffi.cast("uintptr_t", table[slot])))
 
     @STRIP_KERNEL

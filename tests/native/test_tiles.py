@@ -18,7 +18,7 @@ BATCHES = [*range(1, 41), 48, 49, 50, 51, 64, 65, 99]
 
 def columns_of(name):
     """More than one chunk, ending in part of one if the format allows."""
-    return {1: 260, 32: 288, 256: 512}[FORMATS[name].columns]
+    return {1: 260, 32: 288, 64: 320, 128: 384, 256: 512}[FORMATS[name].columns]
 
 
 def assert_every_batch_equals_scalar(rig, out, batches=BATCHES):
@@ -60,7 +60,7 @@ def test_pairs_of_strips_stay_within_their_expert():
         STORE[matrix] = allocate(matrix.size)
         for expert in range(count):
             matrix.pack(STORE[matrix], random_rows(random, "Q4_0", 96, 96), expert=expert)
-        return matrix
+        return Projection(matrix)
 
     # The first expert gets nearly every row, and the last very few.
     scores = rig.input(random.normal([2, 1, 0, -1], size=(max(BATCHES), count)))

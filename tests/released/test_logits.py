@@ -1,4 +1,4 @@
-"""Logits and seeded tokens are those of version 0.1.0, bit for bit.
+"""Logits and seeded tokens are those of the first version that had each, bit for bit.
 
 If a change is meant to move them, raise NUMERICS_VERSION and store the new values with it.
 """
@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-from gguf.quants import dequantize
 
 from jmodels_cli import Model
 from jmodels_cli.engine.native import FORMATS
 from jmodels_cli.engine.weights import NUMERICS_VERSION
 from jmodels_cli.options import POLICIES
-from random_model import as_type, write_model
-from tiny import PROMPT, SCALE_OFFSETS, TINY, varied
+from random_model import as_type, set_scales, write_model
+from tiny import PROMPT, TINY, dequantized, varied
 
 PINNED = json.loads((Path(__file__).parent / "data" / "logits.json").read_text())
 # PROMPT crosses two pages and this window. One model ties its embedding, and the other does not.
@@ -39,15 +38,11 @@ def random_blocks(name):
     kind, random = GGMLQuantizationType[name], np.random.RandomState(0)
     columns, size = GGML_QUANT_SIZES[kind]
 
-    def set_scales(blocks, scales):
-        for offset in SCALE_OFFSETS.get(name, (0,)):
-            blocks[:, offset : offset + 2] = scales.astype("<f2").view(np.uint8).reshape(-1, 2)
-
     def encode(_, values):
         blocks = random.randint(256, size=(values.size // columns, size)).astype(np.uint8)
-        set_scales(blocks, np.ones(len(blocks)))
-        unit = 2.0 ** -math.frexp(np.abs(dequantize(blocks, kind)).max())[1]
-        set_scales(blocks, random.uniform(0.1, 0.3, len(blocks)) * unit)
+        set_scales(name, blocks, np.ones(len(blocks)))
+        unit = 2.0 ** -math.frexp(np.abs(dequantized(blocks, name)).max())[1]
+        set_scales(name, blocks, random.uniform(0.1, 0.3, len(blocks)) * unit)
         return blocks.reshape(len(values), -1), kind
 
     return as_type(name) if columns == 1 or name == "MXFP4" else encode

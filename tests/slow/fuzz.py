@@ -28,6 +28,7 @@ TARGETS = {
     "shapes": "odd_shapes",
     "tokenizers": "gguf_files",
     "safetensors": "folders",
+    "adapters": "adapters",
     "prompt_cache": "cache_entries",
     "requests": "bodies",
 }

@@ -37,12 +37,20 @@ def emulate(cpu, *arguments, env=None):
     )
 
 
-def test_arm_kernels_equal_scalar():
-    # Neither of these runs a kernel.
-    ignored = (f"--ignore=tests/native/test_{name}.py" for name in ("compilation", "partition"))
-    done = emulate("max", "--pytest", "-q", "-p", "no:cacheprovider", "tests/native", *ignored)
+def on_arm(*arguments):
+    done = emulate("max", "--pytest", "-q", "-p", "no:cacheprovider", *arguments)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
+
+
+def test_arm_kernels_equal_scalar():
+    # The first two run no kernel. The others add nothing to what test_tiles.py runs.
+    left_out = "compilation or partition or grid or (random_products and (int8 or -2- or -10-))"
+    on_arm("tests/native", "-k", f"not ({left_out})")
+
+
+def test_every_architecture_has_its_hash_on_arm():
+    on_arm("tests/released/test_logits.py", "-k", "every_architecture and not deep and not llama3")
 
 
 @pytest.mark.parametrize(
@@ -51,9 +59,7 @@ def test_arm_kernels_equal_scalar():
         ("neoverse-n1", [], "gemma3-capped", "neon"),
         ("neoverse-n1", ["--disable-neon"], "gemma3", "scalar"),
         ("max", [], "llama3", "neon-i8mm"),
-        ("neoverse-n1", [], "gemma4", "neon"),
-        ("max", [], "qwen35moe", "neon-i8mm"),
-        ("max", [], "gpt2", "neon-i8mm"),
+        ("neoverse-n1", [], "nemotron_h_moe", "neon"),
         ("cortex-a72", [], "llama", "scalar"),
         ("Nehalem", [], "llama-ragged", "scalar"),
     ],

@@ -22,6 +22,7 @@ THREAD = ["--sanitizer", "thread", "--isa", "scalar"]
         ("shapes", 25, ADDRESS),
         ("tokenizers", 80, ADDRESS),
         ("safetensors", 150, ADDRESS),
+        ("adapters", 40, ADDRESS),
         ("prompt_cache", 30, ADDRESS),
         ("requests", 400, ADDRESS),
         ("shapes", 5, THREAD),

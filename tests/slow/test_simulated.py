@@ -1,4 +1,4 @@
-"""The VNNI kernels through SIMDe. A CPU that has them also runs them natively, in every test."""
+"""The x86 kernels that this CPU lacks, through SIMDe. Every other test runs those that it has."""
 
 import os
 import subprocess
@@ -11,9 +11,13 @@ from support import PROJECT, require
 FLAGS = "-std=gnu11 -O1 -ffp-contract=off -mavx2 -mfma -mf16c -Wno-psabi -shared -fPIC"
 
 
-def test_vnni_kernels_equal_scalar(tmp_path):
+def test_simulated_kernels_equal_scalar(tmp_path):
     require("avx2" in KERNELS, "SIMDe needs AVX2 here, to keep each fma fused")
     require(Path("/usr/include/simde").exists(), "needs SIMDe (libsimde-dev)")
+    # One is simulated even on a CPU that has them all, so that the shim cannot rot.
+    isas = [isa for isa in ("avx512", "avx-vnni", "avx512-vnni") if isa not in KERNELS] or [
+        "avx512"
+    ]
     builds = [
         subprocess.Popen(
             [
@@ -27,15 +31,15 @@ def test_vnni_kernels_equal_scalar(tmp_path):
             ],
             cwd=PROJECT,
         )
-        for isa in ("avx_vnni", "avx512_vnni")
+        for isa in (isa.replace("-", "_") for isa in isas)
     ]
-    assert [build.wait() for build in builds] == [0, 0]
+    assert [build.wait() for build in builds] == [0] * len(isas)
 
     tests = [
         "tests/native",
         "tests/architectures",
         "-k",
-        "not architectures or (never and not deep)",
+        "not (architectures or compilation or partition or grid or random_products) or (test_architectures and never)",
     ]
     done = subprocess.run(
         [
@@ -57,4 +61,4 @@ def test_vnni_kernels_equal_scalar(tmp_path):
         check=False,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "[avx-vnni] PASSED" in done.stdout and "[avx512-vnni] PASSED" in done.stdout
+    assert all(f"[{isa}] PASSED" in done.stdout for isa in isas)

@@ -1,5 +1,6 @@
 """Models that transformers saved give transformers' logits and tokens after `convert`."""
 
+import importlib.util
 import json
 import shutil
 
@@ -10,7 +11,15 @@ from jmodels_cli import Model
 from jmodels_cli.chat.templates import Chat
 from jmodels_cli.files.gguf_file import GGUFFile
 from reference import mean_kl
-from support import assert_refused, jmodels, llama_cpp, shared_file, vocabulary_cases
+from support import (
+    assert_refused,
+    invoke,
+    jmodels,
+    llama_cpp,
+    require,
+    shared_file,
+    vocabulary_cases,
+)
 from tiny import PROMPT
 
 SMALL = {
@@ -92,7 +101,7 @@ def saved(transformers, tokenizer_folder, folder, kind):
 def test_logits_and_tokens(transformers, tokenizer_folder, tmp_path, kind):
     expected = saved(transformers, tokenizer_folder, tmp_path / "source", kind)
     out = tmp_path / "model.gguf"
-    assert jmodels("convert", tmp_path / "source", out, "--type", "f32").returncode == 0
+    assert invoke("convert", tmp_path / "source", out, "--type", "f32").returncode == 0
     with Model.load(out) as model:
         assert mean_kl(expected, model.logits(PROMPT[:100])) < 1e-5
         for text, ids in vocabulary_cases("llama-spm"):
@@ -100,6 +109,43 @@ def test_logits_and_tokens(transformers, tokenizer_folder, tmp_path, kind):
         ours = model.generate("Hello", max_tokens=3).result().text
     theirs = llama_cpp("llama-simple", "-m", out, "-n", 3, "Hello")
     assert theirs.rstrip("\n").endswith("Hello" + ours)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"target_modules": ["q_proj", "k_proj", "embed_tokens", "lm_head"]}),
+        ("gemma3_text", {"target_modules": "all-linear", "use_rslora": True}),
+        (
+            "qwen3",
+            {
+                "target_modules": "all-linear",
+                "rank_pattern": {"v_proj": 2},
+                "alpha_pattern": {r"layers\.1\.mlp\..*": 1},
+            },
+        ),
+    ],
+)
+def test_a_peft_adapter(transformers, tokenizer_folder, tmp_path, kind, options):
+    require(importlib.util.find_spec("peft"), "needs peft")
+    import peft
+    import torch
+
+    plain = saved(transformers, tokenizer_folder, tmp_path / "source", kind)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source")
+    tuned = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **options))
+    for name, parameter in tuned.named_parameters():
+        if "lora_" in name:
+            parameter.data = 0.1 * torch.randn_like(parameter)
+    tuned.save_pretrained(tmp_path / "adapter")
+    expected = tuned(torch.tensor([PROMPT[:100]])).logits[0].detach().numpy()
+    assert (
+        invoke("convert", tmp_path / "source", tmp_path / "m.gguf", "--type", "f32").returncode == 0
+    )
+    with Model.load(tmp_path / "m.gguf", lora=tmp_path / "adapter") as model:
+        assert (
+            mean_kl(expected, model.logits(PROMPT[:100])) < 1e-5 < 1e-2 < mean_kl(expected, plain)
+        )
 
 
 def test_a_folder_is_converted_once_and_again_when_it_changes(

@@ -8,15 +8,22 @@ import signal
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from jmodels_cli.store.hub import HubName
+from jmodels_cli.store.names import HubName
+from random_model import as_type, write_model
+from raw_folder import RawFolder
+from raw_gguf import RawGGUF
 from support import COMMAND, assert_refused, invoke, jmodels
+from tiny import TINY
 
 REPOSITORIES = {
     "acme/many": [
@@ -29,17 +36,32 @@ REPOSITORIES = {
     ],
     "acme/eight": ["m-f16.gguf", "m-q8_0.gguf"],
     "acme/one": ["model.gguf"],
+    "acme/drafted": [
+        "MTP/x-Q8_0.gguf",
+        "dflash-x-Q4_K_M.gguf",
+        "imatrix_acme.gguf",
+        "mtp-x-Q8_0.gguf",
+        "x-MMPROJ-Q8_0.gguf",
+        "x-MTP-UD-Q4_K_XL.gguf",
+    ],
+    "acme/small": ["m-IQ2_XS.gguf", "m-IQ2_XXS-imatrix.gguf", "m-UD-IQ3_XXS.gguf"],
+    "acme/shards": [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)],
+    "acme/folder": list(RawFolder.make().files),
     "acme/none": ["README.md"],
     "acme/floats": ["config.json", "model.safetensors"],
 }
 
 
 class Hub(BaseHTTPRequestHandler):
+    """A file is `server.contents` of its name, or else the tiny model with its name appended."""
+
     def do_GET(self):
-        self.server.requests.append(self.path)
-        repository = re.search(r"acme/\w+", self.path)
+        server, repository = self.server, re.search(r"acme/\w+", self.path)
+        server.requests.append(self.path)
         repository = repository and repository[0]
-        if repository == "acme/gated":
+        if server.failures.get(self.command):
+            self.reply(server.failures[self.command].pop(), b"", {"Retry-After": "0"})
+        elif repository == "acme/gated":
             self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
         elif repository not in REPOSITORIES:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -49,24 +71,34 @@ class Hub(BaseHTTPRequestHandler):
             ]
             self.reply(200, json.dumps(files).encode(), {})
         else:
-            tag = hashlib.sha256(self.path.encode()).hexdigest()
-            headers = {"ETag": f'"{tag}"', "X-Repo-Commit": "a" * 40}
-            start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
-            self.server.starts += [start] * (self.command == "GET")
-            self.reply(206 if start else 200, self.server.model[start:], headers)
+            self.send_file(*self.path.partition("/resolve/")[2].split("/", 1))
 
     do_HEAD = do_GET
 
-    def reply(self, status, body, headers):
+    def send_file(self, revision, name):
+        server = self.server
+        commit = server.commit if revision == "main" else revision
+        body = server.contents.get(name) or server.model + f"{name} {commit}".encode()
+        headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Repo-Commit": commit}
+        start, last = re.search(r"(\d+)-(\d*)", self.headers.get("Range", "0-")).groups()
+        if self.command == "GET" and not last:
+            server.downloads.append((name, int(start)))
+            body = body[:-1] + b"?" if server.corrupts else body
+        if server.next_commit and self.command == "GET":
+            server.commit = server.next_commit
+        is_part = (int(start) or last) and server.takes_ranges
+        body = body[int(start) : int(last or len(body)) + 1] if is_part else body
+        self.reply(206 if is_part else 200, body, headers, stalls=server.stall and not last)
+
+    def reply(self, status, body, headers, stalls=False):
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET" and self.server.stall and "/resolve/" in self.path:
-            self.wfile.write(body[:-1000])
-            self.server.released.wait(60)
-        elif self.command == "GET":
-            self.wfile.write(body)
+        if self.command == "GET":
+            with suppress(ConnectionError):
+                self.wfile.write(body[:-1000] if stalls else body)
+            self.server.released.wait(60 * stalls)
 
     def log_message(self, *_):
         pass
@@ -75,7 +107,9 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.model, server.requests, server.starts = tiny().read_bytes(), [], []
+        server.model, server.requests, server.downloads = tiny().read_bytes(), [], []
+        server.contents, server.failures, server.corrupts, server.takes_ranges = {}, {}, False, True
+        server.commit, server.next_commit = "a" * 40, None
         server.stall, server.released = False, threading.Event()
         monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path / "jmodels"))
         endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -101,9 +135,13 @@ def hub(tiny, tmp_path, monkeypatch):
 
 
 def chosen(name):
-    done = invoke("info", name, "--json")
+    return pulled(name).name
+
+
+def pulled(name):
+    done = invoke("pull", name)
     assert done.returncode == 0, done.stderr
-    return Path(json.loads(done.stdout)["path"]).name
+    return Path(done.stdout.strip())
 
 
 @pytest.mark.parametrize(
@@ -115,6 +153,10 @@ def chosen(name):
         ("acme/many:UD-Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
         ("acme/eight", "m-q8_0.gguf"),
         ("acme/one", "model.gguf"),
+        ("acme/drafted", "x-MTP-UD-Q4_K_XL.gguf"),
+        ("acme/drafted:mtp-x-Q8_0", "mtp-x-Q8_0.gguf"),
+        ("acme/small:iq2_xxs", "m-IQ2_XXS-imatrix.gguf"),
+        ("acme/small:IQ3_XXS", "m-UD-IQ3_XXS.gguf"),
     ],
 )
 def test_the_right_file_and_no_other_is_downloaded(hub, name, file):
@@ -124,9 +166,9 @@ def test_the_right_file_and_no_other_is_downloaded(hub, name, file):
 
 @pytest.mark.parametrize("name", ["acme/many", "acme/many:F16", "acme/eight", "acme/one"])
 def test_a_pulled_name_makes_no_request(hub, name):
-    pulled = Path(invoke("pull", name).stdout.strip())
+    path = pulled(name)
     hub.requests.clear()
-    assert (chosen(name), hub.requests) == (pulled.name, [])
+    assert (pulled(name), hub.requests) == (path, [])
 
 
 @pytest.mark.parametrize(
@@ -141,14 +183,14 @@ def test_a_stopped_download_goes_on_from_where_it_was(hub, tmp_path, ending):
         process.send_signal(ending)
     assert listed() == [("acme/one", "incomplete")]
     hub.stall = False
-    assert Path(invoke("pull", "acme/one").stdout.strip()).read_bytes() == hub.model
-    assert hub.starts[0] == 0 < hub.starts[1]
+    assert pulled("acme/one").read_bytes().startswith(hub.model)
+    assert hub.downloads[0][1] == 0 < hub.downloads[1][1]
 
 
 def test_a_download_that_fills_the_disk(hub):
-    assert_refused(jmodels("pull", "acme/one", limits={"RLIMIT_FSIZE": 20_000}), "too large")
+    assert_refused(jmodels("pull", "acme/one", limits={"RLIMIT_FSIZE": 70_000}), "too large")
     assert listed() == [("acme/one", "incomplete")]
-    assert Path(invoke("pull", "acme/one").stdout.strip()).read_bytes() == hub.model
+    assert pulled("acme/one").read_bytes().startswith(hub.model)
 
 
 def listed():
@@ -214,11 +256,18 @@ def test_a_users_link_and_a_file_with_a_notes_name_are_kept(hub, tmp_path):
     assert link.is_symlink() and theirs.read_text() == "mine"
 
 
-def test_a_download_is_kept_in_a_cache_that_has_no_links(hub):
-    theirs = fetched_by_another_program("acme/floats", "config.json")
+def offer_folder(hub, tmp_path, **config):
+    model = RawFolder.make()
+    model.files["config.json"] |= config
+    hub.contents = {path.name: path.read_bytes() for path in model.write(tmp_path / "s").iterdir()}
+
+
+def test_a_download_is_kept_in_a_cache_that_has_no_links(hub, tmp_path):
+    offer_folder(hub, tmp_path)
+    theirs = fetched_by_another_program("acme/folder", "config.json")
     theirs.resolve().replace(theirs)
-    invoke("pull", "acme/floats")
-    assert invoke("rm", "acme/floats").returncode == 0 and theirs.exists()
+    pulled("acme/folder")
+    assert invoke("rm", "acme/folder").returncode == 0 and theirs.exists()
 
 
 @pytest.mark.parametrize(
@@ -232,8 +281,154 @@ def test_a_download_is_kept_in_a_cache_that_has_no_links(hub):
     ],
 )
 def test_refusals(hub, name, words):
-    assert_refused(invoke("info", name), words)
+    for command in "info", "pull":
+        assert_refused(invoke(command, name), words)
     assert not any("/resolve/" in path for path in hub.requests)
+
+
+def test_a_note_that_led_to_a_drafter_heals(hub, tmp_path):
+    drafter = fetched_by_another_program("acme/drafted", "mtp-x-Q8_0.gguf")
+    note = tmp_path / "jmodels" / "names" / "acme--drafted"
+    note.parent.mkdir(parents=True)
+    note.write_text("Q8_0")  # as version 0.1.0 wrote it
+    assert chosen("acme/drafted") == "x-MTP-UD-Q4_K_XL.gguf" and note.read_text() == "Q4_K_XL\n"
+    assert [name for name, _ in listed()] == ["acme/drafted:MTP-X-Q8_0", "acme/drafted:Q4_K_XL"]
+    assert invoke("rm", "acme/drafted:MTP-X-Q8_0").returncode == 0 and not drafter.exists()
+
+
+def test_a_pulled_name_keeps_its_file_when_the_owner_commits(hub):
+    names = "acme/many", "acme/many:F16", "acme/many:Q8_0"
+    paths = [pulled(names[0]), pulled(names[1])]
+    hub.commit = "b" * 40
+    paths.append(pulled(names[2]))
+    fetched_by_another_program("acme/many", "m-F16.gguf")
+    hub.requests.clear()
+    assert (list(map(pulled, names)), hub.requests) == (paths, [])
+    assert [path.parent.name[0] for path in paths] == ["a", "a", "b"]
+
+
+def offer_shards(hub, tiny):
+    model, names = RawGGUF.read(tiny()), REPOSITORIES["acme/shards"]
+    tensors = list(model.tensors.items())
+    for name, share in zip(names, (tensors[:3], tensors[3:]), strict=True):
+        keys = model.keys | {"split.count": np.uint16(2)}
+        hub.contents[name] = RawGGUF(keys, dict(share), model.data).header() + model.data
+
+
+def test_shards_come_from_one_revision(hub, tiny):
+    offer_shards(hub, tiny)
+    hub.next_commit = "b" * 40
+    first = pulled("acme/shards")
+    assert len(list(first.parent.iterdir())) == 2 and not any("bbb" in r for r in hub.requests)
+
+
+def test_wrong_bytes_of_the_right_length_are_not_kept(hub, tmp_path):
+    hub.corrupts = True
+    assert_refused(invoke("pull", "acme/one"), "SHA-256")
+    assert listed() == []
+    hub.corrupts, right = False, hub.model + f"model.gguf {hub.commit}".encode()
+    [blobs] = tmp_path.glob("hub/models--*/blobs")
+    (blobs / f"{hashlib.sha256(right).hexdigest()}.incomplete").write_bytes(b"a damaged start")
+    assert pulled("acme/one").read_bytes() == right
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_busy_hub_is_asked_again(hub, method):
+    hub.failures[method] = [429, 503, 500]
+    assert chosen("acme/one") == "model.gguf" and not hub.failures[method]
+
+
+def model_bytes(tmp_path, **keys):
+    return write_model(
+        tmp_path / "m", TINY["llama"], as_type("Q8_0"), lambda k, _: k.update(keys)
+    ).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"general.architecture": "rwkv7"}, "unknown architecture 'rwkv7'"),
+        ({"tokenizer.ggml.model": "t5"}, "unknown tokenizer"),
+        ({"llama.attention.clamp_kqv": 8.0}, "clamp_kqv"),
+        ({"general.type": "adapter"}, "--lora"),
+    ],
+)
+def test_a_download_that_would_not_run_never_starts(hub, tmp_path, keys, words):
+    hub.model = model_bytes(tmp_path, **keys)
+    for command in ["pull", "acme/one"], ["run", "acme/one", "hi"]:
+        assert_refused(invoke(*command), "was not downloaded", words)
+    assert hub.downloads == listed() == []
+
+
+def test_nor_does_one_of_safetensors(hub, tmp_path):
+    offer_folder(hub, tmp_path, model_type="mamba")
+    assert_refused(invoke("pull", "acme/folder"), "unknown architecture 'mamba'")
+    offer_folder(hub, tmp_path, intermediate_size=48)
+    assert_refused(invoke("pull", "acme/folder"), "metadata implies")
+    assert hub.downloads == []
+
+
+def test_nor_does_one_that_has_no_room(hub, monkeypatch):
+    monkeypatch.setattr("jmodels_cli.store.free_memory", lambda: 1000)
+    assert_refused(invoke("run", "acme/one", "hi"), "of memory", "jmodels info acme/one")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert_refused(invoke("pull", "acme/one"), "of disk space")
+    assert hub.downloads == []
+
+
+def described(name):
+    done = invoke("info", name, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_info_lists_each_quantization_from_its_header(
+    hub, tiny, tmp_path, monkeypatch, takes_ranges
+):
+    hub.takes_ranges = takes_ranges
+    hub.model = model_bytes(tmp_path, **{"general.description": "long " * 60_000})
+    hub.contents = {
+        "m-BF16.gguf": model_bytes(tmp_path, **{"general.architecture": "rwkv7"}),
+        "m-F16.gguf": tiny("llama3", "F32").read_bytes(),
+        "m.Q8_0.gguf": b"<html>",
+    }
+    monkeypatch.setattr("jmodels_cli.measure.describe.free_memory", lambda: 260 << 20)
+    facts = described("acme/many")
+    rows = {row["name"].partition(":")[2]: row for row in facts["quantizations"]}
+    assert {name: (row["runs"], row["fits"]) for name, row in rows.items()} == {
+        "BF16": (False, None),
+        "F16": (True, False),
+        "Q4_K_M": (True, True),
+        "Q4_K_XL": (True, True),
+        "Q8_0": (False, None),
+    }
+    assert "rwkv7" in rows["BF16"]["reason"] and rows["F16"]["bytes"] == len(
+        hub.contents["m-F16.gguf"]
+    )
+    assert (facts["architecture"], facts["downloaded"], hub.downloads) == ("llama", False, [])
+    assert "does not fit" in invoke("info", "acme/many").stdout
+
+
+@pytest.mark.parametrize("name", ["acme/shards:Q8_0", "acme/folder:Q5_0"])
+def test_the_headers_say_what_the_whole_files_do(hub, tiny, tmp_path, name):
+    offer_folder(hub, tmp_path)
+    offer_shards(hub, tiny)
+    before = described(name)
+    assert hub.downloads == [] and pulled(name)
+    hub.requests.clear()
+    changed = {key for key, value in described(name).items() if before[key] != value}
+    assert changed - {"free_bytes", "path"} == {"downloaded"} and hub.requests == []
+
+
+def test_rm_frees_a_blob_in_the_shared_store_or_says_that_it_stays(hub, tmp_path):
+    content = tmp_path / "hub" / "blobs" / "cc" / ("c" * 64)
+    content.parent.mkdir(parents=True)
+    for blob in [pulled(name).resolve() for name in ("acme/one", "acme/many")]:
+        blob.replace(content)
+        blob.symlink_to(content)
+    assert "stays" in invoke("rm", "acme/one").stderr and content.exists()
+    assert "stays" not in invoke("rm", "acme/many").stderr and not content.exists()
 
 
 def test_an_existing_path_wins(hub, tmp_path, monkeypatch):

@@ -23,6 +23,8 @@ class Attention:
     normalizes_heads: bool = False
     normalizes_values: bool = False
     gated: bool = False  # Each head's query is followed by a gate for its result.
+    softcap: float = 0
+    has_sinks: bool = False
     last_cache: LayerCache | None = None
 
     def __call__(
@@ -47,7 +49,8 @@ class Attention:
             projections.append(projections[1])
         scale = self.scale or 1 / math.sqrt(heads.key_size)  # IEEE 754 fixes a root's every bit
         norms = self._norms(layer, heads.key_size, reuses_cache)
-        mixed = layer.graph.attend(cache, projections, self.rotation, scale, norms)
+        sinks = layer.vector("attn_sinks.weight", heads.heads) if self.has_sinks else None
+        mixed = layer.graph.attend(cache, projections, self.rotation, scale, norms, sinks)
         if gate:
             mixed = layer.graph.multiply(gate, "sigmoid", mixed)
         return layer.project(mixed, "attn_output", add_to)
@@ -57,7 +60,7 @@ class Attention:
         key_size = self.head_size or layer.network.head_size()
         value_size = self.head_size or layer.network.head_size("key" if self.gated else "value")
         kv_count = layer.size("attention.head_count_kv", count)
-        return Heads(count, kv_count, key_size, value_size, self.window)
+        return Heads(count, kv_count, key_size, value_size, self.window, softcap=self.softcap)
 
     def _linears(
         self, layer: Layer, heads: Heads, width: int, queries_only: bool
@@ -86,3 +89,12 @@ class Attention:
         query = layer.vector("attn_q_norm.weight", size)
         key = None if queries_only else layer.vector("attn_k_norm.weight", size)
         return HeadNorms(query, key, self.normalizes_values, layer.network.epsilon)
+
+
+def slides(layer: Layer, period: int) -> bool:
+    """The file's pattern says which layers slide, or that every nth does not."""
+    key = "attention.sliding_window_pattern"
+    value = layer.size(key, period, least=0)
+    if layer.network.keys.is_array(key):
+        return bool(value)
+    return not value or (layer.index + 1) % value > 0

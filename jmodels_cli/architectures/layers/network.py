@@ -2,16 +2,19 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.native import Floats, pad
 from jmodels_cli.engine.ops import Projection, Value
-from jmodels_cli.engine.weights import Numerics, Rows, Weights
+from jmodels_cli.engine.weights import ONCE_DEQUANTIZED, Numerics, Rows, Weights
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.options import checked
 from jmodels_cli.reporting import log
@@ -36,14 +39,18 @@ class Network:
         policy: str,
         ctx_size: int | None,
         target: "Network | None" = None,
+        adapter: Adapter | None = None,
     ) -> None:
         self.architecture = architecture
         self.keys = keys = file.metadata.section(architecture)
-        self.numerics = Numerics(policy)
-        self.weights = Weights(file, self.numerics)
+        self.adapter = adapter
+        low_bits = any(ONCE_DEQUANTIZED.fullmatch(t.type.name) for t in file.tensors.values())
+        self.numerics = Numerics(policy, None, low_bits, adapter.digest if adapter else None)
+        self.weights = Weights(file.tensors | (adapter.tensors if adapter else {}), self.numerics)
         self.graph = Graph(self.numerics.int8_activations)
         self.top = Layer(self, None)
         self.shows_hidden: HiddenRows | None = None
+        self.residual_scale = 1.0  # It multiplies whatever a block adds to its input.
 
         self.vocabulary_size: int = (target or self).weights.shape("token_embd.weight")[0]
         self.context_length = keys.integer("context_length", most=MAX_CONTEXT)
@@ -56,7 +63,7 @@ class Network:
         self.layers = [Layer(self, index) for index in indices]
         self.weights.skip(*(f"blk.{n}." for n in range(count - drafts, count)))
 
-    @property
+    @cached_property
     def epsilon(self) -> float:
         return self.keys.number("attention.layer_norm_rms_epsilon")
 
@@ -74,18 +81,28 @@ class Network:
         """A table that is also the output head is looked up packed. Any other stays in the file."""
         table = "token_embd.weight", self.vocabulary_size, self.width
         if "output.weight" in self.weights:
-            return self.graph.look_up(self.weights.mapped(*table), scale)[0]
-        return self.graph.embed(self.weights.matrix(*table), scale)
+            [x] = self.graph.look_up(self.weights.mapped(*table), scale)
+        else:
+            x = self.graph.embed(self.weights.matrix(*table), scale)
+        if factors := self.top.factors("token_embd", (self.vocabulary_size, 0), (self.width, 0)):
+            first, second, strength = factors
+            [low] = self.graph.look_up(self.weights.mapped(*first), scale)
+            update = Projection(self.weights.matrix(*second), scales=strength)
+            self.graph.matmul(low, update, add_to=x, label="lora")
+        return x
 
     def head(self) -> Projection:
-        name = "output" if "output.weight" in self.weights else "token_embd"
-        matrix = self.weights.matrix(f"{name}.weight", self.vocabulary_size, self.width)
-        return Projection(matrix, self.top.optional_vector("output.bias", matrix.rows))
+        tied = None if "output.weight" in self.weights else "token_embd"
+        return self.top.linear("output", self.vocabulary_size, self.width, tied_to=tied)
 
-    def logits(self, x: Value, softcap: float = 0, head: Projection | None = None) -> None:
+    def logits(
+        self, x: Value, softcap: float = 0, head: Projection | None = None, scale: float = 1
+    ) -> None:
         if self.shows_hidden:
             self.graph.output(HIDDEN, x, every_row=self.shows_hidden == "every")
-        [logits] = self.graph.matmul(x, head or self.head(), softcap=softcap, label="output")
+        [logits] = self.graph.matmul(
+            x, head or self.head(), softcap=softcap, scale=scale, label="output"
+        )
         self.graph.output("logits", logits)
 
     def _fitting_context(self, requested: int | None) -> int:
@@ -122,13 +139,52 @@ class Layer:
     def optional_vector(self, name: str, size: int) -> Floats | None:
         return self.vector(name, size) if name in self else None
 
-    def linear(self, name: str, rows: int, columns: int, part: Rows | None = None) -> Projection:
-        """`part` picks the rows of one projection, where a tensor holds several."""
-        matrix = self.weights.matrix(f"{self.prefix}{name}.weight", rows, columns, part=part)
-        bias = self.optional_vector(f"{name}.bias", rows)
-        return Projection(
-            matrix, bias if bias is None or part is None else pad(bias[np.array(part)])
-        )
+    def linear(
+        self,
+        name: str,
+        rows: int,
+        columns: int,
+        part: Rows | None = None,
+        stack: tuple[int, ...] = (),
+        tied_to: str | None = None,
+    ) -> Projection:
+        """Returns a matrix with whatever it has of a bias, a scale and a LoRA update. `part` picks
+        the rows of one projection, where a tensor holds several. `stack` counts any experts."""
+        weights, stem = self.weights, self.prefix + (tied_to or name)
+        linear = Projection(weights.matrix(f"{stem}.weight", *stack, rows, columns, part=part))
+        if f"{name}.bias" in self:
+            bias = self.floats(f"{name}.bias", *stack, rows).reshape(-1, rows)
+            bias = bias if part is None else bias[:, np.array(part)]
+            linear = replace(linear, bias=np.concatenate(list(map(pad, bias))))
+        # NVFP4 has a scale for a whole matrix. The one for its input is for 4-bit activations.
+        if f"{stem}.input_scale" in weights:
+            weights.skip(f"{stem}.input_scale")
+        if f"{stem}.scale" in weights and name != "ffn_gate_inp":  # Gemma 4's is a norm's weight.
+            linear = replace(linear, scales=weights.floats(f"{stem}.scale", *stack or [1]))
+        if factors := self.factors(name, (*stack, 0, columns), (*stack, rows, 0)):
+            first, second, strength = factors
+            update = Projection(weights.matrix(*second, part=part), scales=strength)
+            linear = replace(linear, low_rank=(Projection(weights.matrix(*first)), update))
+        return linear
+
+    def factors(
+        self, name: str, first: tuple[int, ...], second: tuple[int, ...]
+    ) -> tuple[Any, Any, Floats] | None:
+        """Returns the name and shape of each factor of a matrix's LoRA update, if it has one, and
+        then its scale for each expert. In the shapes that are given, 0 stands for the rank."""
+        adapter, stem = self.network.adapter, f"{self.prefix}{name}.weight"
+        if not adapter or stem not in adapter.scales:
+            return None
+        rank, found = adapter.tensors[f"{stem}.lora_b"].shape[-1], []
+        for factor, sides in (f"{stem}.lora_a", first), (f"{stem}.lora_b", second):
+            shape = tuple(side or rank for side in sides)
+            if adapter.tensors[factor].shape != shape:
+                raise JModelsError(
+                    f"the adapter is for another model: its {factor} has the shape "
+                    f"{adapter.tensors[factor].shape}, and this model needs {shape}"
+                )
+            found.append((factor, *shape))
+        return found[0], found[1], np.full(second[:-2] or 1, adapter.scales[stem], np.float32)
 
     def fused_linears(self, name: str, rows: list[int], columns: int) -> list[Projection]:
         """Splits projections that lie one after another in a tensor."""
@@ -138,7 +194,8 @@ class Layer:
     def project(self, x: Value, name: str, add_to: Value | None = None) -> Value:
         """Projects back to the model's width."""
         linear = self.linear(name, self.network.width, x.width)
-        return self.graph.matmul(x, linear, add_to=add_to, label=name)[0]
+        scale = self.network.residual_scale if add_to else 1
+        return self.graph.matmul(x, linear, add_to=add_to, scale=scale, label=name)[0]
 
     def norm(self, x: Value, name: str, add_to: Value | None = None, sum_scale: float = 1) -> Value:
         weight = self.vector(f"{name}.weight", x.width)
@@ -148,3 +205,8 @@ class Layer:
         weight, bias = (self.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
         epsilon = self.network.keys.number("attention.layer_norm_epsilon")
         return self.graph.layer_norm(x, weight, bias, epsilon)
+
+
+def with_bias(linear: Projection, bias: Floats) -> Projection:
+    """Adds a bias that the file keeps under another name."""
+    return replace(linear, bias=bias if linear.bias is None else linear.bias + bias)

@@ -21,8 +21,11 @@ EXACT = Context(prec=36, rounding="ROUND_HALF_EVEN", traps=[])
 SMALLEST_FACTOR = 1e-6
 
 
-def declared_rotation(network: Network, adjacent: bool = False) -> Rotation:
-    """Applies the file's base, scaling and divisors. Unless `adjacent`, a head's halves pair."""
+def declared_rotation(
+    network: Network, adjacent: bool = False, sliding: bool = False, log_multiplier: float = 0
+) -> Rotation:
+    """Applies the file's base, scaling and divisors. Unless `adjacent`, a head's halves pair.
+    `sliding` layers may have a base of their own."""
     keys = network.keys.section("rope")
     scaling = keys.text("scaling.type", "linear")
     if scaling not in ("none", "linear", "yarn", "longrope"):
@@ -30,13 +33,15 @@ def declared_rotation(network: Network, adjacent: bool = False) -> Rotation:
     factor = keys.number("scaling.factor", 0) or keys.number("scale_linear", 0) or 1
     check_number("the model's RoPE scaling factor", factor, SMALLEST_FACTOR, MAX_FLOAT)
     base = keys.number("freq_base", 10000, least=1)
+    base = keys.number("freq_base_swa", base, least=1) if sliding else base
     magnitude = keys.number("scaling.attn_factor", 1)
     pairs = pair_count(network)
     divisors = _stored_divisors(network, pairs)
     if scaling == "yarn":
         kept = _yarn_shares(network, base, pairs)
         divisors /= kept + (1 - kept) / factor
-        magnitude *= 1 + 0.1 * float(Decimal(max(factor, 1)).ln(EXACT))
+        growth = 0.1 * float(Decimal(max(factor, 1)).ln(EXACT))
+        magnitude *= (1 + growth) / (1 + log_multiplier * growth)
     elif scaling != "none":
         divisors *= factor
     return network.graph.rotation(frequencies(base, divisors.tolist()), adjacent, magnitude)
@@ -65,7 +70,7 @@ def frequencies(base: float, divisors: list[float]) -> list[int]:
     return result
 
 
-def _original_context(network: Network) -> int:
+def original_context(network: Network) -> int:
     key = "rope.scaling.original_context_length"
     return network.keys.integer(key, 0, least=0, most=MAX_CONTEXT) or network.context_length
 
@@ -75,7 +80,7 @@ def _stored_divisors(network: Network, pairs: int) -> NDArray[np.float64]:
     if "rope_factors_long.weight" in network.weights:
         # LongRoPE goes by the context that was asked for, so that no stored key ever turns again.
         network.weights.skip("rope_factors_")
-        length = "long" if network.ctx_size > _original_context(network) else "short"
+        length = "long" if network.ctx_size > original_context(network) else "short"
         name = f"rope_factors_{length}.weight"
         network.numerics = replace(network.numerics, rope_factors=name)
     elif name not in network.weights:
@@ -89,7 +94,7 @@ def _stored_divisors(network: Network, pairs: int) -> NDArray[np.float64]:
 def _yarn_shares(network: Network, base: float, pairs: int) -> NDArray[np.float64]:
     """Says how much of its own frequency each pair keeps: all of it if it turns often within the
     original context, and none if it hardly turns."""
-    keys, context = network.keys.section("rope.scaling"), _original_context(network)
+    keys, context = network.keys.section("rope.scaling"), original_context(network)
     if base == 1:
         raise JModelsError("the model's rope.freq_base is 1, which YaRN cannot scale")
 

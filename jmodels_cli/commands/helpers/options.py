@@ -16,6 +16,8 @@ from jmodels_cli.reporting import log
 
 if TYPE_CHECKING:
     from jmodels_cli.engine.device import Settings
+    from jmodels_cli.files.adapters import Adapter
+    from jmodels_cli.files.gguf_file import GGUFFile
     from jmodels_cli.generation.loaded_model import LoadedModel
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -29,6 +31,13 @@ def _checked_date(context: click.Context, option: click.Parameter, date: str | N
     from jmodels_cli.chat.templates import check_date
 
     return check_date(date)
+
+
+def _only_one(context: click.Context, option: click.Parameter, given: list[str]) -> str | None:
+    """Other runners add several adapters up, so the last must not win in silence."""
+    if len(given) > 1:
+        raise click.BadParameter("jmodels applies one adapter at a time")
+    return given[0] if given else None
 
 
 date_option = click.option(
@@ -91,6 +100,14 @@ def compute_options(
             help=f"How weights are held: {', '.join(POLICIES)}.",
         ),
         click.option(
+            "--lora",
+            metavar="PATH",
+            multiple=True,
+            callback=_only_one,
+            help="Apply this LoRA adapter: a GGUF file, or a folder that PEFT saved.",
+        ),
+        number_option("lora_scale"),
+        click.option(
             "--isa",
             type=several(click.Choice(ISAS)),
             metavar="NAME",
@@ -110,7 +127,14 @@ def together(options: list[Callable[[Command], Command]]) -> Callable[[Command],
 def chosen_settings(compute: dict[str, Any]) -> "Settings":
     from jmodels_cli.engine.device import Settings
 
-    return Settings.choose(**{k: v for k, v in compute.items() if k not in ("policy", "ctx_size")})
+    of_model = "policy", "ctx_size", "lora", "lora_scale"
+    return Settings.choose(**{k: v for k, v in compute.items() if k not in of_model})
+
+
+def chosen_adapter(compute: dict[str, Any], base: "GGUFFile") -> "Adapter | None":
+    from jmodels_cli.files.adapters import open_adapter
+
+    return open_adapter(compute["lora"], compute["lora_scale"], base)
 
 
 speculation_options = together(

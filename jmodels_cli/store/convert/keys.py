@@ -16,7 +16,7 @@ from jmodels_cli.engine.native import MAX_HEAD
 from jmodels_cli.errors import JModelsError, check_integer
 from jmodels_cli.files.gguf_file import MAX_STRINGS
 from jmodels_cli.files.metadata import MAX_SIZE
-from jmodels_cli.files.safetensors import read_json
+from jmodels_cli.files.safetensors import check_companion, read_json
 from jmodels_cli.tokenizer.bpe import BYTE_PIECE, DIGIT, GPT2_WORDS, SPACE, SPLITTERS
 
 ARCHITECTURES = {
@@ -33,6 +33,14 @@ GPT2_NAMES = {
     "n_inner": "intermediate_size",
     "n_layer": "num_hidden_layers",
     "n_positions": "max_position_embeddings",
+}
+
+SAMPLING: dict[str, tuple[str, Any]] = {
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
 }
 
 USUAL_YARN = {
@@ -74,6 +82,10 @@ class Config:
 
     def __init__(self, folder: Path) -> None:
         if not (folder / "config.json").exists():
+            if (folder / "adapter_config.json").exists():
+                raise JModelsError(
+                    f"{folder} is a LoRA adapter; name its base model, and give it as --lora"
+                )
             raise JModelsError(f"{folder} has no config.json; name a GGUF file or a model's folder")
         whole = read_json(folder / "config.json")
         kind = whole.get("model_type")
@@ -223,6 +235,11 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, rows: int) 
     # The gguf package warns about templates for pairs of texts, which no language model uses.
     logging.getLogger("gguf.vocab").setLevel(logging.ERROR)
     special = SpecialVocab(folder, n_vocab=size)
+    for key, value in overrides(folder).items():
+        if key == "chat_template":
+            special.chat_template = value
+        else:
+            getattr(writer, f"add_sampling_{key}")(value)
     if isinstance(special.chat_template, str):  # Windows may have saved it with a BOM.
         special.chat_template = special.chat_template.removeprefix("\N{BYTE ORDER MARK}")
     special.add_special_token.setdefault("bos", False)
@@ -233,6 +250,22 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, rows: int) 
         special.special_token_ids.update(zip(("eot", "eom"), reversed(others), strict=False))
     special.add_to_gguf(writer, quiet=True)
     return len(pieces)
+
+
+def overrides(folder: Path) -> dict[str, Any]:
+    """Returns what transformers would take from a folder, and the gguf package does not: the
+    settings for sampling, and a template in its own file that replaces the tokenizer's."""
+    settings, found = read_json(folder / "generation_config.json", optional=True), {}
+    for theirs, (ours, kind) in SAMPLING.items() if settings.get("do_sample") is not False else ():
+        if isinstance(value := settings.get(theirs), int | float) and 0 <= value <= MAX_SIZE:
+            found[ours] = kind(value)
+    template = folder / "chat_template.jinja"
+    if template.exists() and "chat_template" in read_json(
+        folder / "tokenizer_config.json", optional=True
+    ):
+        check_companion(template)
+        found["chat_template"] = template.read_text("utf-8")
+    return found
 
 
 def _pieces(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:

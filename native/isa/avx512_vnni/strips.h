@@ -14,11 +14,11 @@ enum {
 /* ---- Held: a block of the strip fills 16 registers, and the sums are in the first-level cache.
  * Each token costs the same, so no number of them wastes part of a tile. ---- */
 
-INLINE void held_step(const quant_format *format, const uint8_t *const planes[],
+INLINE void held_step(const quant_format *format, const packed_block blocks[],
                       const block_scales scales[], const jm_block *inputs, int tokens, float *out) {
     tile_dots dots;
     tile_sums sums;
-    lane_dots(format, true, planes, scales, STRIP_VECTORS, inputs, tokens, dots);
+    lane_dots(format, true, blocks, scales, STRIP_VECTORS, inputs, tokens, dots);
     load_sums(sums, STRIP_VECTORS, tokens, out);
     join_block(format, dots, scales, STRIP_VECTORS, inputs, tokens, sums);
     store_sums(sums, STRIP_VECTORS, tokens, out);
@@ -27,25 +27,25 @@ INLINE void held_step(const quant_format *format, const uint8_t *const planes[],
 INLINE void multiply_held(const quant_format *format, const strip_chunk *chunk, int first,
                           int end) {
     NO_UNROLL for (int b = 0; b < chunk->blocks; b++) {
-        const uint8_t *planes[STRIP_VECTORS];
+        packed_block blocks[STRIP_VECTORS];
         block_scales scales[STRIP_VECTORS];
-        open_block(format, chunk, b, 0, STRIP_VECTORS, planes, scales);
+        open_block(format, chunk, b, 0, STRIP_VECTORS, blocks, scales);
         staged_codes held;
         UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
             vbytes quads[BLOCK_QUADS];
-            read_codes(format, planes[v], 0, quads);
+            read_codes(format, blocks[v], quads);
             stage_codes(format, quads, v, &held);
-            planes[v] = (const uint8_t *)held.planes[v];
+            blocks[v].planes = (const uint8_t *)held.planes[v];
         }
         const jm_block *inputs = chunk->inputs + first * CHUNK_BLOCKS + b;
         float (*out)[JM_STRIP] = chunk->out + first, (*stop)[JM_STRIP] = chunk->out + end;
         /* A step that is one token short runs into the slack, which is faster than going singly. */
         NO_UNROLL for (; out + HELD_STEP - 1 <= stop; out += HELD_STEP) {
-            held_step(format, planes, scales, inputs, HELD_STEP, *out);
+            held_step(format, blocks, scales, inputs, HELD_STEP, *out);
             inputs += HELD_STEP * CHUNK_BLOCKS;
         }
         NO_UNROLL for (; out < stop; out++, inputs += CHUNK_BLOCKS) {
-            held_step(format, planes, scales, inputs, 1, *out);
+            held_step(format, blocks, scales, inputs, 1, *out);
         }
     }
 }
@@ -142,7 +142,7 @@ INLINE void multiply_avx512(const quant_format *format, const strip_product *pro
         clear_sums(product, s);
         for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
             const strip_chunk chunk = find_chunk(format, product, s, first);
-            if (tokens <= DIRECT_TILE_TOKENS)
+            if (tokens <= at_most_few(format, DIRECT_TILE_TOKENS))
                 multiply_direct(format, &chunk, 0, tokens);
             else
                 for (int token = 0; token < tokens; token += at_a_time)

@@ -1,5 +1,5 @@
 /* Integer dot products with sdot, which by element multiplies four rows by one quad of
- * activations. Unsigned codes are below 64, so they pass as signed. ../contract.h says what each
+ * activations. Unsigned codes are below 128, so they pass as signed. ../contract.h says what each
  * function does. */
 #pragma once
 
@@ -11,7 +11,7 @@ INLINE code_sums sum_codes(jm_block *block) {
 }
 
 INLINE vint start_run(const quant_format *format, const jm_block *block, int run) {
-    return start_from_centre(format->zero_point, block, run);
+    return start_from_centre(format, format->zero_point, block, run);
 }
 
 INLINE vbytes as_operand(const quant_format *format, vbytes codes) { return codes; }

@@ -6,7 +6,8 @@ from fuzzing.mutations import FLOATS, INTEGERS, TEXTS, mutated_bytes, mutated_te
 from fuzzing.seeds import NAMES, model_path, raw_model
 from jmodels_cli import Model
 from jmodels_cli.architectures import BUILDERS, NEUTRAL_VALUES
-from jmodels_cli.options import POLICIES
+from jmodels_cli.options import CONVERT_TYPES, POLICIES
+from jmodels_cli.store.convert.from_gguf import requantize
 from jmodels_cli.tokenizer import SCHEMES
 from jmodels_cli.tokenizer.bpe import SPLITTERS
 from raw_gguf import KINDS
@@ -34,11 +35,11 @@ def metadata(random, folder):
             own = [key for key in model.keys if key.startswith(architecture)]
             other = ["general.alignment", "split.count", "general.architecture", "general.name"]
             fresh = [f"{architecture}.{key}" for key in MODEL_KEYS]
-            _mutate_key(
+            mutate_key(
                 random, model.keys, random.choice(random.choice([own, fresh, fresh + other * 4]))
             )
         else:
-            _mutate_tensor(random, model)
+            mutate_tensor(random, model)
     header = model.header()
     if not step:  # the vocabulary in the middle is most of the bytes, and the tokenizer's target
         header = mutated_bytes(
@@ -46,6 +47,8 @@ def metadata(random, folder):
         )
     (folder / "model").write_bytes(header + model.data)
     path, draft = folder / "model", None
+    if random.random() < 0.1:
+        requantize(path, path := folder / "converted", random.choice(CONVERT_TYPES))
     if is_draft:
         path, draft = model_path(name.removesuffix("-assistant")), path
     with Model.load(path, draft=draft, threads=2, policy=random.choice(POLICIES)) as loaded:
@@ -69,7 +72,7 @@ def tokenizers(random, folder):
             source = mutated_text(random, keys["tokenizer.chat_template"])
             keys["tokenizer.chat_template"] = source + random.choice(TEMPLATE_PIECES)
         else:
-            _mutate_key(random, keys, f"tokenizer.ggml.{random.choice(TOKENIZER_KEYS)}")
+            mutate_key(random, keys, f"tokenizer.ggml.{random.choice(TOKENIZER_KEYS)}")
     words = [*(word for word in TEXTS if word != "\ud800"), "the", " 12", "<|im_start|>"]
     text = "".join(word[:40] for word in random.choices(words, k=random.randrange(8)))
     options = {"max_tokens": 6, "temp": random.choice([0, 9]), "top_p": 0.9, "seed": 1}
@@ -81,7 +84,7 @@ def tokenizers(random, folder):
             loaded.chat([{"role": "user", "content": text}], **options).result()
 
 
-def _mutate_key(random, keys, name):
+def mutate_key(random, keys, name):
     value, step = keys.pop(name, None), random.random()
     if step < 0.07:
         return
@@ -120,7 +123,7 @@ def _numbers(dtype, items):
         return np.array(items, np.float64).astype(dtype)
 
 
-def _mutate_tensor(random, model):
+def mutate_tensor(random, model):
     name, other = random.choices(list(model.tensors), k=2)
     entry, step = model.tensors[name], random.randrange(9)
     shape = entry[0]

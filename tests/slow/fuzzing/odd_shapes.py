@@ -10,7 +10,7 @@ from random_model import write_model
 from support import assert_same_bits
 from tiny import PROMPT, TINY, mixed_types
 
-WIDTHS = [1, 2, 7, 16, 31, 32, 33, 64, 96, 255, 256, 257, 288, 512]
+WIDTHS = [1, 2, 7, 16, 31, 32, 33, 64, 96, 128, 255, 256, 257, 288, 512]
 SIZES = {
     "width": WIDTHS,
     "feed_forward": WIDTHS,
@@ -29,12 +29,15 @@ KEYS = {
     "expert_shared_feed_forward_length": WIDTHS,
     "expert_used_count": [1, 2, 3, 33],
     "full_attention_interval": [1, 2, 9],
+    "moe_latent_size": WIDTHS,
+    "rope.scaling.original_context_length": [3, 128],
     "rope.dimension_count": [2, 3, 6, 32],
     "rope.dimension_count_swa": [2, 3, 32],
     "shortconv.l_cache": [1, 2, 9, 200],
     "ssm.conv_kernel": [1, 2, 9],
     "ssm.group_count": [1, 3, 7],
-    "ssm.state_size": [32, 96, 512],
+    "ssm.inner_size": [32, 96, 480],
+    "ssm.state_size": [2, 32, 96, 512],
     "ssm.time_step_rank": [1, 5],
 }
 MOST_WEIGHTS = 1 << 21

@@ -17,7 +17,7 @@ atexit.register(_FOLDER.cleanup)
 
 @cache
 def model_path(name):
-    return write_model(Path(_FOLDER.name, name), (TINY | DRAFTING)[name], mixed_types())
+    return write_model(Path(_FOLDER.name, name), (TINY | DRAFTING)[name], mixed_types(len(name)))
 
 
 def raw_model(name):

@@ -1,0 +1,84 @@
+"""Harmony, the format of gpt-oss. A reply is a run of messages, each with a header:
+
+    <|channel|>analysis<|message|>Thinking.<|end|>
+    <|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}
+    <|start|>assistant<|channel|>final<|message|>The answer.
+
+The prompt holds the first `<|start|>assistant`. The token after a call or an answer ends the turn.
+"""
+
+import json
+import re
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, Literal
+
+START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+TOKENS = START, CHANNEL, "<|constrain|>", MESSAGE, END
+HEADER_STARTS = *TOKENS[:-1], "to="
+NEXT_MESSAGE = f"{START}assistant"
+THINKING_HEADER, ANSWER_HEADER = (f"{CHANNEL}{name}{MESSAGE}" for name in ("analysis", "final"))
+CALL_HEADER = f"{CHANNEL}commentary to=functions.", f" <|constrain|>json{MESSAGE}"
+
+# The model knows three levels of effort.
+_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
+# The recipient may stand before the channel or after it.
+_RECIPIENT = re.compile(r"(?<![\w.])to=(functions\.)?([^\s<]+)")
+
+Kind = Literal["reasoning", "call", "preamble", "answer"]
+
+
+def recipient(header: str) -> str:
+    return match[2] if (match := _RECIPIENT.search(header)) else ""
+
+
+def kind_of(header: str, tools: Container[str] | None) -> Kind:
+    """A message to a tool that the client never offered, such as the model's browser, is part of
+    its thinking."""
+    if match := _RECIPIENT.search(header):
+        return "call" if tools is not None and (match[1] or match[2] in tools) else "reasoning"
+    channel = header.partition(CHANNEL)[2].lstrip()
+    if channel.startswith("analysis"):
+        return "reasoning"
+    return "preamble" if channel.startswith("commentary") else "answer"
+
+
+def fitted_messages(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The template shows the thinking that led to a call, and takes it or text but not both."""
+
+    def fitted(message: Mapping[str, Any]) -> Mapping[str, Any]:
+        rest = {key: value for key, value in message.items() if key != "thinking"}
+        if "tool_calls" not in message:
+            return rest
+        texts = message.get("thinking") or message.get("reasoning_content"), message["content"]
+        return rest | {"content": "", "thinking": "\n\n".join(map(str, filter(None, texts)))}
+
+    return list(map(fitted, messages))
+
+
+def fitted_tools(tools: Sequence[Any]) -> list[Any]:
+    """The template joins descriptions, and the defaults of choices, to text as they are."""
+
+    def fitted(schema: Any) -> Any:
+        if not isinstance(schema, Mapping):
+            return schema
+        is_choice = "default" in schema and schema.keys() & {"enum", "oneOf"}
+        if is_choice and not isinstance(schema["default"], str):
+            return {**schema, "default": json.dumps(schema["default"])}
+        return schema
+
+    def fitted_function(function: Any) -> Any:
+        result = {**function, "description": function.get("description") or ""}
+        match function.get("parameters"):
+            case {"properties": Mapping() as listed} as parameters:
+                properties = {name: fitted(schema) for name, schema in listed.items()}
+                result["parameters"] = {**parameters, "properties": properties}
+        return result
+
+    return [{**tool, "function": fitted_function(tool["function"])} for tool in tools]
+
+
+def fitted_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    effort = variables.get(
+        "reasoning_effort", "medium" if variables.get("enable_thinking", True) else "low"
+    )
+    return variables | {"reasoning_effort": _EFFORTS.get(str(effort), effort)}

@@ -1,0 +1,129 @@
+"""The standard Hugging Face cache, as far as jmodels uses it.
+
+Other programs share that cache. A receipt in each repository's folder names the blobs that jmodels
+downloaded, one on a line, and only those are ever listed or deleted.
+"""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.gguf_file import shard_names
+from jmodels_cli.files.safetensors import weight_files
+from jmodels_cli.store.names import pick_named
+from jmodels_cli.system.files import cache_folder, replacing
+
+RECEIPT = ".jmodels-downloads"
+
+
+def hub_folder() -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE)
+
+
+def repository_folder(repository: str) -> Path:
+    return hub_folder() / f"models--{repository.replace('/', '--')}"
+
+
+def find(repository: str, quants: Sequence[str], safetensors_only: bool) -> Path | None:
+    """Returns a GGUF file or a safetensors folder, if one revision has all of its files here.
+
+    What jmodels downloaded comes first, so a name keeps its file when the owner commits. After that
+    comes the revision that other programs use, and then the newest.
+    """
+    folder, ours, main = repository_folder(repository), own_blobs(repository), ""
+    with suppress(OSError):
+        main = (folder / "refs" / "main").read_text().strip()
+    found = []
+    for snapshot in folder.glob("snapshots/*"):
+        if model := _find_in(snapshot, quants, safetensors_only):
+            weights = model if model.is_file() else model / weight_files(model)[0]
+            is_ours, age = blob_name(weights) in ours, weights.lstat().st_mtime
+            found.append(((model.is_file(), is_ours, snapshot.name == main, age), model))
+    return max(found)[1] if found else None
+
+
+def _find_in(snapshot: Path, quants: Sequence[str], safetensors_only: bool) -> Path | None:
+    files = [p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()]
+    chosen = None if safetensors_only else pick_named(files, quants)
+    if chosen and set(shard_names(chosen)) <= set(files):
+        return snapshot / chosen
+    needed = {"config.json", "tokenizer.json", "tokenizer_config.json", *weight_files(snapshot)}
+    return snapshot if needed <= set(files) else None
+
+
+def _note_file(repository: str) -> Path:
+    return cache_folder() / "names" / repository.replace("/", "--")
+
+
+def read_note(repository: str) -> str | None:
+    """Returns the note of the quantization that a bare name stands for, which saves a request.
+    Whatever else has the note's name is a file of the user's."""
+    path = _note_file(repository)
+    with suppress(OSError, UnicodeError):
+        if path.is_file() and not path.is_symlink() and path.stat().st_size < 1024:
+            note = path.read_text("utf-8")
+            return note if note == note.upper() and "\n" not in note[:-1] else None
+    return None
+
+
+def write_note(repository: str, quant: str) -> None:
+    with suppress(JModelsError, OSError):
+        if read_note(repository) is not None or not os.path.lexists(_note_file(repository)):
+            add_to_receipt(repository)
+            with replacing(_note_file(repository)) as temporary:
+                temporary.write_text(f"{quant}\n", "utf-8")
+
+
+def remove_note(repository: str) -> None:
+    if read_note(repository) is not None:
+        _note_file(repository).unlink(missing_ok=True)
+
+
+def own_blobs(repository: str) -> set[str]:
+    """Returns the names of the blobs that jmodels downloaded, whole or in part."""
+    folder = repository_folder(repository)
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return set((folder / RECEIPT).read_text("utf-8", "replace").splitlines())
+    # Version 0.1.0 kept no receipt. It marked each repository that it downloaded from with a note,
+    # which unlike ours has no line feed.
+    note = read_note(repository)
+    return (
+        set()
+        if note is None or note.endswith("\n")
+        else {blob_name(p) for p in folder.glob("blobs/*")}
+    )
+
+
+def add_to_receipt(repository: str, *blobs: str) -> None:
+    path = repository_folder(repository) / RECEIPT
+    if blobs := blobs if path.exists() else (*own_blobs(repository), *blobs):
+        with path.open("a", encoding="utf-8") as receipt:
+            receipt.writelines(f"{blob}\n" for blob in blobs)
+
+
+def remove_from_receipt(repository: str, blobs: set[str]) -> None:
+    """Disowns deleted blobs, since another program may download them again."""
+    kept = sorted(own_blobs(repository) - blobs)
+    with replacing(repository_folder(repository) / RECEIPT) as temporary:
+        temporary.write_text("".join(f"{blob}\n" for blob in kept), "utf-8")
+
+
+def blob_of(path: Path) -> Path:
+    """Follows a snapshot's link to the repository's blob. That may be a link in its turn, to a
+    store that all repositories share."""
+    is_link = path.is_symlink() and path.parent.name != "blobs"
+    return Path(os.path.normpath(path.parent / path.readlink())) if is_link else path
+
+
+def blob_name(path: Path) -> str:
+    return blob_of(path).name.removesuffix(".incomplete")
+
+
+def stored_blobs(repository: str) -> set[str]:
+    """Names all that is stored. In a cache without links, the snapshots hold the files."""
+    folder = repository_folder(repository)
+    return set(map(blob_name, [*folder.glob("blobs/*"), *folder.glob("snapshots/*/**/*")]))
