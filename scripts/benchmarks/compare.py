@@ -2,8 +2,8 @@
 
 Engines take turns, and a ratio is the median over rounds of our rate to the peer's in that round.
 The first round tries every variant of every peer. After it each peer keeps its best variant for
-each test, and after --full-rounds only the leading peer stays. A peer that cannot run a file is left
-out. Run nothing else meanwhile.
+each test, and after --full-rounds only the leading peer stays. A peer that cannot run a file is
+left out. Run nothing else meanwhile.
 """
 
 import json

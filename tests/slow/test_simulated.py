@@ -39,7 +39,8 @@ def test_simulated_kernels_equal_scalar(tmp_path):
         "tests/native",
         "tests/architectures",
         "-k",
-        "not (architectures or compilation or partition or grid or random_products) or (test_architectures and never)",
+        "not (architectures or compilation or partition or grid or random_products)"
+        " or (test_architectures and never)",
     ]
     done = subprocess.run(
         [
