@@ -220,12 +220,13 @@ INLINE int at_most_few(const quant_format *format, int tokens) {
     return format->has_few_tiles ? min_int(tokens, 2) : tokens;
 }
 
+/* clang unrolls the loop over the sizes only if its bound does not depend on the format. */
 INLINE void multiply_direct(const quant_format *format, const strip_chunk *chunk, int first,
                             int end) {
     for (int token = first; token < end; token += DIRECT_TILE_TOKENS) {
         const int left = min_int(DIRECT_TILE_TOKENS, end - token);
-        UNROLL for (int tokens = 1; tokens <= at_most_few(format, DIRECT_TILE_TOKENS); tokens++) {
-            if (tokens == left)
+        UNROLL for (int tokens = 1; tokens <= DIRECT_TILE_TOKENS; tokens++) {
+            if (tokens == left && tokens == at_most_few(format, tokens))
                 direct_tile(format, chunk, token, tokens);
         }
     }

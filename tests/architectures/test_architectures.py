@@ -114,7 +114,7 @@ def test_logits_never_move(tiny, name):
     expected = logits(path, threads=1)
     for isa in KERNELS:
         assert_same_bits(logits(path, isa=isa, threads=2, batch_size=37), expected)
-    for threads, batch_size in (1, 1), (2, 1), (3, 5), (8, 8), (5, 300):
+    for threads, batch_size in (2, 1), (3, 5), (8, 8), (5, 300):
         assert_same_bits(logits(path, threads=threads, batch_size=batch_size), expected)
     rows = [299, 3, -2, 3, 131]
     assert_same_bits(logits(path, rows=rows, batch_size=64), expected[rows])

@@ -1,6 +1,7 @@
 """Published chat templates: we render them as transformers does, and read back their tool calls."""
 
 import itertools
+import datetime
 import json
 import random
 import re
@@ -104,19 +105,17 @@ def rendered(model, *arguments, **options):
 def test_rendering_matches_transformers(transformers, model_of, name):
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    source, tools = (
-        published(name).replace("strftime_now(", "'2025-01-01' or ("),
-        tools_for(ARGUMENTS),
-    )
+    source, tools = published(name), tools_for(ARGUMENTS)
     for think in None, True:
         variables = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
         variables |= {} if think is None else {"enable_thinking": think}
+        variables["strftime_now"] = lambda form: datetime.date(2025, 1, 1).strftime(form)
         [expected], _ = render_jinja_template(
             [conversation(ARGUMENTS)], tools, chat_template=source, **variables
         )
         for arguments in ARGUMENTS, json.dumps(ARGUMENTS):
             found = rendered(model_of(name), conversation(arguments), tools, think=think)
-            assert found.replace("01 Jan 2025", "2025-01-01") == expected
+            assert found == expected
 
 
 def read_back(model, name, arguments, generator):

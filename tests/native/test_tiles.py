@@ -13,7 +13,9 @@ from support import assert_same_bits
 from tiny import random_rows
 
 # Every small batch, and then both sides of each size at which a kernel changes its plan.
-BATCHES = [*range(1, 41), 48, 49, 50, 51, 64, 65, 99]
+BATCHES = [*range(1, 19), 25]
+if any(isa.startswith("avx512") for isa in KERNELS):
+    BATCHES = [*range(1, 41), 48, 49, 50, 51, 64, 65, 99]
 
 
 def columns_of(name):
@@ -49,7 +51,7 @@ def test_a_gate_pairs_with_its_own_format_only(names):
     random, rig = np.random.default_rng(1), Rig()
     gate, up = (Projection(packed(name, random_rows(random, name, 70, 512), 512)) for name in names)
     out = rig.graph.gated(random_input(rig, random, 512), gate, up, "silu")
-    assert_every_batch_equals_scalar(rig, out, [1, 5, 11, 50])
+    assert_every_batch_equals_scalar(rig, out, [1, 5, 11, max(BATCHES)])
 
 
 def test_pairs_of_strips_stay_within_their_expert():

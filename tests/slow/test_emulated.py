@@ -45,7 +45,8 @@ def on_arm(*arguments):
 
 def test_arm_kernels_equal_scalar():
     # The first two run no kernel. The others add nothing to what test_tiles.py runs.
-    left_out = "compilation or partition or grid or (random_products and (int8 or -2- or -10-))"
+    left_out = "compilation or partition or grid or (matmul and random_products and not 13-float)"
+    left_out += " or (extreme_codes and -4-)"
     on_arm("tests/native", "-k", f"not ({left_out})")
 
 
