@@ -1,7 +1,7 @@
 """Published chat templates: we render them as transformers does, and read back their tool calls."""
 
-import itertools
 import datetime
+import itertools
 import json
 import random
 import re
@@ -105,11 +105,11 @@ def rendered(model, *arguments, **options):
 def test_rendering_matches_transformers(transformers, model_of, name):
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    source, tools = published(name), tools_for(ARGUMENTS)
+    day, tools = datetime.date(2025, 1, 1), tools_for(ARGUMENTS)
+    source = re.sub(r"strftime_now\((.+?)\)", lambda m: day.strftime(m[1]), published(name))
     for think in None, True:
         variables = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
         variables |= {} if think is None else {"enable_thinking": think}
-        variables["strftime_now"] = lambda form: datetime.date(2025, 1, 1).strftime(form)
         [expected], _ = render_jinja_template(
             [conversation(ARGUMENTS)], tools, chat_template=source, **variables
         )
