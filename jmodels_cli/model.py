@@ -133,7 +133,7 @@ class Model:
         self, ids: Iterable[int], *, rows: Iterable[int] | None = None
     ) -> NDArray[np.float32]:
         """Returns each token's scores for the next. `rows` picks some, indexed as in a list."""
-        tokens = self._loaded.tokenizer.checked(ids, self._loaded.context.size)
+        tokens = self._generator.tokenizer.checked(ids, self._loaded.context.size)
         self._loaded.context.room_after(tokens, needs_reply=False)
         count = len(tokens)
         if rows is not None and not isinstance(rows, Iterable):
@@ -150,7 +150,7 @@ class Model:
 
     def generate(self, prompt: str | Iterable[int], **options: "Unpack[Options]") -> Stream:
         """Continues a text, or token ids, with no chat template."""
-        return Stream(Generation(self._loaded, self._loaded.plain_prompt(prompt), options))
+        return Stream(Generation(self._generator, self._loaded.plain_prompt(prompt), options))
 
     def chat(
         self,
@@ -172,10 +172,40 @@ class Model:
             has_schema=options.get("json_schema") is not None,
             date=check_date(date),
         )
-        return Stream(Generation(self._loaded, self._loaded.chat_format.encode(chat), options))
+        return Stream(Generation(self._generator, self._loaded.chat_format.encode(chat), options))
+
+    def embed(
+        self, texts: str | Iterable[str | Iterable[int]], *, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """Returns a row for each text, or one vector for a plain string. It is pooled and
+        normalized as the model says. `truncate` cuts a text that is too long."""
+        if isinstance(texts, str):
+            return np.asarray(self.embed([texts], truncate=truncate)[0])
+        loaded, cuts = self._loaded.require("embed"), check_flag("truncate", truncate)
+        framed = [loaded.text_format.single(*item, cuts) for item in _named("texts", texts)]
+        row = np.dtype((np.float32, (loaded.embedder.width,)))
+        return np.fromiter(loaded.embedder.vectors(framed), row, len(framed))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """Returns a logit for each document, in their order. A higher one is a better answer."""
+        loaded, cuts = self._loaded.require("rerank"), check_flag("truncate", truncate)
+        pairs = [loaded.text_format.pair(query, *d, cuts) for d in _named("documents", documents)]
+        return np.fromiter(loaded.embedder.scores(pairs), np.float32, len(pairs))
+
+    @property
+    def _generator(self) -> LoadedModel:
+        return self._loaded.require("generate")
 
     @property
     def _loaded(self) -> LoadedModel:
         if self._if_open is None:
             raise JModelsError("the model is closed")
         return self._if_open
+
+
+def _named(name: str, items: object) -> Iterator[tuple[object, str]]:
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes):
+        raise JModelsError(f"{name} must be a list, not {type(items).__name__}")
+    return ((item, f"{name}[{index}]") for index, item in enumerate(items))

@@ -3,8 +3,9 @@
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from jmodels_cli.errors import one_line
 
@@ -18,6 +19,13 @@ log = logging.getLogger("jmodels")
 log.addFilter(_as_one_line)
 
 
+def log_line(text: str) -> None:
+    """Adds a line to a server's log. A server goes on though its terminal has gone."""
+    with suppress(OSError):
+        sys.stderr.write(f"{time.strftime('%F %T')} {one_line(text)}\n")
+        sys.stderr.flush()
+
+
 def shows_progress() -> bool:
     """The threads of a server or a batch job show none, since their bars would collide."""
     is_main = threading.current_thread() is threading.main_thread()
@@ -25,7 +33,7 @@ def shows_progress() -> bool:
 
 
 @contextmanager
-def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
     """Yields a function that advances a bar, which appears only if the work takes a while."""
     if not shows_progress():
         yield lambda _: None

@@ -122,6 +122,7 @@ typedef enum {
     JM_ROUTE,
     JM_SCATTER,
     JM_MIX,
+    JM_AVERAGE,
     JM_SELECT,
     JM_OP_KINDS
 } jm_op_kind;
@@ -131,16 +132,17 @@ typedef enum {
     JM_SILU,
     JM_GELU,
     JM_SIGMOID,
+    JM_TANH,
     JM_SQUARED_RELU,
     JM_CLAMPED_SWIGLU /* gpt-oss's, for jm_gated only */
 } jm_activation;
 
-/* out = scale * table[token], or out += scale * table[position]. */
+/* out = scale * table[token or position], or out += that. */
 typedef struct {
     jm_matrix table;
     jm_value out;
     float scale;
-    int32_t adds_position;
+    int32_t accumulate, by_position;
 } jm_embed;
 
 /* out = weight * in / rms(in), or out = sum_scale * (out + that). A bias makes it a layer norm,
@@ -301,6 +303,11 @@ typedef struct {
     int32_t accumulate;
 } jm_mix;
 
+/* out = the mean of `in` over a sequence's rows in this pass, up to this one. It writes floats. */
+typedef struct {
+    jm_value in, out;
+} jm_average;
+
 /* Moves the wanted rows' floats to the front. After the last one, operations see those rows only.
  */
 typedef struct {
@@ -326,6 +333,7 @@ typedef struct {
         jm_route route;
         jm_scatter scatter;
         jm_mix mix;
+        jm_average average;
         jm_select select;
     };
 } jm_op;

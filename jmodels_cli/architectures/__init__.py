@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from jmodels_cli.architectures import (
+    bert,
     gemma2,
     gemma3,
     gemma4,
@@ -29,8 +30,9 @@ from jmodels_cli.options import DEFAULT_BATCH_SIZE
 from jmodels_cli.reporting import log, mebibytes
 
 BUILDERS = {
+    **dict.fromkeys(("bert", "nomic-bert"), bert.build),
     "gemma2": gemma2.build,
-    "gemma3": gemma3.build,
+    **dict.fromkeys(("gemma3", "gemma-embedding"), gemma3.build),
     "gemma4": gemma4.build,
     "gpt2": gpt2.build,
     "gpt-oss": gpt_oss.build,
@@ -94,7 +96,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 # These repeat what tensors or other keys say, or describe a part that text never meets.
 # Like llama.cpp, we give Mistral and Phi-3 full attention, whatever window they declare.
 HARMLESS = re.compile(
-    r"(vision|audio|mm)[._].*|.*_token_id|.*mrope_.*|vocab_size|pooling_type|tensor_data_layout"
+    r"(vision|audio|mm)[._].*|.*_token_id|.*mrope_.*|vocab_size|classifier\.output_labels|tensor_data_layout"
     r"|(expert_(shared_)?)?feed_forward_length|expert_(used|shared|group_used)_count"
     r"|full_attention_interval"
     r"|attention\.(sliding_window|value_length(_swa)?)|ssm\.inner_size"

@@ -1,4 +1,5 @@
-"""Gemma 3 and FunctionGemma: sliding windows, normalized heads, and a norm after each block too."""
+"""Gemma 3 and FunctionGemma: sliding windows, normalized heads, and a norm after each block too.
+EmbeddingGemma is the same, with attention both ways."""
 
 import math
 from dataclasses import replace
@@ -18,6 +19,10 @@ def build(network: Network) -> None:
     scale = 1 / math.sqrt(network.width / heads) if is_27b else None
     whole = Attention(declared_rotation(network), scale=scale, normalizes_heads=True)
     window = network.keys.integer("attention.sliding_window", 0, least=0)
+    if network.architecture == "gemma-embedding":
+        network.keys.skip("attention.causal", "dense_")
+        whole.bidirectional = True
+        window = window and window // 2 + 1  # The file's window covers both sides.
     sliding = replace(whole, rotation=sliding_rotation(network, pair_count(network)), window=window)
 
     attentions = [sliding if slides(layer, 6) and window else whole for layer in network.layers]
@@ -32,4 +37,7 @@ def stack(network: Network, attentions: list[Attention], softcap: float) -> None
         layer.norm(y, "post_attention_norm", add_to=x)
         y = feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "gelu")
         layer.norm(y, "post_ffw_norm", add_to=x)
-    network.logits(network.top.norm(x, "output_norm"), softcap)
+    if attentions[0].bidirectional:
+        network.pool(network.top.norm(x, "output_norm"))
+    else:
+        network.logits(network.top.norm(x, "output_norm"), softcap)

@@ -1,5 +1,6 @@
 """GPT-2: learned positions, layer norms, and a feed-forward block with no gate."""
 
+from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
 from jmodels_cli.architectures.layers.network import Network
 
@@ -14,7 +15,5 @@ def build(network: Network) -> None:
     graph.add_positions(positions, x)
     for layer in network.layers:
         attention(layer, layer.layer_norm(x, "attn_norm"), add_to=x)
-        up = layer.linear("ffn_up", layer.size("feed_forward_length"), network.width)
-        [hidden] = graph.matmul(layer.layer_norm(x, "ffn_norm"), up, label="ffn_up")
-        layer.project(graph.multiply(hidden, "gelu"), "ffn_down", add_to=x)
+        feed_forward.dense(layer, layer.layer_norm(x, "ffn_norm"), "gelu", x, gated=False)
     network.logits(network.top.layer_norm(x, "output_norm"))

@@ -14,6 +14,7 @@ from jmodels_cli.commands import (
     batch,
     bench,
     chat,
+    embed,
     info,
     models,
     perplexity,
@@ -85,6 +86,8 @@ class _Notices(logging.Handler):
     commands=[
         run.run,
         chat.chat,
+        embed.embed,
+        embed.rerank,
         serve.serve,
         batch.batch,
         models.pull,

@@ -68,8 +68,17 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Weights", f"{mebibytes(facts['weight_bytes'])} in memory under {facts['policy']}"),
         ("KV cache", f"grows to {mebibytes(facts['kv_bytes'])} at {facts['ctx_size']} tokens"),
         ("Memory", f"{_fit(facts)} the {mebibytes(facts['free_bytes'])} that is free"),
-        ("Template", template if facts["template"] else "none, so it only continues a prompt"),
+        ("Use", _use(facts))
+        if facts["pooling"]
+        else ("Template", template if facts["template"] else "none, so it only continues a prompt"),
     ]
+
+
+def _use(facts: dict[str, Any]) -> str:
+    row = (
+        "the mean of the tokens" if facts["pooling"] == "mean" else f"the {facts['pooling']} token"
+    )
+    return f"jmodels {facts['tasks'][0]}, from {row}"
 
 
 def _offer_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:

@@ -43,7 +43,7 @@ def public_name(model: str) -> str:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",
@@ -89,7 +89,7 @@ def public_name(model: str) -> str:
 @serving_options
 @compute_options()
 def serve(
-    model: str,
+    models: tuple[str, ...],
     host: str,
     port: int,
     api_key: str | None,
@@ -102,28 +102,36 @@ def serve(
 ) -> None:
     """Serve the HTTP APIs of OpenAI and Anthropic.
 
-    Requests run together, and each gets the answer that it would get alone.
+    Requests run together, and each gets the answer that it would get alone. With several
+    models, a request picks one by its name. Each is loaded on first use, and the one that has been
+    idle longest is unloaded when memory is short. --draft and --lora apply to the first.
 
     \b
-    Example:
+    Examples:
       jmodels serve model.gguf --port 8080
+      jmodels serve model.gguf sentence-transformers/all-MiniLM-L6-v2
     """
     if api_key is not None and not (api_key.isascii() and api_key.strip() == api_key != ""):
         raise click.UsageError("--api-key must be ASCII, not empty, and with no space around it")
     require_extra("server", "starlette", "uvicorn")
 
-    from jmodels_cli.generation.loaded_model import LoadedModel
+    names = list(map(public_name, models))
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise click.UsageError(f"two of the models have the name {twice[0]}")
+
     from jmodels_cli.serving import access, server
-    from jmodels_cli.serving.job import Service
+    from jmodels_cli.serving.catalog import Catalog
 
     settings = server.ServerOptions(parallel, queue, api_key, origins, hosts)
     with (
         server.listen(host, port) as listener,
-        closing(LoadedModel.load(model, **options)) as loaded,
+        closing(
+            Catalog(dict(zip(names, models, strict=True)), parse_special, **options)
+        ) as catalog,
     ):
         address, port = listener.getsockname()[:2]
         if not (api_key or access.is_loopback(address)):
             log.warning("anyone who can reach %s can use this server; set --api-key", address)
         host = f"[{address}]" if ":" in address else address
         click.echo(f"listening on http://{host}:{port}", err=True)
-        server.serve(Service(loaded, public_name(model), parse_special), settings, listener)
+        server.serve(catalog, settings, listener)

@@ -41,7 +41,8 @@ def verify(
 
     Runs fixed prompts on each instruction set of this CPU, with several thread counts and batch
     sizes, and through the prompt cache and speculation. Every machine must print the same hashes
-    for the same file, policy and lengths. Instruction sets past the chosen one are left out.
+    for the same file, policy and lengths. Instruction sets past the chosen one are left out. For an
+    encoder, the hashes are of its vectors or scores.
 
     \b
     Example:
@@ -56,7 +57,7 @@ def verify(
     needs = compute["policy"], compute["ctx_size"], count + decode_tokens
     file = open_model(model)
     with closing(
-        LoadedModel(file, device, *needs, adapter=chosen_adapter(compute, file))
+        LoadedModel(file, device, *needs, adapter=chosen_adapter(compute, file), task=None)
     ) as loaded:
         for run in check.verify(loaded, count, decode_tokens, with_pages=prompt_tokens is None):
             runs.append(run)

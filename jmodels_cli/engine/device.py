@@ -1,5 +1,6 @@
 """The machine as programs see it: one instruction set, one thread pool and one memory account."""
 
+import inspect
 import os
 import platform
 import threading
@@ -55,6 +56,9 @@ class Settings:
             options.checked("decode_threads", decode_threads) or fitting,
             options.checked("batch_size", batch_size),
         )
+
+
+SETTING_NAMES = frozenset(inspect.signature(Settings.choose).parameters)
 
 
 class Device:

@@ -3,6 +3,7 @@
 Shapes are checked as the list is built, so C never sees a pointer with too little behind it.
 """
 
+import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -111,6 +112,7 @@ class Graph:
         self.cache = CacheLayout()
         self.token_limit = self.position_limit = 1 << 31
         self.ahead = 0  # A row is rotated as if it stood this many positions further on.
+        self.is_causal = True  # Otherwise a text cannot be split between passes.
         self._int8_activations = int8_activations
 
     def input(self, name: str, width: int) -> Value:
@@ -142,9 +144,10 @@ class Graph:
         value.forms.add(form)
         return value
 
-    def embed(self, table: Matrix, scale: float = 1) -> Value:
+    def embed(self, table: Matrix, scale: float = 1, add_to: Value | None = None) -> Value:
         self.token_limit = min(self.token_limit, table.rows)
-        self.add(ops.Embed(table, out := Value(table.columns), scale))
+        out = self._target(table.columns, add_to)
+        self.add(ops.Embed(table, out, scale, add_to is not None))
         return out
 
     def look_up(self, table: Tensor, scale: float = 1, parts: int = 1) -> list[Value]:
@@ -155,7 +158,9 @@ class Graph:
 
     def add_positions(self, table: Matrix, x: Value) -> None:
         self.position_limit = min(self.position_limit, table.rows)
-        self.add(ops.Embed(table, self._target(table.columns, x), adds_position=True))
+        self.add(
+            ops.Embed(table, self._target(table.columns, x), accumulate=True, by_position=True)
+        )
 
     def norm(
         self,
@@ -224,6 +229,12 @@ class Graph:
         self.add(ops.Multiply(self.read(x), out, activation, factor and self.read(factor)))
         return out
 
+    def average(self, x: Value) -> Value:
+        """A sequence's last row gets the mean of all its rows, if they share a pass."""
+        self.add(ops.Average(self.read(x), out := Value(x.width)))
+        self.is_causal = False
+        return out
+
     def rotation(self, frequencies: list[int], adjacent: bool, magnitude: float = 1) -> Rotation:
         """`frequencies` has one for each pair of dimensions, in 2^-64 turns per position."""
         forward = np.array([frequency % (1 << 64) for frequency in frequencies], np.uint64)
@@ -254,6 +265,7 @@ class Graph:
         if rotation and rotation.position_scales is not None:
             covered = len(rotation.position_scales) * rotation.period
             self.position_limit = min(self.position_limit, covered)
+        self.is_causal &= not cache.bidirectional
         keys, values = stored or (None, None)
         steps = vars(norms) | (vars(rotation) if rotation else {})
         self.cache.partial_floats = max(self.cache.partial_floats, cache.partial_floats)
@@ -355,6 +367,13 @@ class Graph:
             for form in sorted(value.forms):
                 self.read(value, form)
         self.ops += rest
+
+    def up_to(self, name: str) -> "Graph":
+        """Returns a twin of a finished graph that stops at one output, and gives no other."""
+        twin, value = copy.copy(self), self.outputs[name]
+        last = max(at for at, op in enumerate(self.ops) if value in op.results())
+        twin.ops, twin.outputs = self.ops[: last + 1], {name: value}
+        return twin
 
     def given(self) -> list[Value]:
         """Lists the values that Python fills before a forward pass."""

@@ -58,8 +58,10 @@ class CacheLayout:
         self.state_bytes = 0
 
     def add(self, heads: Heads) -> LayerCache:
-        offset = self.page_bytes.get(heads.window, 0)
-        self.page_bytes[heads.window] = offset + heads.page_bytes
+        """No later pass reads a bidirectional layer's keys, so the next layer overwrites them."""
+        taken = self.page_bytes.get(heads.window, 0)
+        offset = 0 if heads.bidirectional else taken
+        self.page_bytes[heads.window] = max(taken, offset + heads.page_bytes)
         table = list(self.page_bytes).index(heads.window)
         return LayerCache(**asdict(heads), table=table, offset=offset)
 

@@ -38,6 +38,7 @@ class MemoryAccount:
     def __init__(self) -> None:
         self.caches: WeakSet[Cache] = WeakSet()
         self.kv_limit: int | None = None  # It bounds the sum of all reservations, in bytes.
+        self.unload: Callable[[], bool] = bool  # It closes an idle model, if there is one.
         self._weights: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self._take_prefaulted: Callable[[], memoryview] | None = None
         self.after_fork()
@@ -66,9 +67,10 @@ class MemoryAccount:
             self.reservations.pop(holder, None)
 
     def make_room(self, size: int) -> bool:
-        """Evicts cache entries until `size` more bytes leave headroom, and says if they fit."""
+        """Evicts cache entries, and then idle models, until `size` more bytes leave headroom. It
+        says whether they fit."""
         while size + HEADROOM > (free := self._free()):
-            if not any(cache.evict() for cache in list(self.caches)):
+            if not (any(cache.evict() for cache in list(self.caches)) or self.unload()):
                 break
         return size <= free
 

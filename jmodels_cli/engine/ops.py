@@ -15,7 +15,9 @@ from jmodels_cli.engine.kv_cache import LayerCache
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.weights import Matrix
 
-Activation = Literal["identity", "silu", "gelu", "sigmoid", "squared_relu", "clamped_swiglu"]
+Activation = Literal[
+    "identity", "silu", "gelu", "sigmoid", "tanh", "squared_relu", "clamped_swiglu"
+]
 Form = Literal["floats", "blocks", "row_blocks"]  # These are the pointers of a jm_value.
 FLOATS: frozenset[Form] = frozenset(["floats"])
 FLOATS_AND_BLOCKS: frozenset[Form] = frozenset(["floats", "blocks"])
@@ -64,7 +66,8 @@ class Embed(Op):
     table: Matrix
     out: Value
     scale: float = 1
-    adds_position: bool = False
+    accumulate: bool = False
+    by_position: bool = False
 
 
 @dataclass(eq=False)
@@ -246,6 +249,16 @@ class Mix(Op):
     accumulate: bool
     shared: Value | None = None
     shared_gate: Value | None = None
+
+
+@dataclass(eq=False)
+class Average(Op):
+    KIND, WRITES = "average", FLOATS
+    x: Value
+    out: Value
+
+    def needs_every_row(self) -> bool:
+        return True
 
 
 @dataclass(eq=False)

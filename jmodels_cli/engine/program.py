@@ -51,9 +51,10 @@ class Segment:
 class Program:
     """A graph with its weights and buffers. It runs one batch at a time, and commits nothing."""
 
-    def __init__(self, device: Device, graph: Graph, store: Store) -> None:
+    def __init__(self, device: Device, graph: Graph, store: Store, rows: int = 0) -> None:
+        """It has room for `rows` in a pass, or for the device's batch size if that is more."""
         self.device, self.graph, self.store = device, graph, store
-        batch_size = device.settings.batch_size
+        self.rows = batch_size = max(rows, device.settings.batch_size)
         self.profile: NDArray[np.int64] | None = None  # Set it to collect each op's nanoseconds.
         self._buffers = _share_buffers(graph, batch_size, allocate)
         self._ops = lower(graph.ops, self._buffers, store)

@@ -29,6 +29,9 @@ MALFORMED = (
     struct.error,
 )
 INDEX_FILE = "model.safetensors.index.json"
+MODULES_FILE = "modules.json"  # sentence-transformers lists here what follows the model.
+POOLING_FILES = MODULES_FILE, "sentence_bert_config.json", "1_Pooling/config.json"
+ENCODER_TYPES = "bert", "roberta", "xlm-roberta"
 COMPANION_FILES = (
     "config.json",
     "generation_config.json",
@@ -37,6 +40,7 @@ COMPANION_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     INDEX_FILE,
+    *POOLING_FILES,
 )
 
 
@@ -82,17 +86,20 @@ def check_companion(path: Path) -> None:
         raise JModelsError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes")
 
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
+def load_json(path: Path) -> Any:
     try:
         check_companion(path)
-        value = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise JModelsError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise JModelsError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    if not isinstance(value := load_json(path), dict):
         raise JModelsError(f"{path} must hold a JSON object")
     return value
 

@@ -15,7 +15,7 @@ from statistics import median_low
 import numpy as np
 
 from jmodels_cli.architectures import build_draft_head, build_network
-from jmodels_cli.architectures.layers.network import HIDDEN, JOINED, Join, Network
+from jmodels_cli.architectures.layers.network import HIDDEN, JOINED, Join, Network, require_task
 from jmodels_cli.engine.device import DECODE_ROWS, Device
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import Floats
@@ -87,6 +87,7 @@ class DraftModel:
     @staticmethod
     def of_model(file: GGUFFile, device: Device, size: int) -> "DraftModel":
         network = build_network(file, "packed")
+        require_task(network.tasks, "generate")
         context = min(4 * SMALL_MODEL_WINDOW, network.ctx_size, network.graph.position_limit)
         if context < 2 * MOST_MODEL_GUESSES:
             raise JModelsError(f"its context of {context} tokens is too short to draft in")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jmodels_cli.architectures import build_network, has_draft_head, is_draft_head
-from jmodels_cli.architectures.layers.network import Network
+from jmodels_cli.architectures.layers.network import POOLED, Network, require_task
 from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.templates import ChatFormat, Context, Prompt, check_date
 from jmodels_cli.engine import kv_cache
@@ -20,6 +20,7 @@ from jmodels_cli.files.adapters import Adapter, open_adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.constraints import GrammarCompiler
 from jmodels_cli.generation.drafters import DraftModel, check_same_vocabulary
+from jmodels_cli.generation.embedding import Embedder, Pooled, TextFormat
 from jmodels_cli.generation.prompt_cache import DiskCache, MemoryCache, PromptCache
 from jmodels_cli.generation.sampling import recommended_options
 from jmodels_cli.generation.scheduler import Request, Scheduler
@@ -34,6 +35,9 @@ class LoadedModel:
     """Weights and a program on a device, with the scheduler and prompt cache of its requests."""
 
     speculation: Speculation | None
+    device: Device
+    scheduler: Scheduler
+    _embedder: Embedder | None
 
     def __init__(
         self,
@@ -47,14 +51,17 @@ class LoadedModel:
         speculate: bool = False,
         draft: GGUFFile | None = None,
         adapter: Adapter | None = None,
+        task: str | None = "generate",
     ) -> None:
-        """Unless it `reads_text`, it takes token ids alone, and any tokenizer will do."""
+        """Unless it `reads_text`, it takes token ids alone, and any tokenizer will do. A model
+        that cannot do the `task` is refused before its weights are read."""
         own_head = file if speculate and has_draft_head(file) else None
         head = (draft if is_draft_head(draft) else None) if draft else own_head
         if draft and not head:
             check_same_vocabulary(draft, file)
         with DefaultFloatMode():
             network = build_network(file, policy, ctx_size, head, adapter)
+            require_task(network.tasks, "generate" if draft else task)
             if needs_tokens > network.ctx_size:
                 raise JModelsError(
                     f"the test needs {needs_tokens} tokens, "
@@ -63,6 +70,7 @@ class LoadedModel:
             self.file, self.numerics, self.kv_layout = file, network.numerics, network.graph.cache
             self.architecture, self.vocabulary_size = network.architecture, network.vocabulary_size
             self.context, self.load_s = Context(network.ctx_size), 0.0
+            self.tasks, self._owns_device = network.tasks, True
             self._reads_text, weights = reads_text, network.weights
             store = weights.store(device.memory.allocate_weights(weights.size))
             with weights.filling(store, device.settings.threads):
@@ -72,6 +80,8 @@ class LoadedModel:
                     self.chat_format = ChatFormat(file.metadata, self.tokenizer, self.context, date)
                     self.grammars = GrammarCompiler(self.tokenizer)
                     self.recommended = recommended_options(file.metadata)
+                    self.text_format = TextFormat(file.metadata, self.tokenizer, network.ctx_size)
+                self._pooled = Pooled.of(network) if POOLED in network.graph.outputs else None
                 self._run_on(Program(device, network.graph, store))
             if speculate:
                 self.speculation = Speculation(self._draft_model(network, draft or own_head))
@@ -89,19 +99,22 @@ class LoadedModel:
         draft: ModelName | None = None,
         lora: ModelName | None = None,
         lora_scale: float | None = None,
+        task: str | None = None,
+        device: Device | None = None,
         **settings: Any,
     ) -> "LoadedModel":
-        """Loads a model for text, on a device of its own. `settings` are `Settings.choose`'s.
+        """Loads a model for text, on a `device` that it shares, or else on one of its own that has
+        these `settings`. They are `Settings.choose`'s.
 
         A process that makes one request has no use for a prompt cache in memory, and
         `caches_on_disk` instead.
         """
-        start, memory, day = time.perf_counter(), memory or MemoryAccount(), check_date(date)
+        start, day, is_shared = time.perf_counter(), check_date(date), device is not None
+        device = device or Device(Settings.choose(**settings), memory)
         if limit := checked("kv_memory", kv_memory):
-            memory.kv_limit = limit << 20
-        device = Device(Settings.choose(**settings), memory)
+            device.memory.kv_limit = limit << 20
         with DefaultFloatMode():  # A folder is converted as it is opened.
-            file = open_model(model)
+            file = open_model(model, task=task)
             adapter = open_adapter(lora, lora_scale, file)
             drafter = open_model(draft, "draft") if speculate and draft is not None else None
         loaded = LoadedModel(
@@ -114,10 +127,12 @@ class LoadedModel:
             speculate=speculate,
             draft=drafter,
             adapter=adapter,
+            task=task,
         )
+        loaded._owns_device = not is_shared
         if caches_on_disk:
             identity = file.identity, loaded.numerics.key
-            loaded.prompt_cache = DiskCache(loaded.kv_layout, memory, identity)
+            loaded.prompt_cache = DiskCache(loaded.kv_layout, device.memory, identity)
         loaded.load_s = time.perf_counter() - start
         return loaded
 
@@ -136,15 +151,29 @@ class LoadedModel:
     def close(self) -> None:
         """Frees the weights, the file and the device, even if some stream still refers to it."""
         self.scheduler.close()
-        self.device.close()
+        if self._embedder:
+            self._embedder.close()
+        if self._owns_device:
+            self.device.close()
         while self.prompt_cache.evict():
             pass
         vars(self).pop("file", None)
+        self._pooled = self._embedder = None
         if self.speculation:
             self.speculation.close()
         if self._reads_text:
             self.chat_format.close()
             self.grammars.close()
+
+    def require(self, task: str | None) -> "LoadedModel":
+        require_task(self.tasks, task)
+        return self
+
+    @property
+    def embedder(self) -> Embedder:
+        if self._embedder is None:
+            raise JModelsError("the model is closed")
+        return self._embedder
 
     def plain_prompt(self, prompt: str | Iterable[int], special: bool = False) -> Prompt:
         if not isinstance(prompt, str):
@@ -180,5 +209,7 @@ class LoadedModel:
 
     def _run_on(self, program: Program) -> None:
         self.speculation = None
+        pooled = self._pooled
+        self._embedder = Embedder(pooled, program.store, program.device) if pooled else None
         self.device, self.scheduler = program.device, Scheduler(program)
         self.prompt_cache: PromptCache = MemoryCache(self.kv_layout, self.device.memory)

@@ -117,6 +117,8 @@ def _describe_model(
         "path": str(file.path),
         "downloaded": not isinstance(file, Preview),
         "architecture": network.architecture,
+        "tasks": network.tasks,
+        "pooling": network.pooling,
         "parameters": parameter_count(file),
         "layers": len(network.layers),
         "width": network.width,

@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from jmodels_cli.chat.replies import Reply, Syntax
 from jmodels_cli.chat.templates import Context, Prompt
 from jmodels_cli.engine.device import Device, Settings, isas_up_to
 from jmodels_cli.engine.native import PAGE, Floats
+from jmodels_cli.generation.embedding import Text
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.loop import Generation
 from jmodels_cli.measure import fixed_tokens
@@ -39,8 +42,9 @@ def verify(
     with_pages &= PAGED_PROMPT_TOKENS + decode_tokens <= model.context.size
     model.context = Context(model.context.size + 1)  # The last token is picked, and never run.
     size = model.vocabulary_size
-    check = _Check(fixed_tokens(prompt_tokens, size), decode_tokens, hashes_prompt=True)
-    paged = _Check(fixed_tokens(PAGED_PROMPT_TOKENS, size), decode_tokens, hashes_prompt=False)
+    kind = _Check if "generate" in model.tasks else _PooledCheck
+    check = kind(fixed_tokens(prompt_tokens, size), decode_tokens, hashes_prompt=True)
+    paged = kind(fixed_tokens(PAGED_PROMPT_TOKENS, size), decode_tokens, hashes_prompt=False)
     for settings in _variations(model.device.settings):
         with closing(model.on(Device(settings, model.device.memory))) as twin:
             hashes = check.hash(twin), paged.hash(twin) if with_pages else None
@@ -88,6 +92,16 @@ class _Check:
         generation.watch, generation.expected = watch, self.expected or []
         generation.result()
         return generation.tokens
+
+
+class _PooledCheck(_Check):
+    """The text and its starts share passes as far as the batch size lets them."""
+
+    def hash(self, model: LoadedModel) -> str:
+        lengths = [len(self.prompt), *range(1, 1 + min(self.steps, len(self.prompt)))]
+        texts = [Text(self.prompt[:length], length // 2) for length in lengths]
+        compute = model.embedder.vectors if "embed" in model.tasks else model.embedder.scores
+        return hashlib.sha256(np.array([*compute(texts)], "<f4").tobytes()).hexdigest()
 
 
 class _Greedy(Generation):

@@ -3,7 +3,6 @@
 import hmac
 import ipaddress
 import re
-import sys
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jmodels_cli.errors import one_line
+from jmodels_cli.reporting import log_line
 from jmodels_cli.serving import anthropic_api
 from jmodels_cli.serving.protocol import ApiError, encode_json
 
@@ -109,15 +108,13 @@ class AccessLog:
             if (job := scope.pop("job", None)) and job.tokens:
                 parts.append(f"prompt {job.tokens['prompt']} tokens, {job.tokens['cached']} cached")
                 parts[-1] += _rate(job.rates[0])
+            if job and job.tokens and job.TASK == "generate":
                 parts.append(f"reply {job.tokens['completion']} tokens{_rate(job.rates[1])}")
             if error := scope.pop("error", None):
                 parts.append(_QUOTATION.split(str(error), maxsplit=1)[0][:200])
             elif not is_answered:
                 parts.append("the connection was closed")
-            with suppress(OSError):  # A server goes on though its terminal has gone.
-                print(
-                    time.strftime("%F %T"), one_line(" | ".join(parts)), file=sys.stderr, flush=True
-                )
+            log_line(" | ".join(parts))
 
 
 def _rate(tokens_per_s: float | None) -> str:

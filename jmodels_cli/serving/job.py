@@ -22,7 +22,7 @@ MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 # Few templates know of levels, so each one is a budget of thinking tokens too.
 EFFORTS = {"minimal": 128, "low": 512, "medium": 2048, "high": None, "xhigh": None, "max": None}
 VERBOSITY = {"medium": "", "low": "Keep your answers brief.", "high": "Give detailed answers."}
-# These fields are hints and bookkeeping. There is one model, and it answers to any name.
+# These fields are hints and bookkeeping, apart from the model, which has been chosen by now.
 WITHOUT_EFFECT = (
     "cache_control",
     "cache_prompt",
@@ -88,6 +88,7 @@ class Job(ABC):
     """A request that has been checked. It is generated on the thread that reads `events`, or that
     calls `response` and encodes its result."""
 
+    TASK: str | None = "generate"  # The model must be one that does this.
     ID_PREFIX = ""
     NAMES_EVENTS = False  # Each event of a stream then names its type, and no [DONE] follows.
     SCHEMA_FIELD = "response_format"
@@ -95,7 +96,8 @@ class Job(ABC):
     def __init__(
         self, service: Service, fields: Fields, cancellation: Cancellation, default_seed: int | None
     ) -> None:
-        self._service, self._model, self._cancellation = service, service.model, cancellation
+        self._service, self._model = service, service.model.require(self.TASK)
+        self._cancellation = cancellation
         self._default_seed = default_seed
         self.id, self._created = f"{self.ID_PREFIX}{uuid.uuid4().hex}", int(time.time())
         self.is_streamed = False
@@ -107,7 +109,7 @@ class Job(ABC):
         self._read(fields)
 
     @property
-    def generates(self) -> bool:
+    def computes(self) -> bool:
         return bool(self._pending)
 
     @abstractmethod

@@ -80,6 +80,9 @@ class Cancellation:
         if generation := self._generation:
             generation.abort()
 
+    def is_set(self) -> bool:
+        return self._is_cancelled
+
     def check(self) -> None:
         # A client that has hung up gets no message, so only a stop needs to be explained.
         if self._is_cancelled:

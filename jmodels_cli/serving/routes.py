@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from jmodels_cli.chat.templates import ALWAYS_RENDERED
 from jmodels_cli.serving import anthropic_api
+from jmodels_cli.serving.embeddings_api import EmbeddingsJob, RerankJob
 from jmodels_cli.serving.job import Job, Service
 from jmodels_cli.serving.openai_api import MAX_CHOICES, TOO_MANY_CHOICES, ChatJob, CompletionJob
 from jmodels_cli.serving.protocol import (
@@ -26,6 +27,7 @@ TOKEN_IDS = re.compile(rb'"prompt"\s*:\s*(\[[\[\]0-9, \t\r\n]*)')
 class TokenizerJob(Job):
     """These routes take llama.cpp's forms, in which a control token has its spelling."""
 
+    TASK = None
     _body: Json
 
     def response(self) -> Json:
@@ -68,6 +70,8 @@ BATCH_ROUTES: dict[str, type[Job]] = {
     "/v1/chat/completions": ChatJob,
     "/v1/completions": CompletionJob,
     "/v1/responses": ResponsesJob,
+    "/v1/embeddings": EmbeddingsJob,
+    "/v1/rerank": RerankJob,
 }
 ROUTES: dict[str, type[Job]] = {
     **BATCH_ROUTES,
@@ -78,7 +82,7 @@ ROUTES: dict[str, type[Job]] = {
 }
 
 
-def parse_body(service: Service, route: str, data: bytes) -> object:
+def parse_body(ctx_size: int, route: str, data: bytes) -> object:
     """Parses a request, but first measures the token ids in it. Parsing millions of them would take
     a hundred MiB, and no other thread could run meanwhile."""
     if ROUTES[route] is CompletionJob and (found := TOKEN_IDS.search(data)):
@@ -86,9 +90,9 @@ def parse_body(service: Service, route: str, data: bytes) -> object:
         if b"]" in rest:
             raise ApiError(f"prompt {TOO_MANY_CHOICES}", "prompt")
         for ids in lists:
-            if (count := ids.count(b",", ids.rfind(b"[")) + 1) > service.model.context.size:
+            if (count := ids.count(b",", ids.rfind(b"[")) + 1) > ctx_size:
                 with as_api_errors(400):
-                    raise too_long(count, service.model.context.size)
+                    raise too_long(count, ctx_size)
     return parse_json(data)
 
 

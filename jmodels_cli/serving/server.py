@@ -20,13 +20,16 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from jmodels_cli.architectures.layers.network import require_task
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.serving.access import AccessLog, Guards, error_response, host_name, is_loopback
-from jmodels_cli.serving.job import Job, Service
+from jmodels_cli.serving.catalog import Catalog, Entry
+from jmodels_cli.serving.job import Job
 from jmodels_cli.serving.protocol import (
     MAX_BODY_BYTES,
     ApiError,
     Cancellation,
+    Fields,
     Json,
     as_api_errors,
     encode_json,
@@ -66,9 +69,9 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(service: Service, options: ServerOptions, listener: socket.socket) -> None:
+def serve(catalog: Catalog, options: ServerOptions, listener: socket.socket) -> None:
     """Answers requests until SIGTERM or Ctrl-C."""
-    with closing(Endpoint(service, options)) as endpoint:
+    with closing(Endpoint(catalog, options)) as endpoint:
         app = _app(endpoint, options, checks_host=is_loopback(listener.getsockname()[0]))
         server = Server(app, endpoint)
         # uvicorn raises the signal again once it is done, and a clean stop is no failure.
@@ -77,18 +80,25 @@ def serve(service: Service, options: ServerOptions, listener: socket.socket) -> 
 
 
 def _app(endpoint: "Endpoint", options: ServerOptions, checks_host: bool) -> ASGIApp:
-    name, size, created = (
-        endpoint.service.name,
-        endpoint.service.model.context.size,
-        int(time.time()),
-    )
-    # One card has the keys that the clients of OpenAI, Anthropic and vLLM look for.
-    card = {
-        **{"id": name, "object": "model", "created": created, "owned_by": "jmodels"},
-        **{"type": "model", "display_name": name, "lifecycle": "active"},
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
-        **dict.fromkeys(["context_length", "max_model_len", "max_input_tokens"], size),
-    }
+    catalog, created = endpoint.catalog, int(time.time())
+
+    def card(entry: Entry) -> Json:
+        """One card has the keys that the clients of OpenAI, Anthropic and vLLM look for."""
+        return {
+            **{"id": entry.name, "object": "model", "created": created, "owned_by": "jmodels"},
+            **{"type": "model", "display_name": entry.name, "lifecycle": "active"},
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
+            **dict.fromkeys(
+                ["context_length", "max_model_len", "max_input_tokens"], entry.ctx_size
+            ),
+        }
+
+    async def describe(request: Request) -> Response:
+        try:
+            body = card(catalog.find(request.path_params["name"]))
+        except ApiError as error:
+            return error_response(request.scope, error)
+        return Response(encode_json(body), media_type="application/json")
 
     def constant(path: str, body: Json) -> Route:
         async def respond(request: Request) -> Response:
@@ -102,10 +112,11 @@ def _app(endpoint: "Endpoint", options: ServerOptions, checks_host: bool) -> ASG
         message = f"{reason}: {request.method} {request.url.path}"
         return error_response(request.scope, ApiError(message, status=status))
 
+    cards = list(map(card, catalog.entries))
     routes = [
         constant("/health", {"status": "ok"}),
-        constant("/v1/models", {"object": "list", "data": [card], "has_more": False}),
-        constant("/v1/models/{name:path}", card),
+        constant("/v1/models", {"object": "list", "data": cards, "has_more": False}),
+        Route("/v1/models/{name:path}", describe),
         *(Route(path, endpoint, methods=["POST"]) for path in ROUTES),
     ]
     routed = Starlette(routes=routes, exception_handlers={HTTPException: refuse, Exception: refuse})
@@ -124,10 +135,11 @@ class Endpoint:
     computed. So a client that is slow to send or to read keeps nobody else out.
     """
 
-    def __init__(self, service: Service, options: ServerOptions) -> None:
-        self.service = service
+    def __init__(self, catalog: Catalog, options: ServerOptions) -> None:
+        self.catalog = catalog
         self._threads = ThreadPoolExecutor(options.parallel)
         self._capacity = options.parallel + options.queue
+        self._loaders = ThreadPoolExecutor(self._capacity)  # These may wait long for memory.
         self._accepted: set[Cancellation] = set()
         self._arriving_bytes = 0
 
@@ -137,6 +149,7 @@ class Endpoint:
 
     def close(self) -> None:
         self._threads.shutdown()
+        self._loaders.shutdown()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, cancellation = Request(scope, receive), Cancellation()
@@ -180,20 +193,33 @@ class Endpoint:
     async def _answer(
         self, request: Request, body: bytes, cancellation: Cancellation, send: Send
     ) -> None:
-        def check() -> Job:
-            route = request.scope["path"]
-            return prepare(self.service, route, parse_body(self.service, route, body), cancellation)
-
+        route, catalog, loop = request.scope["path"], self.catalog, asyncio.get_running_loop()
+        longest = max(entry.ctx_size for entry in catalog.entries)
         # An error that left this task would keep the request in memory, in a reference cycle.
         async with _reporting_errors(request, send):
-            request.scope["job"] = job = await asyncio.to_thread(check)
-            if not job.generates:  # It need not wait for a thread that a generation holds.
-                await _send_json(send, await asyncio.to_thread(encode_json, job.response()))
-            elif job.is_streamed:
-                await _send_events(request, send, job, self._compute(job, cancellation))
-            else:
-                [response] = [data async for data in self._compute(job, cancellation)]
-                await _send_json(send, response)
+            parsed = await asyncio.to_thread(parse_body, longest, route, body)
+            entry = catalog.find(Fields(parsed).take("model") or None, ROUTES[route].TASK)
+            with as_api_errors(400):
+                require_task(entry.tasks, ROUTES[route].TASK)
+            with catalog.holding(entry):
+                with as_api_errors(500):
+                    service = await loop.run_in_executor(
+                        self._loaders, catalog.service, entry, cancellation
+                    )
+                job = await asyncio.to_thread(prepare, service, route, parsed, cancellation)
+                request.scope["job"], parsed = job, None
+                await self._respond(request, job, cancellation, send)
+
+    async def _respond(
+        self, request: Request, job: Job, cancellation: Cancellation, send: Send
+    ) -> None:
+        if not job.computes:  # It need not wait for a thread that a generation holds.
+            await _send_json(send, await asyncio.to_thread(encode_json, job.response()))
+        elif job.is_streamed:
+            await _send_events(request, send, job, self._compute(job, cancellation))
+        else:
+            [response] = [data async for data in self._compute(job, cancellation)]
+            await _send_json(send, response)
 
     async def _compute(self, job: Job, cancellation: Cancellation) -> AsyncIterator[bytes]:
         """Generates and encodes the answer on one of the threads, which never waits for a reader.

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from jmodels_cli.architectures import build_network, is_draft_head
-from jmodels_cli.architectures.layers.network import Network
+from jmodels_cli.architectures.layers.network import Network, require_task
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
+from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
 from jmodels_cli.reporting import log, mebibytes
@@ -22,9 +23,9 @@ ModelName = str | os.PathLike[str]
 Purpose = Literal["run", "draft", "pull", "convert", "tokenize"]
 
 
-def open_model(model: ModelName, purpose: Purpose = "run") -> GGUFFile:
+def open_model(model: ModelName, purpose: Purpose = "run", task: str | None = None) -> GGUFFile:
     """Opens a model, which is first downloaded and converted if need be."""
-    path, name, quant = find_source(model, purpose)
+    path, name, quant = find_source(model, purpose, task)
     if path.is_dir():
         from jmodels_cli.store.convert import converted
 
@@ -32,11 +33,13 @@ def open_model(model: ModelName, purpose: Purpose = "run") -> GGUFFile:
     return GGUFFile(path)
 
 
-def find_source(model: ModelName, purpose: Purpose = "run") -> tuple[Path, str, str | None]:
+def find_source(
+    model: ModelName, purpose: Purpose = "run", task: str | None = None
+) -> tuple[Path, str, str | None]:
     """Returns a file or folder, the model's name, and the quantization that was asked for."""
     if isinstance(name := parse_name(model), Path):
         return name, name.resolve().name, None
-    return _fetch(name, purpose), name.repository, name.quant
+    return _fetch(name, purpose, task), name.repository, name.quant
 
 
 def parse_name(model: ModelName) -> Path | HubName:
@@ -60,14 +63,19 @@ def find_pulled(name: HubName, safetensors_only: bool = False) -> Path | None:
     return None
 
 
-def check_usable(file: GGUFFile, policy: str = "packed", ctx_size: int | None = None) -> Network:
+def check_usable(
+    file: GGUFFile,
+    policy: str = "packed",
+    ctx_size: int | None = None,
+    adapter: Adapter | None = None,
+) -> Network:
     """Refuses a model that would not load, and else lays it out."""
-    network = build_network(file, policy, ctx_size)
+    network = build_network(file, policy, ctx_size, adapter=adapter)
     network.check_vocabulary(len(Tokenizer(file.metadata).vocabulary))
     return network
 
 
-def _fetch(name: HubName, purpose: Purpose) -> Path:
+def _fetch(name: HubName, purpose: Purpose, task: str | None) -> Path:
     """Returns a GGUF file, or a folder with a safetensors model, in the Hugging Face cache."""
     safetensors_only = purpose == "convert"
     if path := find_pulled(name, safetensors_only):
@@ -83,20 +91,22 @@ def _fetch(name: HubName, purpose: Purpose) -> Path:
     offer = choose(repository, name.quant, safetensors_only)
     # An earlier revision of the file may be here, under the name with its quantization.
     if not (path := find_pulled(HubName(name.repository, offer.label), safetensors_only)):
-        _check_offer(offer, purpose)
+        _check_offer(offer, purpose, task)
         path = offer.download()
     if not name.quant and path.is_file():
         hub_cache.write_note(name.repository, offer.label)
     return path
 
 
-def _check_offer(offer: Offer, purpose: Purpose) -> None:
+def _check_offer(offer: Offer, purpose: Purpose, task: str | None) -> None:
     name, preview, needed = f"{offer.repository.name}:{offer.label}", offer.preview, 0
     try:
         if purpose == "tokenize":
             Tokenizer(preview.metadata)
         elif purpose == "run" or not is_draft_head(preview):
-            needed = check_usable(preview).weights.size
+            network = check_usable(preview)
+            require_task(network.tasks, task)
+            needed = network.weights.size
     except JModelsError as error:
         raise JModelsError(f"{name} was not downloaded: {error}") from None
 

@@ -11,7 +11,13 @@ from pathlib import Path
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import shard_names
-from jmodels_cli.files.safetensors import weight_files
+from jmodels_cli.files.safetensors import (
+    ENCODER_TYPES,
+    MODULES_FILE,
+    POOLING_FILES,
+    read_json,
+    weight_files,
+)
 from jmodels_cli.store.names import pick_named
 from jmodels_cli.system.files import cache_folder, replacing
 
@@ -52,7 +58,31 @@ def _find_in(snapshot: Path, quants: Sequence[str], safetensors_only: bool) -> P
     if chosen and set(shard_names(chosen)) <= set(files):
         return snapshot / chosen
     needed = {"config.json", "tokenizer.json", "tokenizer_config.json", *weight_files(snapshot)}
+    # transformers downloads an encoder without the files that say how it is pooled.
+    if needed <= set(files) and _is_encoder(snapshot) and not _no_modules(snapshot).exists():
+        needed.update(POOLING_FILES[::2])
     return snapshot if needed <= set(files) else None
+
+
+def _is_encoder(snapshot: Path) -> bool:
+    """Says whether it has an encoder that ends in no classifier."""
+    with suppress(JModelsError):
+        config = read_json(snapshot / "config.json")
+        has_head = "Classification" in str(config.get("architectures"))
+        return config.get("model_type") in ENCODER_TYPES and not has_head
+    return False
+
+
+def _no_modules(snapshot: Path) -> Path:
+    """This is how the hub's client notes that a revision lacks a file."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / MODULES_FILE
+
+
+def note_no_modules(snapshot: Path) -> None:
+    with suppress(OSError):
+        if _is_encoder(snapshot):
+            _no_modules(snapshot).parent.mkdir(parents=True, exist_ok=True)
+            _no_modules(snapshot).touch()
 
 
 def _note_file(repository: str) -> Path:

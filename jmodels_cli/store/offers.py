@@ -13,11 +13,12 @@ from jmodels_cli.files.safetensors import (
     COMPANION_FILES,
     INDEX_FILE,
     MAX_JSON_BYTES,
+    MODULES_FILE,
     header_length,
     weight_files,
 )
 from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
-from jmodels_cli.store import names
+from jmodels_cli.store import hub_cache, names
 from jmodels_cli.store.hub import Repository
 from jmodels_cli.system.files import converted_folder
 
@@ -81,7 +82,10 @@ class SafetensorsOffer:
         return self._headers[1]
 
     def download(self) -> Path:
-        return self.repository.download(self.files).parent
+        folder = self.repository.download(self.files).parent
+        if MODULES_FILE not in self.files:
+            hub_cache.note_no_modules(folder)
+        return folder
 
     @cached_property
     def _headers(self) -> tuple[list[str], Preview]:
@@ -92,6 +96,7 @@ class SafetensorsOffer:
         companions = [name for name in COMPANION_FILES if name in hub.files]
         with _scratch(hub) as folder:
             for name in companions:
+                (folder / name).parent.mkdir(exist_ok=True)
                 hub.read_start(name, folder / name, MAX_JSON_BYTES + 1)
                 if name == "config.json":  # Most models that cannot be used show it here.
                     Config(folder)

@@ -11,12 +11,15 @@ from gguf import TokenType
 from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.tokenizer.bpe import ByteLevel, RankedPieces, SentencePiece
+from jmodels_cli.tokenizer.subwords import Unigram, WordPiece
 from jmodels_cli.tokenizer.vocabulary import SpecialTokens, Vocabulary, unescape
 
-SCHEMES: dict[str, type[SentencePiece | ByteLevel]] = {
+SCHEMES: dict[str, type[SentencePiece | ByteLevel | WordPiece | Unigram]] = {
     "llama": SentencePiece,
     "gpt2": ByteLevel,
     "gemma4": RankedPieces,
+    "bert": WordPiece,
+    "t5": Unigram,
 }
 
 # GGUF has no key for tokens that take the spaces after them, so Phi-3 is known by its name.
@@ -42,6 +45,10 @@ def _most_counted(ctx_size: int) -> int:
     return ctx_size + max(ctx_size // 4, 4096)
 
 
+def most_counted(text: str, ctx_size: int) -> float:
+    return _most_counted(ctx_size) if len(text) > ALWAYS_COUNTED else math.inf
+
+
 class Tokenizer:
     """Methods that take a `ctx_size` raise ContextError as soon as a prompt is far too long for
     it. The caller, who knows what room it needs, checks the length of what they return."""
@@ -58,6 +65,11 @@ class Tokenizer:
         self.adds_space = self._scheme.adds_space
         # Some Gemma 4 files deny the BOS that the model needs.
         self._adds_bos = keys.flag("add_bos_token", self._scheme.adds_bos) or name == "gemma4"
+        # These tokens open and close a text that is pooled, and part a query from its document.
+        adds_eos = name == "bert" or keys.flag("add_eos_token", self._scheme.frames)
+        self.opener = self._with_bos([])
+        self.closer = [self.eos] if adds_eos and self.eos is not None else []
+        self.separator = self.closer * (1 + (name != "bert" and keys.flag("add_sep_token", True)))
         self._is_phi3 = bool(PHI3_NAME.search(metadata.text("general.name", "")))
         self._user_defined = self._specials(self.vocabulary.user_defined)
         self.control = self._specials(self.vocabulary.control)
@@ -68,7 +80,19 @@ class Tokenizer:
         """Returns a text's tokens. With `special`, the spelling of a control token becomes that
         token, and otherwise it stays text."""
         tokens = self._encode(check_text("the text", text), special, ctx_size)
-        return self._with_bos(tokens) if bos else tokens
+        return self._with_bos(tokens) + self.closer * self._scheme.frames if bos else tokens
+
+    def encode_start(self, text: str, most: float, special: bool = False) -> list[int]:
+        """Returns a text's own tokens, but may stop as soon as it has more than `most`."""
+        tokens: list[int] = []
+        for part in self._parts(text, special):
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                tokens += self._scheme.encode(" " * self.adds_space + part, most - len(tokens))
+            if len(tokens) > most:
+                break
+        return tokens
 
     def encode_fragment(self, text: str) -> list[int]:
         """Encodes text that continues other text, with no BOS, added space or special tokens."""
@@ -131,15 +155,10 @@ class Tokenizer:
         return list(map(int, ids))
 
     def _encode(self, text: str, special: bool, ctx_size: int | None) -> list[int]:
-        most = _most_counted(ctx_size) if ctx_size and len(text) > ALWAYS_COUNTED else math.inf
-        tokens: list[int] = []
-        for part in self._parts(text, special):
-            if isinstance(part, int):
-                tokens.append(part)
-            else:
-                tokens += self._scheme.encode(" " * self.adds_space + part, most - len(tokens))
-            if ctx_size and len(tokens) > most:
-                raise too_long(f"more than {most}", ctx_size)
+        most = most_counted(text, ctx_size) if ctx_size else math.inf
+        tokens = self.encode_start(text, most, special)
+        if ctx_size and len(tokens) > most:
+            raise too_long(f"more than {most}", ctx_size)
         return tokens
 
     def _parts(self, text: str, special: bool) -> Iterator[str | int]:

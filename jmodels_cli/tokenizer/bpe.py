@@ -4,9 +4,8 @@ Each cuts a text into words, spells a word as single characters, and merges neig
 differ in where the words end, where the ranks come from, and how they spell unusual bytes.
 """
 
-import math
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,46 +17,19 @@ from gguf import TokenType
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.reporting import log
+from jmodels_cli.tokenizer.scheme import SPACE, Scheme
 from jmodels_cli.tokenizer.vocabulary import LONG_TEXT, Vocabulary
 
 # A longer word is merged this many characters at a time.
 CHUNK = 2048
 
 
-class Scheme(ABC):
+class Merging(Scheme):
     """What the three kinds share."""
-
-    adds_bos = adds_space = False
-    default_bos: int | None = None
-    default_eos: int | None = None
-
-    @abstractmethod
-    def decode(self, token: int) -> bytes:
-        """Returns the bytes of the text that a token stands for."""
-
-    @abstractmethod
-    def _words(self, text: str) -> Iterable[str]:
-        """Cuts a text into words, as they are asked for. No token spans two of them."""
-
-    @abstractmethod
-    def _encode_word(self, word: str, most: float) -> list[int]:
-        """Returns the tokens of one word, and may stop as `encode` does."""
 
     @abstractmethod
     def _rank(self, left: bytes, right: bytes) -> float | None:
         """Returns the rank of a merge, or None if the two never merge."""
-
-    def encode(self, text: str, most: float = math.inf) -> list[int]:
-        """Returns the text's tokens, but may stop as soon as it has more than `most`."""
-        tokens: list[int] = []
-        known: dict[str, list[int]] = {}
-        for word in self._words(text):
-            if word not in known:
-                known[word] = self._encode_word(word, most - len(tokens))
-            tokens += known[word]
-            if len(tokens) > most:
-                break
-        return tokens
 
     def _pieces(self, word: str, most: float) -> list[bytes]:
         """Merges a word chunk by chunk, so that a huge one can be given up early.
@@ -133,12 +105,11 @@ def _merge_ranks(keys: Metadata) -> dict[bytes, int]:
     return dict(zip(merges, range(len(merges)), strict=True))
 
 
-SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 BYTE_PIECE = re.compile(rb"<0x([0-9A-F]{2})>")
 _LINE_BREAKS = re.compile(r"\n+")
 
 
-class SentencePiece(Scheme):
+class SentencePiece(Merging):
     """GGUF calls this `llama`. Pieces merge by score, and unknown characters become bytes."""
 
     adds_bos = True
@@ -247,7 +218,7 @@ _QWEN2 = Splitter((_plain_words(r"\p{L}", _SYMBOL, DIGIT),))
 _TEKKEN = Splitter((_cased_words("", DIGIT),), whole_words=True, adds_bos=True)
 
 SPLITTERS = {
-    "gpt-2": Splitter((GPT2_WORDS,)),
+    **dict.fromkeys(("gpt-2", "roberta-bpe"), Splitter((GPT2_WORDS,))),
     **dict.fromkeys(("smollm", "starcoder", "refact"), Splitter((DIGIT, GPT2_WORDS))),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
@@ -264,7 +235,7 @@ _CHARACTERS = [chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b) for 
 _BYTES = {character: bytes([byte]) for byte, character in enumerate(_CHARACTERS)}
 
 
-class ByteLevel(Scheme):
+class ByteLevel(Merging):
     """GGUF calls this `gpt2`. Words are spelled in bytes, and merge in the order of a list."""
 
     def __init__(self, keys: Metadata, vocabulary: Vocabulary) -> None:

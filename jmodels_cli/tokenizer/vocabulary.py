@@ -169,8 +169,8 @@ class Vocabulary:
         if b"<|return|>" in self.ids and b"<|call|>" in self.ids:
             self.ends.discard(self.ids.get(b"<|end|>", -1))  # In Harmony it ends only a message.
         self.suppressed = self._listed("suppress_tokens")  # These are never generated.
-        self.control = spelled | self._of_type(TokenType.CONTROL) | self._of_type(TokenType.UNKNOWN)
-        self.user_defined = self._of_type(TokenType.USER_DEFINED) - self.control
+        self.control = spelled | self.of_type(TokenType.CONTROL) | self.of_type(TokenType.UNKNOWN)
+        self.user_defined = self.of_type(TokenType.USER_DEFINED) - self.control
         self._unknown = self.declared("unknown")
 
     def __len__(self) -> int:
@@ -208,5 +208,5 @@ class Vocabulary:
         tokens = self._keys.integers(key, None, default=0).tolist()
         return [token for token in tokens if 0 <= token < len(self)]
 
-    def _of_type(self, kind: TokenType) -> set[int]:
+    def of_type(self, kind: TokenType) -> set[int]:
         return set(np.flatnonzero(self._types == kind).tolist())

@@ -34,6 +34,7 @@
         [JM_ROUTE] = run_route,                 \
         [JM_SCATTER] = run_scatter,             \
         [JM_MIX] = run_mix,                     \
+        [JM_AVERAGE] = run_average,             \
         [JM_SELECT] = run_select,               \
     },                                          \
     SHARED_STRIP_KERNELS,                       \

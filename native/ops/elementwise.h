@@ -1,4 +1,4 @@
-/* Operations that treat each element alone: gates, plain activations and copies. */
+/* Operations that treat each element alone: gates, plain activations, means and copies. */
 #pragma once
 
 #include "functions.h"
@@ -18,6 +18,22 @@ static void run_multiply(const jm_op *op, const jm_call *call, int first, int en
                     values[v] *= vf_load(row_floats(&multiply->factor, row) + i + v * LANES);
             }
             write_block(&multiply->out, call->row_count, row, i / JM_BLOCK, values);
+        }
+    }
+}
+
+/* A unit is a block of columns, whose rows add in ascending order. */
+static void run_average(const jm_op *op, const jm_call *call, int first, int end,
+                        op_context context) {
+    const jm_average *average = &op->average;
+    for (int start = 0, stop; start < call->row_count; start = stop) {
+        stop = end_of_sequence(call, start, call->row_count);
+        for (int i = first * JM_BLOCK; i < end * JM_BLOCK; i += LANES) {
+            vfloat sum = vf_splat(0);
+            for (int row = start; row < stop; row++) {
+                sum += vf_load(row_floats(&average->in, row) + i);
+                vf_store(row_floats(&average->out, row) + i, sum / (float)(row - start + 1));
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ static void run_embed(const jm_op *op, const jm_call *call, int first, int end,
     float (*stage)[JM_PANEL] = context.scratch;
 
     for (int row = first; row < end; row++) {
-        int token = op->embed.adds_position ? call->rows[row].position : call->rows[row].token;
+        int token = op->embed.by_position ? call->rows[row].position : call->rows[row].token;
         int lane = token % JM_PANEL, vector = lane / LANES * LANES;
         const uint8_t *panel =
             table->panels + token / JM_PANEL * bytes_before(table, table->columns);
@@ -31,7 +31,7 @@ static void run_embed(const jm_op *op, const jm_call *call, int first, int end,
                                           chunk + (i * JM_PANEL + vector) * float_bytes(format)));
             for (int i = 0; i < columns; i++) {
                 const float value = stage[i][lane] * row_scale * op->embed.scale;
-                out[column + i] = op->embed.adds_position ? out[column + i] + value : value;
+                out[column + i] = op->embed.accumulate ? out[column + i] + value : value;
             }
         }
     }

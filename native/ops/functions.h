@@ -72,6 +72,8 @@ INLINE vfloat clamped_swiglu(vfloat gate, vfloat up) {
 INLINE vfloat activate(jm_activation activation, vfloat x) {
     if (activation == JM_SQUARED_RELU)
         return vf_max(vf_splat(0), x) * x;
+    if (activation == JM_TANH)
+        return vf_tanh(x);
     if (activation == JM_SIGMOID) /* as in tanh, an infinite x must not come out looking finite */
         return (x - x + 1.0f) / (1.0f + vf_exp(-x));
     return activation == JM_IDENTITY ? x : silu_or_gelu(activation, x);

@@ -33,7 +33,9 @@ class Server:
         """Waits for the server to end, and returns what it printed beside its log of requests."""
         self.process.wait(60)
         self.reader.join()
-        return "".join(line for line in self.lines if not re.match(r"[-\d]+ [:\d]+ \w+ /", line))
+        return "".join(
+            line for line in self.lines if not re.match(r"[-\d]+ [:\d]+ (\w+ /|(un)?loaded )", line)
+        )
 
     def send(
         self, path: str, body: object = None, headers: dict[str, str] | None = None

@@ -310,9 +310,9 @@ def test_a_prompt_that_cannot_fit_is_refused_before_the_others_are_read(service,
 
 
 @pytest.mark.parametrize("layout", [{}, {"separators": (",", ":")}, {"indent": 1}])
-def test_token_ids_that_cannot_fit_are_not_even_parsed(service, layout):
+def test_token_ids_that_cannot_fit_are_not_even_parsed(layout):
     def parsed(prompt):
-        return parse_body(service, PATH, json.dumps({"prompt": prompt, "n": 1}, **layout).encode())
+        return parse_body(8192, PATH, json.dumps({"prompt": prompt, "n": 1}, **layout).encode())
 
     full, over = [5] * 8192, [5] * 8193
     for prompt in full, [full, full], [[5]] * 128, f'"prompt": {over}':

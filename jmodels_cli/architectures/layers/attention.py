@@ -25,6 +25,7 @@ class Attention:
     gated: bool = False  # Each head's query is followed by a gate for its result.
     softcap: float = 0
     has_sinks: bool = False
+    bidirectional: bool = False
     last_cache: LayerCache | None = None
 
     def __call__(
@@ -60,7 +61,8 @@ class Attention:
         key_size = self.head_size or layer.network.head_size()
         value_size = self.head_size or layer.network.head_size("key" if self.gated else "value")
         kv_count = layer.size("attention.head_count_kv", count)
-        return Heads(count, kv_count, key_size, value_size, self.window, softcap=self.softcap)
+        mask = self.window, self.bidirectional
+        return Heads(count, kv_count, key_size, value_size, *mask, self.softcap)
 
     def _linears(
         self, layer: Layer, heads: Heads, width: int, queries_only: bool

@@ -1,4 +1,4 @@
-"""Feed-forward blocks: one, or a mixture of experts. All but the squared ReLU's have a gate."""
+"""Feed-forward blocks: one, or a mixture of experts. The squared ReLU's never has a gate."""
 
 from dataclasses import dataclass, replace
 
@@ -25,13 +25,14 @@ def dense(
     activation: Activation,
     add_to: Value | None = None,
     fused: bool = False,
+    gated: bool = True,
 ) -> Value:
     """A `fused` tensor has the gate in its first half."""
     hidden = layer.size("feed_forward_length")
     if fused:
         gate, up = layer.fused_linears("ffn_up", [hidden, hidden], x.width)
         return layer.project(layer.graph.gated(x, gate, up, activation), "ffn_down", add_to)
-    return _block(layer, x, activation, hidden, "", add_to)
+    return _block(layer, x, activation, hidden, "", add_to, gated)
 
 
 def shared_expert(
@@ -84,9 +85,15 @@ def experts(
 
 
 def _block(
-    layer: Layer, x: Value, activation: Activation, hidden: int, suffix: str, add_to: Value | None
+    layer: Layer,
+    x: Value,
+    activation: Activation,
+    hidden: int,
+    suffix: str,
+    add_to: Value | None,
+    gated: bool = True,
 ) -> Value:
-    if activation == "squared_relu":
+    if activation == "squared_relu" or not gated:
         up = layer.linear(f"ffn_up{suffix}", hidden, x.width)
         [y] = layer.graph.matmul(x, up, activation=activation, label="ffn_up")
     else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.native import Floats, pad
-from jmodels_cli.engine.ops import Projection, Value
+from jmodels_cli.engine.ops import Activation, Projection, Value
 from jmodels_cli.engine.weights import ONCE_DEQUANTIZED, Numerics, Rows, Weights
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter
@@ -23,6 +23,25 @@ MAX_LAYERS = 1024
 MAX_CONTEXT = 1 << 30
 HIDDEN = "hidden states"  # This output is what the head multiplies, and what a draft head takes.
 JOINED = "joined"  # This is a draft head's input.
+POOLED = "embeddings"  # This output has a text's vector, or a reranker's logits for it.
+TOKEN_TYPES = "token types"  # This input has a row of BERT's table for each token.
+
+# These are the values of GGUF's `pooling_type`. A classifier reads the row that its model pools.
+POOLINGS = {1: "mean", 2: "first", 3: "last", 4: "rank"}
+# Each task has what a model for it does, how to use one, and an example of one.
+TASKS = {
+    "generate": (
+        "generates text",
+        "run, chat or /v1/chat/completions",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ),
+    "embed": (
+        "makes embeddings",
+        "embed or /v1/embeddings",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ),
+    "rerank": ("scores documents", "rerank or /v1/rerank", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+}
 
 HiddenRows = Literal["wanted", "every"]
 # From tokens, and the hidden states that they were picked from, to a draft head's input.
@@ -51,6 +70,12 @@ class Network:
         self.top = Layer(self, None)
         self.shows_hidden: HiddenRows | None = None
         self.residual_scale = 1.0  # It multiplies whatever a block adds to its input.
+
+        self.tasks: list[str] = []
+        pooling = 0 if target else keys.integer("pooling_type", 0, least=-1, most=1 << 32)
+        self.pooling = POOLINGS.get(pooling)
+        self.normalizes = keys.flag("normalize_embeddings", True)
+        self.token_types: Floats | None = None
 
         self.vocabulary_size: int = (target or self).weights.shape("token_embd.weight")[0]
         self.context_length = keys.integer("context_length", most=MAX_CONTEXT)
@@ -98,12 +123,36 @@ class Network:
     def logits(
         self, x: Value, softcap: float = 0, head: Projection | None = None, scale: float = 1
     ) -> None:
+        """A decoder whose file names a pooling gives a vector for a text too."""
+        if self.pooling:
+            self.pool(x, "last")
+        if "rerank" in self.tasks:  # Converters leave its head out.
+            self.weights.skip("output.")
+            return
+        self.tasks.append("generate")
         if self.shows_hidden:
             self.graph.output(HIDDEN, x, every_row=self.shows_hidden == "every")
         [logits] = self.graph.matmul(
             x, head or self.head(), softcap=softcap, scale=scale, label="output"
         )
         self.graph.output("logits", logits)
+
+    def pool(self, x: Value, classified: str = "first") -> None:
+        """Ends the graph in a vector for each text, or in a classifier on its `classified` row."""
+        graph, top = self.graph, self.top
+        is_reranker = self.pooling == "rank" or "cls.output.weight" in top
+        self.tasks.append("rerank" if is_reranker else "embed")
+        self.pooling = classified if is_reranker else self.pooling or "mean"
+        x = graph.average(x) if self.pooling == "mean" else x
+        for name in ("cls", "cls.output") if is_reranker else ("dense_2", "dense_3"):
+            if f"{name}.weight" in top or name == "cls.output":
+                *_, rows, _ = 1, *self.weights.shape(f"{name}.weight")
+                activation: Activation = "tanh" if name == "cls" else "identity"
+                [x] = graph.matmul(x, top.linear(name, rows, x.width), activation=activation)
+        # A decoder has a logit for yes and one for no.
+        if is_reranker and x.width > 1 + (classified == "last"):
+            raise JModelsError(f"the model sorts texts into {x.width} classes; it is no reranker")
+        graph.output(POOLED, graph.multiply(x))
 
     def _fitting_context(self, requested: int | None) -> int:
         if requested is None:
@@ -205,6 +254,15 @@ class Layer:
         weight, bias = (self.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
         epsilon = self.network.keys.number("attention.layer_norm_epsilon")
         return self.graph.layer_norm(x, weight, bias, epsilon)
+
+
+def require_task(tasks: list[str], task: str | None) -> None:
+    """Refuses to use a model for what it was not made for, and says what to use."""
+    if task and task not in tasks:
+        does, how, _ = TASKS[tasks[0]]
+        raise JModelsError(
+            f"this model {does}, through {how}; to {task}, use one such as {TASKS[task][2]}"
+        )
 
 
 def with_bias(linear: Projection, bias: Floats) -> Projection:

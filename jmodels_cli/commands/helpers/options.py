@@ -125,10 +125,9 @@ def together(options: list[Callable[[Command], Command]]) -> Callable[[Command],
 
 
 def chosen_settings(compute: dict[str, Any]) -> "Settings":
-    from jmodels_cli.engine.device import Settings
+    from jmodels_cli.engine.device import SETTING_NAMES, Settings
 
-    of_model = "policy", "ctx_size", "lora", "lora_scale"
-    return Settings.choose(**{k: v for k, v in compute.items() if k not in of_model})
+    return Settings.choose(**{name: compute[name] for name in SETTING_NAMES})
 
 
 def chosen_adapter(compute: dict[str, Any], base: "GGUFFile") -> "Adapter | None":
@@ -204,7 +203,9 @@ def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel"
 
     generation = {key: options.pop(key) for key in Options.__optional_keys__ & options.keys()}
     is_recommended = options.pop("recommended")
-    loaded = LoadedModel.load(name, memory=memory, speculate=generation["speculate"], **options)
+    loaded = LoadedModel.load(
+        name, memory=memory, speculate=generation["speculate"], task="generate", **options
+    )
     source = click.get_current_context().get_parameter_source
     for key, value in loaded.recommended.items() if is_recommended else ():
         if source(key) == click.core.ParameterSource.DEFAULT:

@@ -3,10 +3,10 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import click
 
@@ -46,15 +46,35 @@ def stdin_is_piped() -> bool:
 
 
 def read_text(path: str) -> str:
-    """Reads a UTF-8 file, or stdin for `-`. A byte order mark and CRLF make no difference."""
-    name = "stdin" if path == "-" else path
+    with _opened(path) as file:
+        text = file.read(MAX_CHARACTERS + 1)
+    return _within_limit(text, source_name(path))
+
+
+def read_lines(path: str) -> Iterator[str]:
+    """Yields the lines of a file of any size, without their ends."""
+    with _opened(path) as file:
+        while line := file.readline(MAX_CHARACTERS + 1):
+            yield _within_limit(line, f"a line of {source_name(path)}").removesuffix("\n")
+
+
+def source_name(path: str) -> str:
+    return "stdin" if path == "-" else path
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[IO[str]]:
+    """Opens a UTF-8 file, or stdin for `-`. A byte order mark and CRLF make no difference."""
     try:
         with click.open_file(path, encoding="utf-8-sig") as file:
-            text: str = file.read(MAX_CHARACTERS + 1)
+            yield file
     except OSError as error:
-        raise JModelsError(f"cannot read {name}: {error.strerror}") from None
+        raise JModelsError(f"cannot read {source_name(path)}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise JModelsError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+        raise JModelsError(f"{source_name(path)} is not UTF-8 text; save it as UTF-8") from None
+
+
+def _within_limit(text: str, name: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise JModelsError(f"{name} is longer than the limit of {MAX_CHARACTERS} characters")
     return text
@@ -88,11 +108,15 @@ def read_inputs(files: Sequence[str], use_stdin: bool) -> list[str]:
     def note_what_was_missed() -> None:
         for path, text in zip(files, texts, strict=True):
             if not text:
-                log.warning("%s is empty", "stdin" if path == "-" else path)
-        if not any(map(_is_stdin, files)) and stdin_has_unread_bytes():
-            log.warning("the text on stdin was not used; --file - reads it")
+                log.warning("%s is empty", source_name(path))
+        note_unused_stdin(files)
 
     return texts
+
+
+def note_unused_stdin(files: Sequence[str]) -> None:
+    if not any(map(_is_stdin, files)) and stdin_has_unread_bytes():
+        log.warning("the text on stdin was not used; --file - reads it")
 
 
 def _is_stdin(path: str) -> bool:
@@ -116,10 +140,10 @@ class ReplyPrinter:
         if kind == "text":
             if self._thinking_line_is_open:
                 click.echo(err=True)
-            click.echo((_harmless(piece) if sys.stdout.isatty() else piece).encode(), nl=False)
+            click.echo((harmless(piece) if sys.stdout.isatty() else piece).encode(), nl=False)
             self._thinking_line_is_open = False
         elif not self._quiet:
-            click.secho(_harmless(piece), dim=True, nl=False, err=True)
+            click.secho(harmless(piece), dim=True, nl=False, err=True)
             self._thinking_line_is_open = True
 
     def finish(self) -> None:
@@ -155,7 +179,7 @@ def _closing_line(result: "Result") -> str:
     return " | ".join(parts if result.seed is None else [*parts, f"seed {result.seed}"])
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """Escapes control characters, because a model's file chooses what its tokens spell, and a
     terminal would obey them. Carriage returns, which could hide a line, are dropped."""
     return _CONTROLS.sub(lambda match: one_line(match[0]), text.replace("\r", ""))

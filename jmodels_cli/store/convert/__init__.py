@@ -30,6 +30,7 @@ from jmodels_cli.files.safetensors import (
     weight_files,
 )
 from jmodels_cli.options import CONVERT_TYPES
+from jmodels_cli.store.convert.encoders import tensor_name
 from jmodels_cli.store.convert.keys import Config, add_vocabulary, overrides
 from jmodels_cli.store.convert.tensor_types import Mix, file_type
 from jmodels_cli.store.convert.writing import PlannedTensor, write_file, write_header
@@ -121,9 +122,12 @@ def _named_sources(folder: Path, config: Config, sizes: Mapping[str, int]) -> So
     names = TensorNameMap(MODEL_ARCH[config.architecture.upper()], config.layers)
     sources: Sources = {}
     for source in read_tensors(folder, sizes):
-        if _LEFT_OUT.search(source.name):
+        known: str | None = source.name.replace("language_model.", "")
+        if config.architecture == "bert":
+            known = tensor_name(source.name, config.is_classifier)
+        if known is None or _LEFT_OUT.search(known):
             continue
-        name = names.get_name(source.name.replace("language_model.", ""), (".weight", ".bias"))
+        name = names.get_name(known, (".weight", ".bias"))
         if name is None or name in sources:
             raise JModelsError(
                 f"GGUF's {config.architecture} has no place for tensor {source.name!r}"
@@ -154,6 +158,8 @@ def _plan_tensors(
         rows = np.arange(source.shape[0])
         if name in ("token_embd.weight", "output.weight"):
             rows = rows[:vocabulary_size]
+        if name == "position_embd.weight":
+            rows = rows[config.first_position :][: config.context]
         if config.architecture == "llama" and re.search(r"attn_[qk]\.", name):
             if len(rows) % config.head_size or config.head_size % 2:
                 raise JModelsError(

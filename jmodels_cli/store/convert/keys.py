@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFWriter, RopeScalingType, SpecialVocab, TokenType
+from gguf import GGUFWriter, PoolingType, RopeScalingType, SpecialVocab, TokenType
 from numpy.typing import NDArray
 
 from jmodels_cli.architectures.gemma3 import LAYERS_OF_27B
@@ -16,16 +16,20 @@ from jmodels_cli.engine.native import MAX_HEAD
 from jmodels_cli.errors import JModelsError, check_integer
 from jmodels_cli.files.gguf_file import MAX_STRINGS
 from jmodels_cli.files.metadata import MAX_SIZE
-from jmodels_cli.files.safetensors import check_companion, read_json
-from jmodels_cli.tokenizer.bpe import BYTE_PIECE, DIGIT, GPT2_WORDS, SPACE, SPLITTERS
+from jmodels_cli.files.safetensors import ENCODER_TYPES, check_companion, read_json
+from jmodels_cli.store.convert import encoders
+from jmodels_cli.tokenizer.bpe import BYTE_PIECE, DIGIT, GPT2_WORDS, SPLITTERS
+from jmodels_cli.tokenizer.scheme import SPACE
 
 ARCHITECTURES = {
     **{name: name for name in ("gemma3", "gpt2", "llama", "qwen2", "qwen3")},
     "gemma3_text": "gemma3",
     "mistral": "llama",
+    **dict.fromkeys(ENCODER_TYPES, "bert"),
 }
 TANH_GELU = "gelu_pytorch_tanh", "gelu_new"
-ACTIVATIONS = {"gemma3": TANH_GELU, "gpt2": TANH_GELU}  # The others have SiLU.
+# The others have SiLU. As in llama.cpp, BERT's exact GELU runs in the tanh form.
+ACTIVATIONS = {"bert": ("gelu", *TANH_GELU), "gemma3": TANH_GELU, "gpt2": TANH_GELU}
 GPT2_NAMES = {
     "activation_function": "hidden_act",
     "n_embd": "hidden_size",
@@ -53,6 +57,7 @@ USUAL_YARN = {
 
 # transformers leaves out what equals its own defaults.
 DEFAULTS: dict[str, dict[str, Any]] = {
+    "bert": {"layer_norm_eps": 1e-12, "max_position_embeddings": 512, "type_vocab_size": 2},
     "llama": {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
     "qwen2": {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
     "qwen3": {
@@ -106,6 +111,13 @@ class Config:
         self.heads = self._size("num_attention_heads")
         self.kv_heads = self._size("num_key_value_heads", self.heads)
         self.head_size = self._size("head_dim", self.width // self.heads, MAX_HEAD)
+        self.context, self.first_position = self._size("max_position_embeddings"), 0
+        self._folder, self.is_classifier = folder, encoders.is_classifier(self.values)
+        if self.architecture == "bert":
+            if kind != "bert":  # RoBERTa counts its positions from past its padding token.
+                padding = self.values.get("pad_token_id", 1)
+                self.first_position = check_integer("pad_token_id", padding, 0, MAX_SIZE) + 1
+            self.context = encoders.token_limit(folder, self.context - self.first_position)
         # Version 5 of transformers gathers RoPE's settings, by kind of layer where they differ.
         rope = self.values.get("rope_parameters") or self.values.get("rope_scaling", {})
         self._rope = {
@@ -125,9 +137,13 @@ class Config:
         if self.values.get("use_sliding_window"):
             raise JModelsError(f"GGUF's {self.architecture} has no sliding window")
         writer.add_block_count(self.layers)
-        writer.add_context_length(self._size("max_position_embeddings"))
+        writer.add_context_length(self.context)
         writer.add_embedding_length(self.width)
         writer.add_head_count(self.heads)
+        if self.architecture == "bert":
+            self._add_bert_keys(writer)
+            return
+        encoders.add_pooling(writer, self._folder, is_encoder=False)
         if self.architecture == "gpt2":
             self._add_gpt2_keys(writer)
             return
@@ -172,6 +188,21 @@ class Config:
                     check_integer("YaRN's context", original, 1, MAX_SIZE)
                 )
 
+    def _add_bert_keys(self, writer: GGUFWriter) -> None:
+        values = self.values
+        if values.get("position_embedding_type", "absolute") != "absolute" or values.get(
+            "is_decoder"
+        ):
+            raise JModelsError("GGUF's bert has only absolute positions, and attention both ways")
+        writer.add_feed_forward_length(self._size("intermediate_size"))
+        writer.add_layer_norm_eps(float(values["layer_norm_eps"]))
+        writer.add_causal_attention(False)
+        writer.add_token_type_count(self._size("type_vocab_size"))
+        if self.is_classifier:
+            writer.add_pooling_type(PoolingType.RANK)
+        else:
+            encoders.add_pooling(writer, self._folder, is_encoder=True)
+
     def _add_gpt2_keys(self, writer: GGUFWriter) -> None:
         values = self.values
         if not values.get("scale_attn_weights", True) or values.get(
@@ -212,11 +243,16 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, rows: int) 
     """Adds the tokenizer's keys, and returns the number of tokens, which is at most `rows`."""
     tokenizer = read_json(folder / "tokenizer.json")
     model = tokenizer["model"]
-    if model.get("type", "BPE") != "BPE":
+    is_encoder = config.architecture == "bert"
+    if model.get("type", "BPE") != "BPE" and not is_encoder:
         raise JModelsError(f"unknown tokenizer {model['type']!r}; jmodels converts BPE tokenizers")
     # Embeddings may have spare rows, and a tokenizer may have tokens with no row (for images).
     size = config.values.get("vocab_size", len(model["vocab"]))
     check_integer("vocab_size in config.json", size, 1, min(rows, MAX_STRINGS))
+    if is_encoder and "merges" not in model:
+        steps = _steps(tokenizer, "normalizer") + _steps(tokenizer, "pre_tokenizer")
+        encoders.add_subwords(writer, folder, tokenizer, steps, size)
+        return int(size)
     pieces, types = _pieces(tokenizer, size)
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
 
@@ -231,6 +267,9 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, rows: int) 
         writer.add_token_merges([" ".join(merge) for merge in merges])
     writer.add_token_list(pieces)
     writer.add_token_types(types)
+    if is_encoder:
+        encoders.add_frame(writer, tokenizer, size)
+        return len(pieces)
 
     # The gguf package warns about templates for pairs of texts, which no language model uses.
     logging.getLogger("gguf.vocab").setLevel(logging.ERROR)

@@ -13,7 +13,7 @@ EXPERTS_OF_MIXTRAL = 8
 
 # Readers take these as floats, though they have two sides. Other media's encoders are left alone.
 _NOT_QUANTIZED = re.compile(
-    r"_norm\.|ffn_gate_inp\.|position_embd|per_layer_model_proj|conv(1d)?\.|^(v|a|mm)\."
+    r"_norm\.|ffn_gate_inp\.|position_embd|token_types|^cls\.|per_layer_model_proj|conv(1d)?\.|^(v|a|mm)\."
 )
 _VALUES = re.compile(r"blk\.(\d+)\.attn_(v|qkv)\.weight")
 _DOWN = re.compile(r"blk\.(\d+)\.ffn_down\w*\.weight")

@@ -140,7 +140,9 @@ def requests(random, folder):
         assert "server_error" not in json.dumps(row, allow_nan=False)
         return
     try:
-        job = prepare(service, route, parse_body(service, route, data), Cancellation())
+        job = prepare(
+            service, route, parse_body(service.model.context.size, route, data), Cancellation()
+        )
         with as_api_errors(500):
             for item in job.events() if job.is_streamed else [job.response()]:
                 json.dumps(json.loads(encode_json(item)), allow_nan=False)

@@ -1,0 +1,179 @@
+"""The `embed` and `rerank` commands, which take a text from each line."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jmodels_cli.commands.helpers import terminal
+from jmodels_cli.commands.helpers.options import Command, compute_options, json_option, together
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.reporting import log, progress
+from jmodels_cli.system.files import replacing
+
+if TYPE_CHECKING:
+    from jmodels_cli.engine.native import Floats
+    from jmodels_cli.generation.loaded_model import LoadedModel
+
+Named = tuple[str, str]  # This is a text, and what an error calls it.
+
+
+def _shared_options(command: Command) -> Command:
+    truncate = click.option(
+        "--truncate", is_flag=True, help="Cut a text that is past the model's limit, and go on."
+    )
+    quiet = click.option("-q", "--quiet", is_flag=True, help="Print no progress or notices.")
+    return together([terminal.file_option, truncate, quiet, compute_options()])(command)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("texts", metavar="[TEXT]...", type=terminal.TEXT, nargs=-1)
+@click.option(
+    "-o",
+    "--output",
+    metavar="X.npy",
+    type=click.Path(path_type=Path),
+    help="Write a NumPy matrix with a row for each text, and print nothing.",
+)
+@_shared_options
+def embed(
+    model: str,
+    texts: tuple[str, ...],
+    output: Path | None,
+    files: tuple[str, ...],
+    truncate: bool,
+    **options: Any,
+) -> None:
+    """Turn texts into vectors.
+
+    It prints one JSON array on a line for each TEXT, or for each line of --file or of piped stdin.
+    A text has the same vector on every machine, alone or among others.
+
+    \b
+    Examples:
+      jmodels embed sentence-transformers/all-MiniLM-L6-v2 "one text" "another"
+      jmodels embed model.gguf -f passages.txt --output vectors.npy
+    """
+    if texts and files:
+        raise click.UsageError("give the texts once: as TEXT or with --file")
+    if output and output.suffix != ".npy":
+        raise click.UsageError("--output writes NumPy's format, so its name must end in .npy")
+    files = files if texts else _or_stdin(files, "give TEXT, --file or piped text")
+    if output and output.exists() and any(Path(f).exists() and output.samefile(f) for f in files):
+        raise JModelsError(f"{output} is the input itself; choose another --output")
+
+    def named() -> Iterable[Named]:
+        return [(text, f"text {n}") for n, text in enumerate(texts, 1)] or _lines(files)
+
+    # A file is read twice, so that a bad line is found before hours of work. A pipe cannot be.
+    total = None
+    if not any(
+        path == "-" or Path(path).is_fifo() or Path(path).is_char_device() for path in files
+    ):
+        total = sum(1 for _ in named())
+    with closing(_load(model, "embed", **options)) as loaded:
+        frame = loaded.text_format.single
+        if total and not truncate:
+            for item in _counted("checking", named(), total):
+                frame(*item)
+        # A bar would be torn up by vectors on the same terminal.
+        items = (
+            _counted("embedding", named(), total) if output or not sys.stdout.isatty() else named()
+        )
+        vectors = loaded.embedder.vectors(frame(*item, truncate) for item in items)
+        count = _save(vectors, loaded.embedder.width, output) if output else _print(vectors)
+    _finish(files, count)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("query", type=terminal.TEXT)
+@json_option
+@_shared_options
+def rerank(
+    model: str, query: str, as_json: bool, files: tuple[str, ...], truncate: bool, **options: Any
+) -> None:
+    """Sort lines by how well they answer a query.
+
+    It prints each line of --file or of piped stdin after its score and a tab, best first. A score
+    is the model's logit. Blank lines are left out.
+
+    \b
+    Example:
+      jmodels rerank cross-encoder/ms-marco-MiniLM-L6-v2 "Who wrote Emma?" -f passages.txt
+    """
+    files = _or_stdin(files, "give --file or piped text")
+    lines = {index: item for index, item in enumerate(_lines(files)) if item[0].strip()}
+    with closing(_load(model, "rerank", **options)) as loaded:
+        frame = loaded.text_format.pair
+        for item in () if truncate else lines.values():
+            frame(query, *item)
+        items = _counted("scoring", lines.values(), len(lines))
+        scores = loaded.embedder.scores(frame(query, *item, truncate) for item in items)
+        ranked = sorted(zip(lines, scores, strict=True), key=lambda pair: -pair[1])
+    if as_json:
+        click.echo(json.dumps([{"index": i, "score": s, "text": lines[i][0]} for i, s in ranked]))
+    for index, score in () if as_json else ranked:
+        line = f"{score:.4f}\t{lines[index][0]}"
+        click.echo((terminal.harmless(line) if sys.stdout.isatty() else line).encode())
+    _finish(files, len(lines))
+
+
+def _or_stdin(files: tuple[str, ...], advice: str) -> tuple[str, ...]:
+    if not files and not terminal.stdin_is_piped():
+        raise click.UsageError(f"there are no texts; {advice}")
+    return files or ("-",)
+
+
+def _lines(files: Iterable[str]) -> Iterator[Named]:
+    for path in files:
+        for number, line in enumerate(terminal.read_lines(path), 1):
+            yield line, f"line {number} of {terminal.source_name(path)}"
+
+
+def _counted(label: str, items: Iterable[Named], total: int | None) -> Iterator[Named]:
+    with progress(label, total, "text") as advance:
+        for item in items:
+            yield item
+            advance(1)
+
+
+def _load(name: str, task: str, quiet: bool, **options: Any) -> "LoadedModel":
+    from jmodels_cli.generation.loaded_model import LoadedModel
+
+    if quiet:
+        log.setLevel(logging.ERROR)
+    return LoadedModel.load(name, speculate=False, task=task, **options)
+
+
+def _print(vectors: Iterable["Floats"]) -> int:
+    count = 0
+    for vector in vectors:
+        click.echo(json.dumps(vector.tolist()))
+        count += 1
+    return count
+
+
+def _save(vectors: Iterable["Floats"], width: int, output: Path) -> int:
+    """NumPy leaves room in a header for the number of rows to grow, so it is written again last."""
+    from numpy.lib.format import write_array_header_1_0
+
+    header = {"descr": "<f4", "fortran_order": False}
+    with replacing(output) as temporary, temporary.open("wb") as file:
+        write_array_header_1_0(file, header | {"shape": (0, width)})
+        count = sum(file.write(vector.astype("<f4").data) > 0 for vector in vectors)
+        file.seek(0)
+        write_array_header_1_0(file, header | {"shape": (count, width)})
+    return count
+
+
+def _finish(files: tuple[str, ...], count: int) -> None:
+    if not count:
+        log.warning("the input has no texts")
+    terminal.note_unused_stdin(files)

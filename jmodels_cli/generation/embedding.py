@@ -1,0 +1,232 @@
+"""Embeddings and a reranker's scores: from texts to tokens, and from tokens to a vector for each.
+
+Many texts share a pass, each as a sequence of its own, so there is no padding. Nothing is
+committed, and the next pass writes over the same pages.
+"""
+
+import math
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from jmodels_cli.architectures.layers.network import POOLED, TOKEN_TYPES, Network
+from jmodels_cli.engine.device import Device
+from jmodels_cli.engine.graph import Graph
+from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.memory import HEADROOM
+from jmodels_cli.engine.native import PAGE, DefaultFloatMode, Floats, round_up
+from jmodels_cli.engine.program import Program, Segment, buffer_bytes
+from jmodels_cli.engine.weights import Store
+from jmodels_cli.errors import JModelsError, OutOfMemoryError, check_text
+from jmodels_cli.files.metadata import Metadata
+from jmodels_cli.reporting import mebibytes
+from jmodels_cli.system import forks
+from jmodels_cli.tokenizer import ContextError, Tokenizer, most_counted
+
+# A decoder's page takes megabytes, however short its text. The pages of a pass stay within this.
+MOST_PAGE_BYTES = HEADROOM // 2
+
+
+@dataclass(frozen=True)
+class Text:
+    tokens: list[int]
+    document_start: int | None = None  # BERT gives the tokens from here on its second type.
+
+
+class TextFormat:
+    """Frames texts as the model was trained to see them. Each has a name, such as `line 3`, for the
+    error that it is too long."""
+
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer, limit: int) -> None:
+        self._tokenizer, self._limit = tokenizer, limit
+        self._template = metadata.text("tokenizer.chat_template.rerank", "")
+        self._opener, self._closer = tokenizer.opener, tokenizer.closer
+
+    def single(self, text: object, name: str, truncate: bool = False) -> Text:
+        """Takes a string, or token ids with or without the tokens that frame them."""
+        if isinstance(text, str):
+            tokens = self._encode(check_text(name, text), name, truncate)
+        elif not isinstance(text, Iterable) or isinstance(text, bytes):
+            raise JModelsError(f"{name} must be a string or token ids, not {type(text).__name__}")
+        else:
+            tokens = self._tokenizer.checked(text)
+            tokens = tokens[len(self._opener) * (tokens[:1] == self._opener) :]
+            tokens = tokens[: len(tokens) - len(self._closer) * (tokens[-1:] == self._closer)]
+        return Text(self._fitted(self._opener + tokens, self._closer, name, truncate))
+
+    def pair(self, query: str, document: object, name: str, truncate: bool = False) -> Text:
+        """Truncating takes tokens from the longer of the two."""
+        texts = {"query": check_text("the query", query), "document": check_text(name, document)}
+        name += ", with the query,"
+        if self._template:
+            return self._templated(texts, name, truncate)
+        first, second = (self._encode(text, name, truncate) for text in texts.values())
+        separator = self._tokenizer.separator
+        if truncate:
+            room = max(0, self._limit - len(self._opener + separator + self._closer))
+            half = (room + (len(first) > len(second))) // 2
+            first = first[: max(half, room - len(second))]
+        first = self._opener + first + separator
+        return Text(self._fitted(first + second, self._closer, name, truncate), len(first))
+
+    def _templated(self, texts: dict[str, str], name: str, truncate: bool) -> Text:
+        """A decoder is asked in words. What follows the document is never cut."""
+        start, mark, end = self._template.rpartition("{document}")
+        prompt = re.sub(
+            "{(query|document)}", lambda m: self._tokenizer.protect(texts[m[1]]), start + mark
+        )
+        closer = self._tokenizer.encode_start(end, math.inf, special=True)
+        return Text(
+            self._fitted(self._encode(prompt, name, truncate, True), closer, name, truncate)
+        )
+
+    def _encode(self, text: str, name: str, truncate: bool, special: bool = False) -> list[int]:
+        most = most_counted(text, self._limit)
+        tokens = self._tokenizer.encode_start(
+            text, min(most, self._limit) if truncate else most, special
+        )
+        if len(tokens) > most and not truncate:
+            raise self._too_long(name, f"more than {most}")
+        return tokens
+
+    def _fitted(self, tokens: list[int], closer: list[int], name: str, truncate: bool) -> list[int]:
+        if truncate:
+            tokens = tokens[: max(1, self._limit - len(closer))]
+        if (count := len(tokens) + len(closer)) > self._limit:
+            raise self._too_long(name, count)
+        if not count:
+            raise JModelsError(f"{name} is empty, and this model has no vector for an empty text")
+        return tokens + closer
+
+    def _too_long(self, name: str, count: int | str) -> ContextError:
+        return ContextError(
+            f"{name} has {count} tokens, and the model's limit is {self._limit}; "
+            "split it, or cut it with the truncate option"
+        )
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """What embedding needs of a network, which itself would keep the model's file open."""
+
+    graph: Graph
+    pooling: str | None
+    normalizes: bool
+    token_types: Floats | None
+
+    @staticmethod
+    def of(network: Network) -> "Pooled":
+        graph = network.graph.up_to(POOLED)
+        return Pooled(graph, network.pooling, network.normalizes, network.token_types)
+
+
+class Embedder:
+    """Runs a model's graph as far as its pooled output. Threads take turns, a pass at a time."""
+
+    def __init__(self, pooled: Pooled, store: Store, device: Device) -> None:
+        self._graph, self._device = pooled.graph, device
+        self.width, self.pooling = self._graph.outputs[POOLED].width, pooled.pooling
+        self._normalizes, self._types = pooled.normalizes, pooled.token_types
+        self._program: Program | None = Program(device, self._graph, store)
+        self._sequences: list[Sequence] = []
+        self._most_texts = max(1, MOST_PAGE_BYTES // max(1, self._graph.cache.size(1)))
+        self.after_fork()
+        forks.register(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        self._program, self._sequences = None, []
+
+    def vectors(
+        self, texts: Iterable[Text], size: int | None = None, cancelled: Callable[[], bool] = bool
+    ) -> Iterator[Floats]:
+        """Yields each text's vector. With a `size`, it is cut to that and has a length of 1."""
+        for row in self._outputs(texts, cancelled):
+            yield _unit(row[:size]) if self._normalizes or (size or math.inf) < len(row) else row
+
+    def scores(
+        self, pairs: Iterable[Text], cancelled: Callable[[], bool] = bool
+    ) -> Iterator[float]:
+        """Yields each pair's logit. Of two outputs, the first is for yes and the second for no."""
+        for row in self._outputs(pairs, cancelled):
+            with DefaultFloatMode():
+                score = float(row[0] - row[1] if len(row) > 1 else row[0])
+            yield score
+
+    def _outputs(self, texts: Iterable[Text], cancelled: Callable[[], bool]) -> Iterator[Floats]:
+        """Reads only a pass ahead. If a text is refused, those before it still get their rows."""
+        batch: list[Text] = []
+        room, waiting = 0, iter(texts)
+        while True:
+            try:
+                text = next(waiting, None)
+            except JModelsError:
+                yield from self._run(batch, cancelled)
+                raise
+            if text is None or len(text.tokens) > room or len(batch) == self._most_texts:
+                yield from self._run(batch, cancelled)
+                batch, room = [], self._device.settings.batch_size
+            if text is None:
+                return
+            batch.append(text)
+            room -= len(text.tokens)
+
+    def _run(self, texts: list[Text], cancelled: Callable[[], bool]) -> list[Floats]:
+        if not texts:
+            return []
+        rows, layout = sum(len(text.tokens) for text in texts), self._graph.cache
+        with self._lock:
+            if (program := self._program) is None:
+                raise JModelsError("the model is closed")
+            if rows > program.rows and self._graph.is_causal:
+                return self._run_in_parts(program, texts[0].tokens, cancelled)
+            if rows > program.rows:
+                rows = round_up(rows, PAGE)
+                self._make_room(rows, buffer_bytes(self._graph, rows) + layout.growth(rows))
+                program = self._program = Program(self._device, self._graph, program.store, rows)
+            sequences = self._sequences
+            sequences += (Sequence(layout) for _ in range(len(sequences), len(texts)))
+            segments = list(map(self._segment, sequences, texts))
+            return list(program.run(segments, cancelled, self._inputs(texts))[POOLED])
+
+    def _run_in_parts(
+        self, program: Program, tokens: list[int], cancelled: Callable[[], bool]
+    ) -> list[Floats]:
+        """A decoder takes a long text as it takes a prompt."""
+        self._make_room(len(tokens), self._graph.cache.size(len(tokens)))
+        sequence, rows = Sequence(self._graph.cache), []
+        for start in range(0, len(tokens), program.rows):
+            segment = self._segment(sequence, Text(tokens[start : start + program.rows]))
+            rows.append(program.run([segment], cancelled)[POOLED][0])
+            sequence.commit(len(segment.tokens))
+        return [rows[0 if self.pooling == "first" else -1]]
+
+    def _segment(self, sequence: Sequence, text: Text) -> Segment:
+        sequence.reserve(count := len(text.tokens))
+        return Segment(
+            "prompt", sequence, text.tokens, [0 if self.pooling == "first" else count - 1]
+        )
+
+    def _inputs(self, texts: list[Text]) -> dict[str, Floats]:
+        if self._types is None:
+            return {}
+        kinds = [np.arange(len(t.tokens)) >= (t.document_start or math.inf) for t in texts]
+        return {TOKEN_TYPES: self._types[:2].take(np.concatenate(kinds), axis=0, mode="clip")}
+
+    def _make_room(self, tokens: int, size: int) -> None:
+        if not self._device.memory.make_room(size):
+            raise OutOfMemoryError(
+                f"a text of {tokens} tokens needs {mebibytes(size)} of memory, which is not free"
+            )
+
+
+def _unit(vector: Floats) -> Floats:
+    """The squares are exact as doubles, and fsum rounds their sum once, so no order matters."""
+    with DefaultFloatMode():
+        wide = vector.astype(np.float64)
+        return (wide / (math.sqrt(math.fsum((wide * wide).tolist())) or 1)).astype(np.float32)

@@ -1,0 +1,106 @@
+"""OpenAI's /v1/embeddings, and /v1/rerank as llama.cpp, Cohere and Jina have it."""
+
+import base64
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from jmodels_cli.engine.device import AbortedError
+from jmodels_cli.engine.native import Floats
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.generation.embedding import Text
+from jmodels_cli.serving.job import Job
+from jmodels_cli.serving.protocol import Fields, Json
+from jmodels_cli.tokenizer import ContextError
+
+MAX_TEXTS = 8192  # OpenAI takes 2,048.
+
+
+class PooledJob(Job):
+    _texts: list[Text]
+
+    @property
+    def computes(self) -> bool:
+        return True
+
+    def _counted(self, fields: Fields, name: str, items: object) -> Iterator[tuple[Any, str]]:
+        """Yields each item with its name."""
+        if not isinstance(items, list) or not 0 < len(items) <= MAX_TEXTS:
+            raise fields.error(name, f"must have 1 to {MAX_TEXTS} texts")
+        for index, item in enumerate(items):
+            self._cancellation.check()
+            yield item, f"{name}[{index}]"
+
+    @contextmanager
+    def _computing(self) -> Iterator[Json]:
+        """Yields the keys that both responses have."""
+        self.tokens["prompt"] = count = sum(len(text.tokens) for text in self._texts)
+        usage = {"prompt_tokens": count, "total_tokens": count}
+        try:
+            yield {"object": "list", "model": self._service.name, "usage": usage}
+        except AbortedError:
+            self._cancellation.check()
+            raise
+
+
+class EmbeddingsJob(PooledJob):
+    TASK = "embed"
+
+    def _read(self, fields: Fields) -> None:
+        given, truncate = fields.take("input"), fields.flag("truncate", False)
+        self._is_base64 = fields.choice("encoding_format", "float", "base64") == "base64"
+        self._size = fields.integer("dimensions", None, 1, self._model.embedder.width)
+        fields.finish()
+        if isinstance(given, str) or (given and isinstance(given, list) and type(given[0]) is int):
+            given = [given]
+        self._texts = []
+        for item, name in self._counted(fields, "input", given):
+            try:
+                self._texts.append(self._model.text_format.single(item, name, truncate))
+            except JModelsError as error:
+                if isinstance(error, ContextError) or not isinstance(item, list):
+                    raise
+                hint = "LangChain sends OpenAI's ids, unless check_embedding_ctx_length is False"
+                raise fields.error(
+                    name, f"is not in this model's tokens: {error}. {hint}"
+                ) from None
+
+    def response(self) -> Json:
+        with self._computing() as body:
+            vectors = self._model.embedder.vectors(
+                self._texts, self._size, self._cancellation.is_set
+            )
+            data = [
+                {"object": "embedding", "index": index, "embedding": partial(self._encoded, vector)}
+                for index, vector in enumerate(vectors)
+            ]
+        return body | {"data": data}
+
+    def _encoded(self, vector: Floats) -> object:
+        if self._is_base64:
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
+
+
+class RerankJob(PooledJob):
+    TASK = "rerank"
+
+    def _read(self, fields: Fields) -> None:
+        query, given = fields.text("query"), fields.take("documents")
+        self._count, truncate = fields.integer("top_n", None, 0), fields.flag("truncate", False)
+        self._returns_documents = fields.flag("return_documents", False)
+        fields.finish()
+        self._documents, self._texts = [], []
+        for item, name in self._counted(fields, "documents", given):
+            self._documents.append(text := item.get("text") if isinstance(item, dict) else item)
+            self._texts.append(self._model.text_format.pair(query, text, name, truncate))
+
+    def response(self) -> Json:
+        with self._computing() as body:
+            scores = list(self._model.embedder.scores(self._texts, self._cancellation.is_set))
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: self._count]
+        results: list[Json] = [{"index": index, "relevance_score": scores[index]} for index in best]
+        for result in results if self._returns_documents else ():
+            result["document"] = {"text": self._documents[result["index"]]}
+        return body | {"results": results}
