@@ -14,6 +14,7 @@ from make_models import GPT2, SMOLLM2
 from random_model import as_type, write_model
 from support import require
 from tiny import DRAFTING, TINY, mixed_types
+from tiny_encoders import ENCODERS, write_encoder
 
 
 def pytest_addoption(parser):
@@ -62,6 +63,8 @@ def tiny(tmp_path_factory):
 
     @cache
     def make(name="llama", kind="Q8_0"):
+        if name in ENCODERS:
+            return write_encoder(folder / f"{name}-{kind}.gguf", name, kind)
         encode = mixed_types() if kind == "mixed" else as_type(kind)
         return write_model(folder / f"{name}-{kind}.gguf", (TINY | DRAFTING)[name], encode)
 

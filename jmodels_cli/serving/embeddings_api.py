@@ -37,15 +37,16 @@ class PooledJob(Job):
         """Yields the keys that both responses have."""
         self.tokens["prompt"] = count = sum(len(text.tokens) for text in self._texts)
         usage = {"prompt_tokens": count, "total_tokens": count}
+        about: Json = {"id": self.id, "created": self._created, "model": self._service.name}
         try:
-            yield {"object": "list", "model": self._service.name, "usage": usage}
+            yield about | {"object": "list", "usage": usage}
         except AbortedError:
             self._cancellation.check()
             raise
 
 
 class EmbeddingsJob(PooledJob):
-    TASK = "embed"
+    TASK, ID_PREFIX = "embed", "embd-"
 
     def _read(self, fields: Fields) -> None:
         given, truncate = fields.take("input"), fields.flag("truncate", False)
@@ -84,7 +85,7 @@ class EmbeddingsJob(PooledJob):
 
 
 class RerankJob(PooledJob):
-    TASK = "rerank"
+    TASK, ID_PREFIX = "rerank", "rerank-"
 
     def _read(self, fields: Fields) -> None:
         query, given = fields.text("query"), fields.take("documents")

@@ -16,6 +16,11 @@
 #define END_TARGET
 #endif
 
+/* An instruction set may overwrite a slot of the kernel table, and clang would warn of it. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Winitializer-overrides"
+#endif
+
 /* Older compilers build without the instruction sets that they do not know. */
 #ifdef __x86_64__
 #define BUILDS_AVX2

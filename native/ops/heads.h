@@ -49,13 +49,21 @@ INLINE void rotate(float *head, int rotated, bool adjacent, const float *cosines
         head[i] = head[i] * cosines[i] + partners[i] * sines[i];
 }
 
+/* For a small head, a call to memcpy would take longer than the copying. */
+INLINE void copy_scaled(float *to, const float *from, int size, float scale) {
+    int i = 0;
+    for (; i + LANES <= size; i += LANES)
+        vf_store(to + i, vf_load(from + i) * scale);
+    NO_UNROLL for (; i < size; i++) { to[i] = from[i] * scale; }
+}
+
 INLINE void load_head(const float *from, int size, float head[JM_MAX_HEAD]) {
-    memcpy(head, from, size * sizeof(float));
+    copy_scaled(head, from, size, 1);
     for (int i = size; i < padded(size); i++)
         head[i] = 0;
 }
 
-static void turn_head(const jm_heads *heads, int row, const float *from, const float *norm,
+INLINE void turn_head(const jm_heads *heads, int row, const float *from, const float *norm,
                       float head[JM_MAX_HEAD]) {
     const int size = heads->cache.key_size;
     load_head(from, size, head);
@@ -94,8 +102,7 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
         for (int h = 0; h < cache->heads; h++) {
             float *query = row_floats(&heads->queries, row) + h * key_size;
             turn_head(heads, row, query, heads->query_norm, head);
-            for (int i = 0; i < key_size; i++)
-                query[i] = head[i] * query_scale;
+            copy_scaled(query, head, key_size, query_scale);
         }
         const int slot = at.position % JM_PAGE;
         for (int h = 0; heads->keys.floats && h < cache->kv_heads; h++) {
@@ -106,8 +113,9 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
             store_halves(halves, head, key_size);
             uint8_t *key =
                 page.keys + slot / JM_PANEL * key_panel_bytes(cache) + slot % JM_PANEL * HALF_BYTES;
-            for (int i = 0; i < key_size; i++)
+            UNROLL_4 for (int i = 0; i < key_size; i++) {
                 memcpy(key + i * COLUMN_BYTES, halves + i * HALF_BYTES, HALF_BYTES);
+            }
 
             load_head(row_floats(&heads->values, row) + h * value_size, value_size, head);
             if (heads->normalize_values) {

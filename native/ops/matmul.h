@@ -35,18 +35,31 @@ INLINE matrix_strip
     return (matrix_strip){matrix, bucket.expert * strip_count(matrix) + strip, out};
 }
 
+/* An activation is one long chain of instructions, and quantizing is another. In loops of their
+ * own, the chains of several rows overlap. */
+INLINE void activate_strip(jm_activation activation, const jm_projection *part, int strip,
+                           jm_bucket bucket, float (*sums)[JM_STRIP]) {
+    for (int row = 0; row < bucket.count; row++) {
+        vfloat values[BLOCK_VECTORS];
+        load_projected(sums, part, strip, bucket, row, values);
+        UNROLL_4 for (int v = 0; v < BLOCK_VECTORS; v++) {
+            vf_store(sums[row] + v * LANES, activate(activation, values[v]));
+        }
+    }
+}
+
 INLINE void write_strip(const jm_matmul *matmul, const jm_projection *part, int strip,
                         jm_bucket bucket, float (*sums)[JM_STRIP]) {
     const jm_value out = bucket_value(&part->out, bucket);
+    if (matmul->activation != JM_IDENTITY)
+        activate_strip(matmul->activation, part, strip, bucket, sums);
     for (int row = 0; row < bucket.count; row++) {
         vfloat values[BLOCK_VECTORS];
         prefetch_output(&out, bucket.count, row, strip);
-        load_projected(sums, part, strip, bucket, row, values);
-        if (matmul->activation != JM_IDENTITY) {
-            for (int v = 0; v < BLOCK_VECTORS; v++) {
-                values[v] = activate(matmul->activation, values[v]);
-            }
-        }
+        if (matmul->activation != JM_IDENTITY)
+            load_block(sums[row], values);
+        else
+            load_projected(sums, part, strip, bucket, row, values);
         if (matmul->scale != 0)
             scale_block(matmul->scale, values);
         if (matmul->softcap != 0) {

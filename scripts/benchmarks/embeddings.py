@@ -37,13 +37,14 @@ def contenders(llama_cpp_python: str) -> dict[str, list[list[str]]]:
     python, batches = sys.executable, ("1", "8", "32")
     return {
         OURS: [[python, "jmodels", q8, "packed"]],
-        "jmodels Q8_0, per-channel": [[python, "jmodels", q8, "per-channel"]],
         "jmodels F16": [[python, "jmodels", f16, "packed"]],
         "llama.cpp Q8_0": [[llama_cpp_python, "llama_cpp", q8, flash] for flash in "01"],
         "llama.cpp F16": [[llama_cpp_python, "llama_cpp", f16, flash] for flash in "01"],
         REFERENCE: [[python, "torch", MODEL, size] for size in batches[1:]],
-        "ONNX Runtime": [[python, "onnx", "model.onnx", size] for size in batches],
-        "ONNX Runtime, int8": [[python, "onnx", "model_quantized.onnx", size] for size in batches],
+        "ONNX Runtime": [[python, "onnx", "model.onnx", size] for size in batches[:2]],
+        "ONNX Runtime, int8": [
+            [python, "onnx", "model_quantized.onnx", size] for size in batches[:2]
+        ],
     }
 
 

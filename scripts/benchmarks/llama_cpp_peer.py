@@ -22,6 +22,16 @@ def logits(arguments: argparse.Namespace) -> None:
     os._exit(0)  # The binding crashes as it frees a model that has an adapter.
 
 
+def pooled(arguments: argparse.Namespace) -> None:
+    """Reads lists of token ids as JSON, and prints each one's vector or first score."""
+    model, rows = Llama(arguments.model, embedding=True, flash_attn=False, verbose=False), []
+    is_reranker = model.pooling_type() == llama_cpp.LLAMA_POOLING_TYPE_RANK
+    for tokens in json.load(sys.stdin):
+        model.tokenize = lambda *_, tokens=tokens: tokens
+        rows.append(model.embed("")[: 1 if is_reranker else None])
+    print(json.dumps(rows))
+
+
 def bench(arguments: argparse.Namespace) -> None:
     """Prints the rates of a prompt, and of single tokens either after it or from the start."""
     model = Llama(
@@ -76,7 +86,7 @@ def first_token(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (logits, bench, batched, first_token)}
+    tasks = {task.__name__: task for task in (logits, pooled, bench, batched, first_token)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model")

@@ -67,8 +67,84 @@ class RawFolder:
             content = json.dumps(value).encode()
             if name.endswith(".safetensors"):
                 content = len(content).to_bytes(8, "little") + content + self.data
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
         return folder
+
+
+def encoder_folder(kind="bert", classifies=False):
+    """A sentence-transformers model or a cross-encoder. `kind` decides the tokenizer too."""
+    linears = {f"attention.self.{name}": [WIDTH, WIDTH] for name in ("query", "key", "value")}
+    linears |= {"attention.output.dense": [WIDTH, WIDTH], "attention.output.LayerNorm": [WIDTH]}
+    linears |= {"intermediate.dense": [HIDDEN, WIDTH], "output.dense": [WIDTH, HIDDEN]}
+    linears = {f"encoder.layer.0.{name}": shape for name, shape in linears.items()}
+    linears |= {"encoder.layer.0.output.LayerNorm": [WIDTH], "embeddings.LayerNorm": [WIDTH]}
+    tables = {"word": VOCABULARY, "position": 40, "token_type": 1 + (kind == "bert")}
+    shapes = {f"embeddings.{name}_embeddings.weight": [n, WIDTH] for name, n in tables.items()}
+    if classifies and kind != "bert":
+        linears |= {"classifier.dense": [WIDTH, WIDTH], "classifier.out_proj": [1, WIDTH]}
+    else:
+        linears |= {"pooler.dense": [WIDTH, WIDTH]} | (
+            {"classifier": [1, WIDTH]} if classifies else {}
+        )
+    for name, shape in linears.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    trunk = f"{kind.removeprefix('xlm-')}." * classifies
+    header, data = _weights({n if "classifier" in n else trunk + n: s for n, s in shapes.items()})
+    config = {
+        "model_type": kind,
+        "architectures": ["ForSequenceClassification" if classifies else "Model"],
+        "id2label": {"0": "LABEL_0"},
+        "vocab_size": VOCABULARY,
+        "hidden_size": WIDTH,
+        "intermediate_size": HIDDEN,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "max_position_embeddings": tables["position"],
+        "type_vocab_size": tables["token_type"],
+        "pad_token_id": 1,
+    }
+    files = {WEIGHTS: header, "config.json": config, "tokenizer.json": _encoder_tokenizer(kind)}
+    files["tokenizer_config.json"] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if not classifies:
+        files["modules.json"] = [{"type": "models.Pooling", "path": "1_Pooling"}]
+        files["1_Pooling/config.json"] = {"pooling_mode_cls_token": True}
+        files["sentence_bert_config.json"] = {"max_seq_length": 30}
+    return RawFolder(json.loads(json.dumps(files)), data)
+
+
+def _encoder_tokenizer(kind):
+    special, letters = ["<s>", "<pad>", "</s>", "<unk>"], [*"etaoinshr", "th", "ain"]
+    if kind == "bert":
+        pieces = [*special, *letters, *(f"##{piece}" for piece in letters)]
+        model = {"type": "WordPiece", "unk_token": "<unk>", "continuing_subword_prefix": "##"}
+        model |= {"max_input_chars_per_word": 100, "vocab": {p: n for n, p in enumerate(pieces)}}
+        flags = dict.fromkeys(("clean_text", "handle_chinese_chars"), True)
+        steps = {
+            "normalizer": {"type": "BertNormalizer", "lowercase": False, "strip_accents": None}
+            | flags
+        }
+        steps["pre_tokenizer"] = {"type": "BertPreTokenizer"}
+    elif kind == "roberta":
+        model = _tokenizer(pieces=False)["model"]
+        model["vocab"] = {p: n for n, p in enumerate([*special, *list(model["vocab"])[4:]])}
+        steps = {
+            "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+        }
+    else:
+        pieces = [*special, "\u2581", *letters, "\u2581t", "\u2581r"]
+        model = {
+            "type": "Unigram",
+            "unk_id": 3,
+            "vocab": [[p, -1.0 - n] for n, p in enumerate(pieces)],
+        }
+        steps = {"pre_tokenizer": {"type": "Metaspace", "replacement": "\u2581"}}
+    frame = {"type": "BertProcessing", "cls": ["<s>", 0], "sep": ["</s>", 2]}
+    if kind != "bert":
+        frame |= {"type": "RobertaProcessing", "trim_offsets": True, "add_prefix_space": False}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [{"id": n, "content": c, "special": True} | flags for n, c in enumerate(special)]
+    return {"added_tokens": added, "post_processor": frame, "model": model} | steps
 
 
 def peft_adapter(extra=None):

@@ -161,3 +161,10 @@ def test_select():
     value = rig.input(x)
     rig.graph.add(Select(value, last=True))
     assert_same_bits(rig.run_everywhere([0] * 7, wanted=[0, 2, 6]).floats(value)[:3], x[[0, 2, 6]])
+
+
+def test_an_average():
+    rig, rows = Rig(), np.random.default_rng(0).normal(size=(37, 70))
+    out = rig.graph.average(rig.input(rows))
+    expected = rows.cumsum(0) / np.arange(1, 38)[:, None]
+    np.testing.assert_allclose(rig.run_everywhere([0] * 37).floats(out), expected, atol=1e-6)

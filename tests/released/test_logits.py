@@ -18,6 +18,7 @@ from jmodels_cli.engine.weights import NUMERICS_VERSION
 from jmodels_cli.options import POLICIES
 from random_model import as_type, set_scales, write_model
 from tiny import PROMPT, TINY, dequantized, varied
+from tiny_encoders import ENCODERS, TEXTS
 
 PINNED = json.loads((Path(__file__).parent / "data" / "logits.json").read_text())
 # PROMPT crosses two pages and this window. One model ties its embedding, and the other does not.
@@ -56,6 +57,13 @@ def logits_hash(paths, policy="packed"):
     return digest.hexdigest()[:16]
 
 
+def pooled_hash(path):
+    with Model.load(path) as model:
+        is_reranker = "reranker" in path.name
+        rows = model.rerank("rain", ["", "1" * 140]) if is_reranker else model.embed(TEXTS[:3])
+    return hashlib.sha256(rows.astype("<f4").tobytes()).hexdigest()[:16]
+
+
 def format_hashes(name, folder):
     paths = [write_model(folder / s.architecture, s, random_blocks(name)) for s in SHAPES]
     return {policy: logits_hash(paths, policy) for policy in POLICIES}
@@ -82,6 +90,11 @@ def test_every_format_under_every_policy(name, tmp_path):
 @pytest.mark.parametrize("name", TINY)
 def test_every_architecture(tiny, name):
     assert logits_hash([tiny(name, "F16")]) == PINNED["architectures"][name]
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_every_architecture_that_pools(tiny, name):
+    assert pooled_hash(tiny(name, "mixed")) == PINNED["pooled"][name]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen35moe"])

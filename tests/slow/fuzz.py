@@ -29,6 +29,7 @@ TARGETS = {
     "tokenizers": "gguf_files",
     "safetensors": "folders",
     "adapters": "adapters",
+    "encoders": "encoders",
     "prompt_cache": "cache_entries",
     "requests": "bodies",
 }

@@ -23,6 +23,7 @@ THREAD = ["--sanitizer", "thread", "--isa", "scalar"]
         ("tokenizers", 80, ADDRESS),
         ("safetensors", 150, ADDRESS),
         ("adapters", 40, ADDRESS),
+        ("encoders", 80, ADDRESS),
         ("prompt_cache", 30, ADDRESS),
         ("requests", 400, ADDRESS),
         ("shapes", 5, THREAD),

@@ -5,9 +5,10 @@ import random
 import pytest
 
 from jmodels_cli import JModelsError
-from jmodels_cli.tokenizer import ALWAYS_COUNTED, ContextError, bpe
+from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.tokenizer import ALWAYS_COUNTED, ContextError, Tokenizer, bpe
 from jmodels_cli.tokenizer.vocabulary import LONG_TEXT, SpecialTokens, unescape
-from support import SHARED_VOCABULARIES, invoke, shared_file, vocabulary_cases
+from support import SHARED_VOCABULARIES, invoke, shared_file, vocabulary_cases, vocabulary_file
 
 VOCABULARIES = [*SHARED_VOCABULARIES, "llama-bpe", "qwen2", "qwen35", "gemma4"]
 
@@ -17,6 +18,14 @@ def test_llama_cpps_cases(tokenizer_of, name):
     for text, ids in vocabulary_cases(name):
         assert tokenizer_of(name).encode(text, bos=False) == ids, text
         assert tokenizer_of(name).decode(ids) == text
+
+
+def test_llama_cpps_cases_for_wordpiece():
+    tokenizer = Tokenizer(GGUFFile(vocabulary_file("bert-bge")).metadata)
+    for text, ids in vocabulary_cases("bert-bge"):
+        assert tokenizer.encode(text, bos=False) == ids, text
+    assert tokenizer.encode("[SEP]") == [101, 1031, 19802, 1033, 102]
+    assert tokenizer.decode(tokenizer.encode("Unaffable caf\xe9")) == "unaffable cafe"
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)

@@ -48,8 +48,9 @@ INLINE vint low_half_twice(vint value) {
 #include "../maddubs_steps.h"
 #include "../../matmul/lane_tile.h"
 #include "../../ops/all.h"
+#include "strips.h"
 
-const jm_kernels jm_avx512_kernels = {SHARED_KERNELS};
+const jm_kernels jm_avx512_kernels = {SHARED_KERNELS, .strips[Q8_0_SLOT] = multiply_avx512_Q8_0};
 
 END_TARGET
 #endif

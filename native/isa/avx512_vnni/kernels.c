@@ -35,10 +35,6 @@ INLINE vint dpbusd(vint sums, vbytes codes, vint input) {
 #include "../../ops/all.h"
 #include "strips.h"
 
-/* Overwriting a slot is the point here, and clang would warn of it. */
-#ifdef __clang__
-#pragma clang diagnostic ignored "-Winitializer-overrides"
-#endif
 const jm_kernels jm_avx512_vnni_kernels = {SHARED_KERNELS, EACH_QUANT_FORMAT(AVX512_SLOT)};
 
 END_TARGET

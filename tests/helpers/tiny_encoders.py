@@ -1,0 +1,90 @@
+"""Small seeded models that give a vector or a score for a text."""
+
+import numpy as np
+
+from random_model import as_type, write_model
+from shapes import Shape
+from tiny import PROMPT, VOCABULARY, mixed_types, varied
+
+MEAN, FIRST, LAST, RANK = ({"pooling_type": kind} for kind in range(1, 5))
+LIMIT = 320
+BERT_KEYS = {
+    "attention.causal": False,
+    "attention.layer_norm_epsilon": 1e-12,
+    "attention.layer_norm_rms_epsilon": None,
+}
+BERT = Shape(
+    "bert", 2, 64, 96, 2, 2, 32, VOCABULARY, context=LIMIT, keys=BERT_KEYS, biases=("attn", "ffn")
+)
+QWEN3 = Shape("qwen3", 2, 64, 96, 4, 2, 32, VOCABULARY, context=LIMIT)
+GEMMA_KEYS = {
+    "attention.causal": False,
+    "attention.sliding_window": 100,
+    "attention.sliding_window_pattern": 2,
+}
+GEMMA_KEYS |= {
+    "dense_2_feat_in": 64,
+    "dense_2_feat_out": 96,
+    "dense_3_feat_in": 96,
+    "dense_3_feat_out": 64,
+}
+ENCODERS = {
+    "bert": varied(BERT, MEAN),
+    "bert-first": varied(BERT, FIRST),
+    "bert-reranker": varied(BERT, RANK),
+    "nomic-bert": varied(
+        BERT, MEAN | {"rope.freq_base": 1e3}, architecture="nomic-bert", biases=()
+    ),
+    "gemma-embedding": varied(QWEN3, MEAN | GEMMA_KEYS, architecture="gemma-embedding"),
+    "qwen3-last": varied(QWEN3, LAST),
+    "qwen3-mean": varied(QWEN3, MEAN),
+    "qwen3-reranker": varied(QWEN3, RANK),
+}
+RERANK_TEMPLATE = "<|im_start|>Query: {query}\nDocument: {document}<|im_end|>"
+# The longest crosses two pages and the window. Each is framed by BOS and EOS.
+TEXTS = [[1, *PROMPT[length : 2 * length], 2] for length in (1, 6, 127, 40)]
+TEXTS.append([1, *PROMPT[2:], 2])
+
+
+def write_encoder(path, name, kind="F32", edit=None):
+    shape, random = ENCODERS[name], np.random.RandomState(2)
+
+    def add(tensors, stem, *size, bias=False):
+        values = random.uniform(-1, 1, size) * (3 / size[-1]) ** 0.5
+        tensors[f"{stem}.weight"] = (values if len(size) > 1 else 1 + values).astype("f")
+        if bias:
+            tensors[f"{stem}.bias"] = random.uniform(-0.3, 0.3, size[0]).astype("f")
+
+    def make_encoder(keys, tensors):
+        keys |= {"tokenizer.ggml.add_eos_token": True, "tokenizer.ggml.token_type_count": 2}
+        del keys["tokenizer.chat_template"]
+        layers = [f"blk.{index}." for index in range(shape.layers)]
+        if "bert" in name:
+            for unused in [
+                n for n in tensors if "norm" in n or ("gate" in n and "nomic" not in name)
+            ]:
+                del tensors[unused]
+            norms = [f"{layer}{kind}_output_norm" for layer in layers for kind in ("attn", "layer")]
+            for stem in "token_embd_norm", *norms:
+                add(tensors, stem, 64, bias=True)
+            add(tensors, "token_types", 2, 64)
+        if shape.architecture == "bert":
+            add(tensors, "position_embd", LIMIT, 64)
+        if name == "gemma-embedding":
+            for stem in (f"{layer}attn_{side}_norm" for layer in layers for side in "qk"):
+                add(tensors, stem, 32)
+            add(tensors, "dense_2", 96, 64)
+            add(tensors, "dense_3", 64, 96)
+        if name == "bert-reranker":
+            add(tensors, "cls", 64, 64, bias=True)
+            add(tensors, "cls.output", 1, 64, bias=True)
+        if name == "qwen3-reranker":
+            add(tensors, "cls.output", 2, 64)
+            keys["qwen3.classifier.output_labels"] = ["yes", "no"]
+            keys["tokenizer.chat_template.rerank"] = RERANK_TEMPLATE
+        if edit:
+            edit(keys, tensors)
+
+    return write_model(
+        path, shape, mixed_types() if kind == "mixed" else as_type(kind), make_encoder
+    )

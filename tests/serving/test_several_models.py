@@ -1,0 +1,165 @@
+"""Embeddings and reranking over HTTP and in batches, and several models in one server."""
+
+import json
+import threading
+from contextlib import closing
+
+import numpy as np
+import openai
+import pytest
+
+from clients import openai_client
+from jmodels_cli import Model
+from jmodels_cli.engine import memory
+from jmodels_cli.errors import OutOfMemoryError
+from jmodels_cli.serving.catalog import Catalog
+from jmodels_cli.serving.protocol import ApiError, Cancellation
+from serving import serving
+from support import assert_refused, assert_same_bits, invoke
+
+TEXTS = ["the rain", "in Spain", "stays"]
+BERT = "bert-Q8_0.gguf"
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serving(tiny(), tiny("bert"), tiny("bert-reranker")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    with Model.load(tiny("bert")) as model:
+        return model.embed(TEXTS)
+
+
+def embedded(server, **fields):
+    # The client asks for base64 unless told otherwise, which its own strict types refuse.
+    client = openai_client(server)
+    client._strict_response_validation = fields.get("encoding_format") == "float"
+    response = client.embeddings.create(model=BERT, **fields)
+    assert [item.index for item in response.data] == list(range(len(response.data)))
+    return np.array([item.embedding for item in response.data], np.float32), response
+
+
+def test_embeddings(server, expected):
+    ids = [server.ask("/tokenize", {"model": BERT, "content": t})[1]["tokens"] for t in TEXTS]
+    for fields in {"input": TEXTS}, {"input": TEXTS, "encoding_format": "float"}, {"input": ids}:
+        vectors, response = embedded(server, **fields)
+        assert_same_bits(vectors, expected)
+        assert (response.model, response.usage.total_tokens) == (BERT, sum(map(len, ids)) + 6)
+    for one in TEXTS[0], ids[0]:
+        assert_same_bits(embedded(server, input=one)[0], expected[:1])
+    short = expected[:, :8] / np.linalg.norm(expected[:, :8], axis=1, keepdims=True)
+    np.testing.assert_allclose(embedded(server, input=TEXTS, dimensions=8)[0], short, atol=1e-6)
+
+
+def test_rerank(server, tiny):
+    with Model.load(tiny("bert-reranker")) as model:
+        scores = model.rerank("rain", TEXTS).tolist()
+    documents = [{"text": TEXTS[0]}, *TEXTS[1:]]
+    body = {"query": "rain", "documents": documents, "top_n": 2, "return_documents": True}
+    assert server.ask("/v1/rerank", body)[1]["results"] == [
+        {"index": index, "relevance_score": scores[index], "document": {"text": TEXTS[index]}}
+        for index in np.argsort(scores)[:0:-1].tolist()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "words"),
+    [
+        ("embeddings", {"input": []}, "input must have 1 to"),
+        ("embeddings", {"input": ["a", None]}, "input[1] must be"),
+        ("embeddings", {"input": ["a", "1" * 400]}, "input[1] has 403 tokens"),
+        ("embeddings", {"input": [[90000]]}, "LangChain"),
+        ("embeddings", {"input": "a", "dimensions": 65}, "from 1 to 64"),
+        ("embeddings", {"input": "a", "model": "llama-Q8_0"}, "generates text"),
+        ("completions", {"prompt": "a", "model": BERT}, "/v1/embeddings"),
+        ("rerank", {"query": "a", "documents": "b"}, "documents must have"),
+        ("rerank", {"query": "a", "documents": [{}]}, "documents[0] must be"),
+    ],
+)
+def test_refusals(server, route, body, words):
+    status, response = server.ask(f"/v1/{route}", body)
+    assert status == 400 and words in response["error"]["message"]
+
+
+def test_a_request_names_only_what_the_command_line_did(server, tiny):
+    client = openai_client(server)
+    assert [card.id for card in client.models.list()][:2] == [tiny().name, BERT]
+    assert client.models.retrieve(BERT).context_length == 320
+    for name in tiny("nomic-bert"), tiny("bert"), "owner/repo":
+        with pytest.raises(openai.NotFoundError, match=f"this server has .*{BERT}"):
+            client.embeddings.create(model=str(name), input="a")
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("other")
+    assert client.completions.create(model=tiny().name, prompt="a", max_tokens=2).choices
+    assert server.ask("/tokenize", {"content": "a"})[0] == 400
+
+
+def test_mistakes_show_at_the_start(tiny, tmp_path):
+    (tmp_path / "bad.gguf").write_text("no")
+    assert_refused(invoke("serve", tiny(), tmp_path / "bad.gguf", "--port", 0), "bad.gguf")
+    assert "two of the models" in invoke("serve", tiny(), tiny(), "--port", 0).stderr
+
+
+def test_a_batch_of_embeddings(tiny, expected, tmp_path):
+    lines = [{"custom_id": t, "url": "/v1/embeddings", "body": {"input": t}} for t in TEXTS]
+    (source := tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    for new in 3, 0:
+        done = invoke("batch", tiny("bert"), source, "--output", tmp_path / "out")
+        assert f"{new} of them new; 0 are errors" in done.stderr
+    rows = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    found = {row["custom_id"]: row["response"]["body"]["data"][0]["embedding"] for row in rows}
+    assert_same_bits(np.array([found[text] for text in TEXTS], np.float32), expected)
+
+
+@pytest.fixture
+def catalog(tiny, monkeypatch):
+    """Has three models of one size, on a machine with room for two."""
+    with Model.load(tiny("bert")) as model:
+        size = sum(model._loaded.device.memory._weights.values())
+    monkeypatch.setattr(memory, "HEADROOM", 0)
+    monkeypatch.setattr(memory, "physical_memory", lambda: size * 5 // 2)
+    with closing(Catalog(dict.fromkeys("abc", tiny("bert")), False)) as models:
+        yield models
+
+
+def use(catalog, name, cancellation=None):
+    with catalog.holding(entry := catalog.find(name)):
+        return catalog.service(entry, cancellation or Cancellation()).model
+
+
+def loaded(catalog):
+    return "".join(entry.name for entry in catalog.entries if entry.model)
+
+
+def test_the_model_that_was_idle_longest_goes(catalog):
+    assert loaded(catalog) == ""
+    models = [(use(catalog, name), loaded(catalog)) for name in "abacb"]
+    assert [names for _, names in models] == ["a", "ab", "ab", "ac", "bc"]
+    assert len({model.device for model, _ in models}) == 1
+
+
+def test_a_model_waits_for_those_in_use(catalog):
+    for name in "ab":
+        use(catalog, name)
+    with catalog.holding(catalog.find("a")):
+        with catalog.holding(catalog.find("b")):
+            threading.Timer(0.2, (cancellation := Cancellation()).cancel).start()
+            with pytest.raises(ApiError):
+                use(catalog, "c", cancellation)
+            waiting = [threading.Thread(target=use, args=(catalog, "c")) for _ in range(2)]
+            for thread in waiting:
+                thread.start()
+            assert loaded(catalog) == "ab"
+        for thread in waiting:
+            thread.join()
+    assert loaded(catalog) == "ac"
+
+
+def test_a_model_that_can_never_fit_is_refused(catalog, monkeypatch):
+    use(catalog, "a")
+    monkeypatch.setattr(memory, "physical_memory", lambda: 1000)
+    with pytest.raises(OutOfMemoryError):
+        use(catalog, "b")
