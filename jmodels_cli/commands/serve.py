@@ -43,7 +43,8 @@ def public_name(model: str) -> str:
 
 
 @click.command()
-@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.argument("model")
+@click.argument("others", metavar="[MODEL]...", nargs=-1)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",
@@ -89,7 +90,8 @@ def public_name(model: str) -> str:
 @serving_options
 @compute_options()
 def serve(
-    models: tuple[str, ...],
+    model: str,
+    others: tuple[str, ...],
     host: str,
     port: int,
     api_key: str | None,
@@ -115,6 +117,7 @@ def serve(
         raise click.UsageError("--api-key must be ASCII, not empty, and with no space around it")
     require_extra("server", "starlette", "uvicorn")
 
+    models = model, *others
     names = list(map(public_name, models))
     if twice := [name for name in names if names.count(name) > 1]:
         raise click.UsageError(f"two of the models have the name {twice[0]}")

@@ -76,7 +76,7 @@ class LoadedModel:
             with weights.filling(store, device.settings.threads):
                 if reads_text:
                     self.tokenizer = Tokenizer(file.metadata)
-                    network.check_vocabulary(len(self.tokenizer.vocabulary))
+                    network.check_tokenizer(self.tokenizer)
                     self.chat_format = ChatFormat(file.metadata, self.tokenizer, self.context, date)
                     self.grammars = GrammarCompiler(self.tokenizer)
                     self.recommended = recommended_options(file.metadata)

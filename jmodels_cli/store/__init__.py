@@ -71,7 +71,7 @@ def check_usable(
 ) -> Network:
     """Refuses a model that would not load, and else lays it out."""
     network = build_network(file, policy, ctx_size, adapter=adapter)
-    network.check_vocabulary(len(Tokenizer(file.metadata).vocabulary))
+    network.check_tokenizer(Tokenizer(file.metadata))
     return network
 
 

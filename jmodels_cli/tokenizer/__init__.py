@@ -63,6 +63,7 @@ class Tokenizer:
         self.bos = self.vocabulary.declared("bos", self._scheme.default_bos)
         self.eos = self.vocabulary.declared("eos", self._scheme.default_eos)
         self.adds_space = self._scheme.adds_space
+        self.is_lossy = self._scheme.frames  # An encoder's tokens keep no line breaks.
         # Some Gemma 4 files deny the BOS that the model needs.
         self._adds_bos = keys.flag("add_bos_token", self._scheme.adds_bos) or name == "gemma4"
         # These tokens open and close a text that is pooled, and part a query from its document.

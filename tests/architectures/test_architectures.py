@@ -12,6 +12,7 @@ from random_model import as_type, write_model
 from reference import mean_kl
 from support import assert_same_bits
 from tiny import PROMPT, REFERENCE_ROWS, TINY, varied
+from tiny_encoders import ENCODERS
 
 REFERENCES = np.load(Path(__file__).with_name("llama_cpp_logits.npz"))
 
@@ -27,7 +28,7 @@ def slack(name):
 
 
 def test_every_architecture_has_a_tiny_model():
-    assert {shape.architecture for shape in TINY.values()} == set(BUILDERS)
+    assert {shape.architecture for shape in (TINY | ENCODERS).values()} == set(BUILDERS)
 
 
 @pytest.mark.parametrize("name", TINY)

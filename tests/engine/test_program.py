@@ -52,7 +52,8 @@ def run_once(program, tokens, wanted, **arguments):
 
 
 def test_the_models_reach_every_kind_of_operation(tiny):
-    graphs = [build_network(GGUFFile(tiny(name, "mixed")), "per-channel").graph for name in TINY]
+    paths = [tiny(name, "mixed") for name in (*TINY, "bert")]
+    graphs = [build_network(GGUFFile(path), "per-channel").graph for path in paths]
     assert len({op.KIND for graph in graphs for op in graph.ops}) == lib.JM_OP_KINDS
 
 

@@ -479,6 +479,17 @@ def test_ray_gives_the_same_answers_though_a_node_is_killed(job, cluster, tmp_pa
 
 
 @pytest.mark.slow
+def test_ray_gives_the_same_embeddings(tiny, cluster, tmp_path):
+    line = {"custom_id": "a", "url": "/v1/embeddings", "body": {"input": "rain"}}
+    (source := tmp_path / "in").write_text(json.dumps(line))
+    cluster.add_node()
+    jmodels("batch", tiny("bert"), source, "--output", tmp_path / "out", *cluster.options)
+    [row] = rows_of(tmp_path / "out")
+    expected = json.loads(jmodels("embed", tiny("bert"), "rain").stdout)
+    assert row["response"]["body"]["data"][0]["embedding"] == expected
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray's memory monitor needs Linux")
 def test_ray_goes_on_when_a_worker_is_killed_for_memory(job, cluster, tmp_path, monkeypatch):
     (arguments, expected), out = job, tmp_path / "out"

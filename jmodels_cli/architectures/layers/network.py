@@ -18,6 +18,7 @@ from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.options import checked
 from jmodels_cli.reporting import log
+from jmodels_cli.tokenizer import Tokenizer
 
 MAX_LAYERS = 1024
 MAX_CONTEXT = 1 << 30
@@ -96,8 +97,10 @@ class Network:
         implied = self.width // self.layers[0].size("attention.head_count")
         return self.keys.integer(f"attention.{kind}_length", implied)
 
-    def check_vocabulary(self, size: int) -> None:
-        if size > self.vocabulary_size:
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.is_lossy and "generate" in self.tasks:
+            raise JModelsError("unknown tokenizer for generating: the file has an encoder's")
+        if (size := len(tokenizer.vocabulary)) > self.vocabulary_size:
             raise JModelsError(
                 f"the model file has {size} tokens, but embeddings for only {self.vocabulary_size}"
             )
