@@ -132,9 +132,14 @@ def _or_stdin(files: tuple[str, ...], advice: str) -> tuple[str, ...]:
 
 
 def _lines(files: Iterable[str]) -> Iterator[Named]:
+    """Blank lines keep their places, unless they end a file, where editors leave them."""
     for path in files:
+        waiting: list[Named] = []
         for number, line in enumerate(terminal.read_lines(path), 1):
-            yield line, f"line {number} of {terminal.source_name(path)}"
+            waiting.append((line, f"line {number} of {terminal.source_name(path)}"))
+            if line.strip():
+                yield from waiting
+                waiting = []
 
 
 def _counted(label: str, items: Iterable[Named], total: int | None) -> Iterator[Named]:

@@ -24,7 +24,9 @@ def vectors(done):
     return np.array([json.loads(line) for line in done.stdout.splitlines()], np.float32)
 
 
-@pytest.mark.parametrize(("start", "end", "last"), [("", "\n", "\n"), ("\ufeff", "\r\n", "")])
+@pytest.mark.parametrize(
+    ("start", "end", "last"), [("", "\n", "\n"), ("\ufeff", "\r\n", ""), ("", "\n", "\n \n\n")]
+)
 def test_every_way_in_and_out(tiny, expected, tmp_path, start, end, last):
     path, out = tmp_path / "lines.txt", tmp_path / "out.npy"
     path.write_bytes(data := (start + end.join(LINES) + last).encode())
