@@ -83,6 +83,7 @@ class Model:
         draft: ModelName | None = None,
         lora: ModelName | None = None,
         lora_scale: float | None = None,
+        kv_type: str = "f16",
     ) -> "Model":
         """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face.
         `draft` names a small model that guesses its tokens, which changes only the speed.
@@ -92,6 +93,7 @@ class Model:
             policy,
             ctx_size,
             kv_memory,
+            kv_type=kv_type,
             date=date,
             draft=draft,
             lora=lora,

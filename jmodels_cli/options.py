@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 from jmodels_cli.errors import JModelsError, check_flag, check_integer, check_number, check_text
 
 POLICIES = ("packed", "precise", "dequantize", "per-channel")
+KV_TYPES = ("f16", "q8")
 ISAS = ("auto", "scalar", "avx2", "avx512", "avx-vnni", "avx512-vnni", "neon", "neon-i8mm")
 CONVERT_TYPES = (
     "F32",

@@ -80,6 +80,9 @@ struct jm_kernels {
                             float *weights);
 };
 
+/* It does no arithmetic, so every instruction set has the runtime's. */
+op_kernel jm_run_fetch;
+
 extern const jm_kernels jm_scalar_kernels, jm_avx2_kernels, jm_avx_vnni_kernels, jm_avx512_kernels,
     jm_avx512_vnni_kernels, jm_neon_kernels, jm_neon_i8mm_kernels;
 

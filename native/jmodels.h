@@ -121,6 +121,7 @@ typedef enum {
     JM_SCAN,
     JM_ROUTE,
     JM_SCATTER,
+    JM_FETCH,
     JM_MIX,
     JM_AVERAGE,
     JM_SELECT,
@@ -208,8 +209,9 @@ typedef struct {
     int32_t ahead;   /* is added to each position */
 } jm_angles;
 
-/* A layer's heads, and where its keys and values lie. For each KV head, a page holds two float16
- * matrices in panels: keys, with a row per position, then values, with a column per position. */
+/* A layer's heads, and where its keys and values lie. For each KV head, a page holds two matrices
+ * in panels: keys, with a row per position, then values, with a column per position. They are
+ * float16, or if `quantized` they are int8, and each is followed by a float scale per position. */
 typedef struct {
     int32_t heads, kv_heads, key_size, value_size;
     int32_t window; /* positions that a query sees, its own included; 0 for all */
@@ -219,6 +221,7 @@ typedef struct {
     int32_t table;  /* which of a sequence's page tables */
     int64_t offset; /* of this layer within a page, in bytes */
     float softcap;  /* on the scores, as in jm_matmul */
+    int32_t quantized;
 } jm_cache;
 
 /* Normalizes and rotates each head. Scales queries in place, and stores keys and values.
@@ -295,6 +298,14 @@ typedef struct {
     jm_routes *routes;
 } jm_scatter;
 
+/* Has the system start to read the chosen experts from their file, if `call->is_mapped`. */
+typedef struct {
+    const jm_routes *routes;
+    jm_matrix matrices[3]; /* as for jm_matmul, and in the order of their use */
+    int64_t expert_bytes[3];
+    int32_t matrix_count;
+} jm_fetch;
+
 /* out = the weighted sum of a row's slots + sigmoid(shared_gate) * shared, or out += that. The
  * shared expert may be absent. Only floats are read and written. */
 typedef struct {
@@ -332,6 +343,7 @@ typedef struct {
         jm_scan scan;
         jm_route route;
         jm_scatter scatter;
+        jm_fetch fetch;
         jm_mix mix;
         jm_average average;
         jm_select select;
@@ -367,6 +379,7 @@ typedef struct {
     uint8_t *scratch; /* scratch_bytes for each of the pool's threads */
     int64_t scratch_bytes;
     int32_t threads;
+    int32_t is_mapped;    /* the weights lie in a file, and may not be in memory */
     int32_t cancel;       /* another thread may set this during the call */
     int64_t *nanoseconds; /* if not NULL, each operation's time is added here */
 } jm_call;
@@ -441,6 +454,9 @@ void jm_restore_float_mode(const jm_float_mode *saved);
 
 /* Writes a zero to each page in turn, until another thread sets *stop. */
 void jm_fault_in(uint8_t *memory, int64_t bytes, const int32_t *stop);
+
+/* Brings part of a mapped file into memory and into this process's page tables. */
+void jm_map_in(const uint8_t *memory, int64_t bytes);
 
 /* Brings every cache line in from memory, and returns a sum that depends on each. */
 uint32_t jm_read_memory(const uint8_t *memory, int64_t bytes);

@@ -22,6 +22,7 @@ from jmodels_cli.architectures import (
 )
 from jmodels_cli.architectures.layers.network import HiddenRows, Join, Network
 from jmodels_cli.engine.program import buffer_bytes
+from jmodels_cli.engine.weights import DEFAULT_NUMERICS, Numerics
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter, is_adapter
 from jmodels_cli.files.gguf_file import GGUFFile
@@ -106,7 +107,7 @@ HARMLESS = re.compile(
 
 def build_network(
     file: GGUFFile,
-    policy: str,
+    numerics: Numerics = DEFAULT_NUMERICS,
     ctx_size: int | None = None,
     head: GGUFFile | None = None,
     adapter: Adapter | None = None,
@@ -124,7 +125,7 @@ def build_network(
         raise JModelsError(
             "the model's weights are rotated (prism.hadamard), which jmodels cannot undo"
         )
-    network = Network(file, name, policy, ctx_size, adapter=adapter)
+    network = Network(file, name, numerics, ctx_size, adapter=adapter)
     if head:
         needed, network.shows_hidden, _ = DRAFT_HEADS[head.metadata.text("general.architecture")]
         if needed != name:
@@ -161,7 +162,7 @@ def build_draft_head(file: GGUFFile, target: Network) -> tuple[Network, Join]:
         raise JModelsError(
             f"the draft file is for a model of width {width}, and this one's is {target.width}"
         )
-    network = Network(file, name, "packed", None, target)
+    network = Network(file, name, DEFAULT_NUMERICS, None, target)
     join = DRAFT_HEADS[name][2](network, target)
     network.graph.finish()
     _check_proportions(network, file.size + target.weights.size)

@@ -91,6 +91,7 @@ class _Notices(logging.Handler):
         serve.serve,
         batch.batch,
         models.pull,
+        models.pack,
         models.list_models,
         models.rm,
         bench.bench,

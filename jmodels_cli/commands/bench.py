@@ -23,6 +23,7 @@ WIDTHS = {
     "params": 9,
     "isa": 11,
     "policy": 11,
+    "kv": 3,
     "threads": 7,
     "batch": 5,
     "test": 14,
@@ -79,13 +80,15 @@ def bench(
     """Measure tokens/s, with llama-bench's tests.
 
     Decode rows also give GB/s, and its share of this machine's plain read rate. With lists for
-    --threads, --batch-size, --isa or --policy, each row has its ratio to the test's first row.
+    --threads, --batch-size, --isa, --policy or --kv-type, each row has its ratio to the test's
+    first row.
 
     \b
     Examples:
       jmodels bench model.gguf -t 1,2
       jmodels bench model.gguf --isa scalar,auto -p 64 -n 16
     """
+    from jmodels_cli.engine.weights import Numerics
     from jmodels_cli.measure import bench as measure
     from jmodels_cli.store import open_model
 
@@ -102,17 +105,19 @@ def bench(
         chosen_settings(compute | dict(zip(listed, values, strict=True)))
         for values in product(*(compute[name] or [None] for name in listed))
     ]
-    policies, file = compute["policy"], open_model(model)
+    choices = [Numerics(*pair) for pair in product(compute["policy"], compute["kv_type"])]
+    file = open_model(model)
     adapter = chosen_adapter(compute, file)
     rows = measure.bench(
-        file, adapter, tests, policies, variants, repetitions, compute["ctx_size"], profile
+        file, adapter, tests, choices, variants, repetitions, compute["ctx_size"], profile
     )
     if output == "json":
         click.echo(json.dumps(list(rows), indent=2))
     elif output == "csv":
         _print_csv(list(rows))
     else:
-        _print_markdown(rows, with_ratio=len(policies) * len(variants) > 1)
+        optional = {"ratio": len(choices) * len(variants) > 1, "kv": compute["kv_type"] != ["f16"]}
+        _print_markdown(rows, [name for name in WIDTHS if optional.get(name, True)])
 
 
 def _print_csv(rows: list[Row]) -> None:
@@ -124,26 +129,23 @@ def _print_csv(rows: list[Row]) -> None:
         )
 
 
-def _print_markdown(rows: Iterable[Row], with_ratio: bool) -> None:
-    widths = {name: width for name, width in WIDTHS.items() if with_ratio or name != "ratio"}
-
+def _print_markdown(rows: Iterable[Row], columns: list[str]) -> None:
     def line(cells: Iterable[object]) -> None:
-        click.echo(
-            "| "
-            + " | ".join(f"{c:>{w}}" for c, w in zip(cells, widths.values(), strict=False))
-            + " |"
-        )
+        by_name = dict(zip(WIDTHS, cells, strict=True))
+        click.echo("| " + " | ".join(f"{by_name[c]:>{WIDTHS[c]}}" for c in columns) + " |")
 
     done: list[Row] = []
     for row in rows:
         if not done:
-            line(widths)
-            line("-" * (width - 1) + ":" for width in widths.values())
+            line(WIDTHS)
+            line("-" * (width - 1) + ":" for width in WIDTHS.values())
         line(_cells(row))
         done.append(row)
     for row in done:
         if profile := row.get("profile_ms"):
-            click.echo("\n{test}, {isa}, {policy}, {n_threads} threads\n".format_map(row))
+            click.echo(
+                "\n{test}, {isa}, {policy}, {kv_type}, {n_threads} threads\n".format_map(row)
+            )
             click.echo("| operation    | ms/token |  share |\n| ------------ | -------: | -----: |")
             for name, milliseconds in profile.items():
                 share = milliseconds / sum(profile.values())
@@ -155,7 +157,7 @@ def _cells(row: Row) -> list[object]:
         row["model_type"],
         mebibytes(row["model_size"]),
         f"{row['model_n_params'] / 1e6:.1f} M",
-        *(row[key] for key in ("isa", "policy", "n_threads", "n_batch", "test")),
+        *(row[key] for key in ("isa", "policy", "kv_type", "n_threads", "n_batch", "test")),
         f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
         f"{row['gb_per_s']:.1f}" if row["n_gen"] else "",
         f"{row['read_share']:.0%}" if row["n_gen"] else "",

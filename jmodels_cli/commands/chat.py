@@ -62,7 +62,8 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
         if generation["json_schema"] is not None:
             # A bad schema is refused before the user has typed anything.
             opened.generate([0], **generation).close()
-        conversation = Conversation(opened, system, {**generation, "think": think}, quiet)
+        chosen = {**generation, "think": think}
+        conversation = Conversation(opened, loaded.context.size, system, chosen, quiet)
         for entry in _entries():
             if entry.strip() == "/bye":
                 break
@@ -76,11 +77,11 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
 
 class Conversation:
     def __init__(
-        self, model: "Model", system: str | None, options: dict[str, Any], quiet: bool
+        self, model: "Model", ctx_size: int, system: str | None, options: dict[str, Any], quiet: bool
     ) -> None:
         self._model, self._options, self._quiet = model, options, quiet
         self._messages: list[Message] = []
-        self._retries = 0
+        self._ctx_size, self._retries = ctx_size, 0
         self._set_system(system or "")
 
     def take(self, entry: str) -> None:
@@ -115,7 +116,7 @@ class Conversation:
             result = stream.result()
         self._messages = [*messages, result.message]
         click.echo()
-        show_ending(result, options["max_tokens"], self._quiet)
+        show_ending(result, options["max_tokens"], self._ctx_size, self._quiet)
 
     def _set_system(self, text: str) -> None:
         others = [message for message in self._messages if message["role"] != "system"]

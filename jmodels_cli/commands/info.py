@@ -6,6 +6,7 @@ import click
 
 from jmodels_cli.commands.helpers.options import (
     chosen_adapter,
+    chosen_numerics,
     chosen_settings,
     compute_options,
     json_option,
@@ -39,7 +40,7 @@ def info(model: str | None, as_json: bool, **compute: Any) -> None:
     ]
     if model is not None:
         adapter_for = partial(chosen_adapter, compute)
-        facts |= describe_name(model, compute["policy"], compute["ctx_size"], adapter_for)
+        facts |= describe_name(model, chosen_numerics(compute), compute["ctx_size"], adapter_for)
         lines += _model_lines(facts) if "path" in facts else []
         lines += _offer_lines(facts) if "quantizations" in facts else []
     click.echo(
@@ -68,6 +69,8 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Weights", f"{mebibytes(facts['weight_bytes'])} in memory under {facts['policy']}"),
         ("KV cache", f"grows to {mebibytes(facts['kv_bytes'])} at {facts['ctx_size']} tokens"),
         ("Memory", f"{_fit(facts)} the {mebibytes(facts['free_bytes'])} that is free"),
+        *[("", "it can still run from the disk, as `jmodels pack --help` explains")]
+        * (facts["weight_bytes"] > facts["free_bytes"]),
         ("Use", _use(facts))
         if facts["pooling"]
         else ("Template", template if facts["template"] else "none, so it only continues a prompt"),

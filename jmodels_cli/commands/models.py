@@ -1,4 +1,4 @@
-"""The commands that manage model files: `pull`, `list`, `rm` and `convert`."""
+"""The commands that manage model files: `pull`, `pack`, `list`, `rm` and `convert`."""
 
 import json
 import sys
@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from jmodels_cli.commands.helpers.options import json_option
+from jmodels_cli.commands.helpers.options import json_option, policy_option
 from jmodels_cli.errors import JModelsError, one_line
-from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
+from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE, POLICIES
 from jmodels_cli.reporting import mebibytes
 
 
@@ -32,10 +32,41 @@ def pull(model: str) -> None:
     click.echo(one_line(str(path)) if sys.stdout.isatty() else bytes(path))
 
 
+@click.command()
+@click.argument("model")
+@policy_option(click.Choice(POLICIES))
+def pack(model: str, policy: str) -> None:
+    """Keep a model's packed weights on disk, so that it starts at once.
+
+    They go into the cache folder, and take about as much space as the model. Later loads map them,
+    so processes share one copy, and the model may be larger than memory. If they are there already,
+    it checks every byte. `jmodels rm --packed MODEL` deletes them.
+
+    \b
+    Example:
+      jmodels pack model.gguf
+    """
+    from jmodels_cli.architectures import build_network
+    from jmodels_cli.engine.native import DefaultFloatMode
+    from jmodels_cli.engine.weights import Numerics
+    from jmodels_cli.store import open_model
+    from jmodels_cli.store.packed import PackedFile
+    from jmodels_cli.system.resources import default_threads
+
+    with DefaultFloatMode():
+        file = open_model(model)
+        packed = PackedFile(file, build_network(file, Numerics(policy)).weights, default_threads())
+        if not (is_there := packed.open(trusts_stamp=False)):
+            packed.check_space()
+            packed.write()
+    done = "checked" if is_there else "wrote"
+    click.echo(f"{done} {packed.path}: {mebibytes(packed.size)}", err=True)
+
+
 @click.command("list")
 @json_option
 def list_models(as_json: bool) -> None:
-    """List downloads, conversions and the prompt cache.
+    """List downloads, conversions, packed weights and the prompt cache.
 
     \b
     Example:
@@ -63,11 +94,13 @@ def list_models(as_json: bool) -> None:
 
 @click.command()
 @click.argument("names", metavar="MODEL...", nargs=-1, required=True)
-def rm(names: tuple[str, ...]) -> None:
-    """Delete downloads, conversions or the prompt cache.
+@click.option("--packed", is_flag=True, help="Delete only the packed weights, and keep the model.")
+def rm(names: tuple[str, ...], packed: bool) -> None:
+    """Delete downloads, conversions, packed weights or the prompt cache.
 
     It takes the names that `jmodels list` shows. A name without :QUANT deletes every quantization
-    of that model. Only files that jmodels wrote are ever deleted.
+    of that model. Only files that jmodels wrote are ever deleted, so of a file of your own, only
+    the packed weights go.
 
     \b
     Examples:
@@ -77,9 +110,10 @@ def rm(names: tuple[str, ...]) -> None:
     from jmodels_cli.store.library import remove
 
     for name in names:
-        freed, kept = remove(name)
+        freed, kept = remove(name, packed)
         remark = f"; {mebibytes(kept)} stays, since other files in the hub's cache share it"
-        click.echo(f"removed {name}: {mebibytes(freed)}{remark if kept else ''}", err=True)
+        what = f"the packed weights of {name}" if packed or Path(name).is_file() else name
+        click.echo(f"removed {what}: {mebibytes(freed)}{remark if kept else ''}", err=True)
 
 
 @click.command()

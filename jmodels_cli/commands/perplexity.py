@@ -7,6 +7,7 @@ import click
 
 from jmodels_cli.commands.helpers.options import (
     chosen_adapter,
+    chosen_numerics,
     chosen_settings,
     compute_options,
     json_option,
@@ -23,7 +24,8 @@ DEFAULT_WINDOW = 512
 @click.option(
     "--against",
     metavar="POLICY|MODEL",
-    help="Compare with a reference: another policy, or another file of the same model.",
+    help="Compare with a reference: another policy, or another file of the same model. "
+    "Its KV cache is f16.",
 )
 @click.option(
     "--chunks", type=click.IntRange(1), metavar="N", help="Score only the first N windows."
@@ -49,6 +51,7 @@ def perplexity(
       jmodels perplexity model.gguf -f text.txt --against dequantize
       jmodels perplexity model-Q4_K_M.gguf -f text.txt --against model-F16.gguf
     """
+    from jmodels_cli.engine.weights import Numerics
     from jmodels_cli.measure import perplexity as measure
     from jmodels_cli.store import open_model
 
@@ -57,11 +60,11 @@ def perplexity(
     text, settings = "".join(documents).removesuffix("\n"), chosen_settings(compute)
     file = open_model(model)
     adapter = chosen_adapter(compute, file)
-    models = [(file, adapter, compute["policy"])]
+    models = [(file, adapter, chosen_numerics(compute))]
     if against in POLICIES:
-        models.append((file, adapter, against))
+        models.append((file, adapter, Numerics(against)))
     elif against is not None:
-        models.append((open_model(against), None, "precise"))
+        models.append((open_model(against), None, Numerics("precise")))
     report = measure.perplexity(
         models, settings, text, compute["ctx_size"] or DEFAULT_WINDOW, chunks
     )

@@ -93,7 +93,7 @@ def run(
         printer.finish()
         result = generation.result()
     click.echo(json.dumps(asdict(result)) if as_json else "")
-    show_ending(result, chosen["max_tokens"], quiet)
+    show_ending(result, chosen["max_tokens"], loaded.context.size, quiet)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import click
 
 from jmodels_cli.commands.helpers.options import (
     chosen_adapter,
+    chosen_numerics,
     chosen_settings,
     compute_options,
     json_option,
@@ -41,8 +42,8 @@ def verify(
 
     Runs fixed prompts on each instruction set of this CPU, with several thread counts and batch
     sizes, and through the prompt cache and speculation. Every machine must print the same hashes
-    for the same file, policy and lengths. Instruction sets past the chosen one are left out. For an
-    encoder, the hashes are of its vectors or scores.
+    for the same file, policy, KV type and lengths. Instruction sets past the chosen one are left
+    out. For an encoder, the hashes are of its vectors or scores.
 
     \b
     Example:
@@ -54,7 +55,7 @@ def verify(
     from jmodels_cli.store import open_model
 
     count, device, runs = prompt_tokens or PROMPT_TOKENS, Device(chosen_settings(compute)), []
-    needs = compute["policy"], compute["ctx_size"], count + decode_tokens
+    needs = chosen_numerics(compute), compute["ctx_size"], count + decode_tokens
     file = open_model(model)
     with closing(
         LoadedModel(file, device, *needs, adapter=chosen_adapter(compute, file), task=None)

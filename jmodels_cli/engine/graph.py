@@ -102,14 +102,14 @@ class Experts:
 class Graph:
     """Token ids and positions are always inputs, since every row of a batch has them."""
 
-    def __init__(self, int8_activations: bool) -> None:
+    def __init__(self, int8_activations: bool, int8_cache: bool = False) -> None:
         self.ops: list[Op] = []
         self.labels: dict[Op, str] = {}  # Profiles add times up under these.
         self.inputs: dict[str, Value] = {}
         self.lookups: list[Lookup] = []
         self.outputs: dict[str, Value] = {}
         self.for_every_row: set[Value] = set()
-        self.cache = CacheLayout()
+        self.cache = CacheLayout(int8_cache)
         self.token_limit = self.position_limit = 1 << 31
         self.ahead = 0  # A row is rotated as if it stood this many positions further on.
         self.is_causal = True  # Otherwise a text cannot be split between passes.
@@ -337,6 +337,8 @@ class Graph:
         sigmoid = experts.biases, experts.unnormalized
         self.add(ops.Route(self.read(scores), experts.scales, experts.used, routes, *sigmoid))
         self.add(ops.Scatter(self._feed(x, *first), slots, routes))
+        matrices = [part.matrix for part in (*first, down)]
+        self.add(ops.Fetch(routes, matrices, [m.size // m.stack for m in matrices], len(matrices)))
         if gate:
             hidden = self.gated(slots, gate, up, activation, "ffn_gate_up_exps", routes)
         else:

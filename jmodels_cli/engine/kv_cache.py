@@ -32,10 +32,6 @@ class Heads:
             raise JModelsError(f"a head has {size} dimensions, and the limit is {lib.JM_MAX_HEAD}")
 
     @property
-    def page_bytes(self) -> int:
-        return self.kv_heads * PAGE * (self.key_size + padded(self.value_size)) * 2
-
-    @property
     def partial_floats(self) -> int:
         """The size of one row's attention over one page, before pages are merged."""
         return int(self.heads * (lib.JM_PARTIAL_HEAD + padded(self.value_size)))
@@ -47,23 +43,32 @@ class LayerCache(Heads):
 
     table: int = 0
     offset: int = 0
+    quantized: bool = False
+
+    @property
+    def page_bytes(self) -> int:
+        """A quantized position has a float32 scale for its key, and another for its value."""
+        elements = self.key_size + padded(self.value_size)
+        return self.kv_heads * PAGE * (elements + 8 if self.quantized else 2 * elements)
 
 
 class CacheLayout:
     """Layers with the same window share pages, and so a page table."""
 
-    def __init__(self) -> None:
+    def __init__(self, quantized: bool = False) -> None:
+        self._quantized = quantized
         self.page_bytes: dict[int, int] = {}  # The keys are windows, in the order of the tables.
         self.partial_floats = 0
         self.state_bytes = 0
 
     def add(self, heads: Heads) -> LayerCache:
         """No later pass reads a bidirectional layer's keys, so the next layer overwrites them."""
-        taken = self.page_bytes.get(heads.window, 0)
-        offset = 0 if heads.bidirectional else taken
-        self.page_bytes[heads.window] = max(taken, offset + heads.page_bytes)
+        taken = self.page_bytes.setdefault(heads.window, 0)
         table = list(self.page_bytes).index(heads.window)
-        return LayerCache(**asdict(heads), table=table, offset=offset)
+        offset = 0 if heads.bidirectional else taken
+        layer = LayerCache(**asdict(heads), table=table, offset=offset, quantized=self._quantized)
+        self.page_bytes[heads.window] = max(taken, offset + layer.page_bytes)
+        return layer
 
     def add_state(self, floats: int) -> int:
         """Makes room for a recurrent layer's state, and returns its offset in floats."""

@@ -20,6 +20,8 @@ from jmodels_cli.system.resources import free_memory, map_zeros, physical_memory
 
 # Working buffers, logits and Python's own objects come out of this.
 HEADROOM = 256 << 20
+# A context stops growing this far short of the end, since a pass touches memory of its own.
+RESERVE = 64 << 20
 # One thread can fault in about this much before packing starts.
 MOST_PREFAULTED = 1 << 30
 
@@ -40,7 +42,7 @@ class MemoryAccount:
         self.kv_limit: int | None = None  # It bounds the sum of all reservations, in bytes.
         self.unload: Callable[[], bool] = bool  # It closes an idle model, if there is one.
         self._weights: WeakKeyDictionary[object, int] = WeakKeyDictionary()
-        self._take_prefaulted: Callable[[], memoryview] | None = None
+        self._prefaulted: tuple[memoryview, Callable[[], None]] | None = None  # The call stops it.
         self.after_fork()
         forks.register(self)
 
@@ -68,21 +70,31 @@ class MemoryAccount:
 
     def make_room(self, size: int) -> bool:
         """Evicts cache entries, and then idle models, until `size` more bytes leave headroom. It
-        says whether they fit."""
+        says whether they fit without touching the reserve."""
         while size + HEADROOM > (free := self._free()):
             if not (any(cache.evict() for cache in list(self.caches)) or self.unload()):
                 break
-        return size <= free
+        return size + RESERVE <= free
 
     def has_spare(self, size: int) -> bool:
         """Says whether something that could be done without fits beside all that is promised."""
         return size + HEADROOM + self._promised() <= self._free()
 
+    def obtainable(self) -> int:
+        """Returns the bytes that would be free with no request running, and no idle model."""
+        idle = 0 if self.unload is bool else sum(self._weights.values())
+        return self._free() + self._held() + idle
+
+    def could_hold_weights(self, size: int) -> bool:
+        if self._prefaulted and size <= len(self._prefaulted[0]):
+            return True
+        self._take_prefaulted()  # It then counts as free again.
+        return size + HEADROOM <= self.obtainable()
+
     def allocate_weights(self, size: int) -> memoryview:
-        take, self._take_prefaulted = self._take_prefaulted, None
-        memory = take() if take else None
+        memory = self._take_prefaulted()
         if memory is None or len(memory) < size:
-            memory = take = None  # Prefaulted memory that is too small counts as free again.
+            memory = None
             memory = self._map_if_it_fits(size)
         self._weights[memory.obj] = size
         return memory[:size]
@@ -90,20 +102,28 @@ class MemoryAccount:
     def prefault(self, file_size: int) -> None:
         """Faults memory in for the next model's weights, on a core that would idle while Python
         reads the header. In a virtual machine, fresh pages can cost more than packing does."""
+        # Packed weights are up to a few percent larger than the file, and hardly ever half.
+        if not self.has_spare(expected := file_size + file_size // 16):
+            return
         with suppress(OutOfMemoryError):  # Loading will say so, once it knows the real size.
-            # Packed weights are up to a few percent larger than the file, and hardly ever half.
-            memory = self._map_if_it_fits(file_size + file_size // 16)
-            size, stop = min(file_size // 2, MOST_PREFAULTED), ffi.new("int32_t *")
-            arguments = ffi.from_buffer("uint8_t[]", memory), size, stop
+            memory = map_zeros(expected)
+            size, flag = min(file_size // 2, MOST_PREFAULTED), ffi.new("int32_t *")
+            arguments = ffi.from_buffer("uint8_t[]", memory), size, flag
             thread = threading.Thread(target=lib.jm_fault_in, args=arguments, daemon=True)
             thread.start()
 
-            def take() -> memoryview:
-                stop[0] = 1
+            def stop() -> None:
+                flag[0] = 1
                 thread.join()
-                return memory
 
-            self._take_prefaulted = take
+            self._prefaulted = memory, stop
+
+    def _take_prefaulted(self) -> memoryview | None:
+        if not self._prefaulted:
+            return None
+        (memory, stop), self._prefaulted = self._prefaulted, None
+        stop()
+        return memory
 
     def _map_if_it_fits(self, size: int) -> memoryview:
         """The system would grant more than it has, and kill the process as it loads."""

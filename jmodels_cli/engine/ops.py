@@ -241,6 +241,18 @@ class Scatter(Op):
 
 
 @dataclass(eq=False)
+class Fetch(Op):
+    KIND = "fetch"
+    routes: Routes
+    matrices: list[Matrix]
+    expert_bytes: list[int]
+    matrix_count: int
+
+    def results(self) -> list[Value]:
+        return []
+
+
+@dataclass(eq=False)
 class Mix(Op):
     KIND, WRITES = "mix", FLOATS
     x: Value

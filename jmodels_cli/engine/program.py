@@ -24,7 +24,7 @@ from jmodels_cli.engine.native import (
     round_up,
 )
 from jmodels_cli.engine.ops import Op, Projection, Routes, Value
-from jmodels_cli.engine.weights import Matrix, Store
+from jmodels_cli.engine.weights import MappedStore, Matrix, Store
 from jmodels_cli.errors import JModelsError
 
 Buffers = dict[tuple[Value, str], Bytes]
@@ -77,6 +77,9 @@ class Program:
         assert all(s.sequence.length + len(s.tokens) <= graph.position_limit for s in segments)
         call = self._calls.make(segments, self.device.threads_for(len(tokens)))
         call.nanoseconds = pointer(self.profile, "int64_t")
+        if isinstance(self.store, MappedStore):
+            self.store.check()
+            call.is_mapped = True
         self._fill_inputs(tokens, inputs or {})
 
         # C writes straight into new arrays, since a copy of the logits would be a megabyte a token.

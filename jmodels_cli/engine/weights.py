@@ -1,16 +1,18 @@
 """From a file's tensors to packed matrices.
 
-`Weights` is the layout: which matrices there are, and at which offset each lies. A store is memory
+A layout says which matrices there are, and at which offset each lies. A store is memory
 in that layout. It holds no pointers and is the same for every instruction set, so it does not
 matter whether it was just filled or is mapped from a file.
 """
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +32,7 @@ from jmodels_cli.engine.native import (
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import Tensor
 from jmodels_cli.files.metadata import MAX_SIZE
-from jmodels_cli.options import POLICIES
+from jmodels_cli.options import KV_TYPES, POLICIES
 from jmodels_cli.reporting import progress
 
 # Raise it with any change to a logit's bits, or to the layout of a KV page or a recurrent state.
@@ -52,6 +54,7 @@ class Numerics:
     """All that a model's logits depend on, beside its file and NUMERICS_VERSION."""
 
     policy: str = "packed"
+    kv_type: str = "f16"
     rope_factors: str | None = None  # LongRoPE picks this tensor by the context size.
     has_low_bits: bool = False  # The file has a type that is ONCE_DEQUANTIZED.
     adapter: str | None = None  # This is a hash of a LoRA adapter and its scale.
@@ -59,12 +62,21 @@ class Numerics:
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:
             raise JModelsError(f"unknown policy {self.policy!r}; choose from {', '.join(POLICIES)}")
+        if self.kv_type not in KV_TYPES:
+            raise JModelsError(
+                f"unknown KV type {self.kv_type!r}; choose from {', '.join(KV_TYPES)}"
+            )
 
     @property
     def key(self) -> list[str]:
         """What stored results are tied to."""
         low_bits = "low-bits" if self.has_low_bits and self.int8_activations else None
-        return [self.policy, *filter(None, [self.rope_factors, low_bits, self.adapter])]
+        cache = f"kv-{self.kv_type}" if self.int8_cache else None
+        return [self.policy, *filter(None, [self.rope_factors, low_bits, self.adapter, cache])]
+
+    @property
+    def int8_cache(self) -> bool:
+        return self.kv_type == "q8"
 
     @property
     def int8_activations(self) -> bool:
@@ -81,6 +93,9 @@ class Numerics:
     def requantizes(self, kind: str, columns: int) -> bool:
         fits = kind == "Q8_0" and columns <= MAX_PER_CHANNEL_COLUMNS
         return fits and self.policy == "per-channel"
+
+
+DEFAULT_NUMERICS = Numerics()
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,13 +151,97 @@ class _Placement:
     rows: Rows  # The matrix takes these rows of each expert's share of the tensor.
 
 
-class Weights:
+@dataclass(frozen=True)
+class Piece:
+    """Some whole strips of one expert's matrix, which can be packed apart from the rest."""
+
+    matrix: Matrix
+    source: _Placement
+    expert: int
+    strips: slice  # It counts the matrix's rows.
+
+    @property
+    def alone(self) -> Matrix:
+        """The same rows as a matrix of their own."""
+        return replace(self.matrix, rows=len(self.source.rows[self.strips]), stack=1)
+
+    def spans(self) -> list[tuple[int, int]]:
+        """Returns the offset and size in the store of its panels, and of any scales."""
+        matrix, start = self.matrix, self.source.offset
+        first, rows = self.expert * padded(matrix.rows) + self.strips.start, padded(self.alone.rows)
+        panels = start + first // PANEL * matrix.panel_bytes, rows // PANEL * matrix.panel_bytes
+        scales = start + matrix.size - 4 * (padded(matrix.rows) - first), 4 * rows
+        return [panels, scales] if matrix.per_channel else [panels]
+
+    @contextmanager
+    def reading(self) -> Iterator[slice]:
+        """Yields the run of the tensor's rows that holds it, and then lets their pages go."""
+        tensor, rows = self.source.tensor, self.source.rows[self.strips]
+        offset = self.expert * len(tensor.rows) // self.matrix.stack
+        yield (run := slice(offset + rows[0], offset + rows[-1] + 1))
+        tensor.release(run.start, run.stop)
+
+    def pack(self, memory: Bytes, is_alone: bool = False) -> int:
+        """Fills its place in the matrix's zeroed memory, or in its own. Returns its size."""
+        tensor, rows = self.source.tensor, self.source.rows[self.strips]
+        with self.reading() as run:
+            picked = run if isinstance(rows, range) else run.start + rows - rows[0]
+            as_stored = self.matrix.format == FORMATS.get(tensor.type.name)
+            stored = tensor.rows[picked] if as_stored else tensor.dequantize(picked).view(np.uint8)
+            place = () if is_alone else (self.strips.start, self.expert)
+            if not (self.alone if is_alone else self.matrix).pack(memory, stored, *place):
+                raise _not_finite(tensor)
+        return self.alone.size
+
+
+class MappedStore(dict[Matrix, Bytes]):
+    """A store that lies in a file, whose pages may not be in memory."""
+
+    check: Callable[[], None]  # It raises if the file has changed.
+
+
+class Layout:
+    """Matrices, each at an offset in a store."""
+
+    def __init__(self) -> None:
+        self.size = 0  # A store takes this many bytes.
+        self.placements: dict[Matrix, _Placement] = {}
+
+    def place(self, matrix: Matrix, tensor: Tensor, rows: Rows) -> None:
+        self.placements[matrix] = _Placement(self.size, tensor, rows)
+        self.size += round_up(matrix.size, CACHE_LINE)
+
+    def subset(self, matrices: Iterable[Matrix]) -> "Layout":
+        """Lays some of the matrices out anew, in the order given."""
+        layout = Layout()
+        for matrix in matrices:
+            layout.place(matrix, self.placements[matrix].tensor, self.placements[matrix].rows)
+        return layout
+
+    def pieces(self) -> Iterator[Piece]:
+        for matrix, placement in self.placements.items():
+            step = round_up(PIECE_BYTES * PANEL // matrix.panel_bytes + 1, STRIP)
+            for expert, first in product(range(matrix.stack), range(0, matrix.rows, step)):
+                yield Piece(matrix, placement, expert, slice(first, first + step))
+
+    def store(self, memory: memoryview) -> Store:
+        """Finds each matrix in memory that has this layout."""
+        whole = np.frombuffer(memory, np.uint8)
+        assert len(whole) == self.size
+        return {m: whole[at.offset : at.offset + m.size] for m, at in self.placements.items()}
+
+    def filling(self, store: Store, threads: int) -> AbstractContextManager[None]:
+        """Packs every matrix into a zeroed store, on other threads while the body runs."""
+        tasks = (partial(piece.pack, store[piece.matrix]) for piece in self.pieces())
+        return in_background("loading", self.size, tasks, threads)
+
+
+class Weights(Layout):
     """An architecture asks for its tensors first. Nothing large is read until `filling`."""
 
     def __init__(self, tensors: Mapping[str, Tensor], numerics: Numerics) -> None:
-        self.size = 0  # A store takes this many bytes.
-        self._numerics = numerics
-        self._placements: dict[Matrix, _Placement] = {}
+        super().__init__()
+        self.numerics = numerics
         self._whole: dict[str, Matrix] = {}  # A tied embedding is held once.
         self._tensors = tensors
         self._unused = set(tensors)
@@ -153,7 +252,7 @@ class Weights:
     @property
     def padding(self) -> int:
         """The part of `size` that only fills strips up."""
-        return sum(m.size - m.size // padded(m.rows) * m.rows for m in self._placements)
+        return sum(m.size - m.size // padded(m.rows) * m.rows for m in self.placements)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self:
@@ -193,12 +292,11 @@ class Weights:
         matrix = Matrix(
             len(picked),
             columns,
-            FORMATS[kind if self._numerics.packs(kind) else "F32"],
+            FORMATS[kind if self.numerics.packs(kind) else "F32"],
             math.prod(experts),
-            not experts and self._numerics.requantizes(kind, columns),
+            not experts and self.numerics.requantizes(kind, columns),
         )
-        self._placements[matrix] = _Placement(self.size, tensor, picked)
-        self.size += round_up(matrix.size, CACHE_LINE)
+        self.place(matrix, tensor, picked)
         if part is None:
             self._whole[name] = matrix
         return matrix
@@ -220,29 +318,21 @@ class Weights:
                 "which belongs to a feature that jmodels lacks"
             )
 
-    def store(self, memory: memoryview) -> Store:
-        """Finds each matrix in memory that has this layout."""
-        whole = np.frombuffer(memory, np.uint8)
-        assert len(whole) == self.size
-        return {m: whole[at.offset : at.offset + m.size] for m, at in self._placements.items()}
 
-    @contextmanager
-    def filling(self, store: Store, threads: int) -> Iterator[None]:
-        """Packs every matrix into a zeroed store, on other threads while the body runs."""
-        executor = ThreadPoolExecutor(threads)
-        try:
-            with progress("loading", self.size, "B") as advance:
-                pieces = [
-                    executor.submit(_pack_piece, matrix, store[matrix], placement, expert, rows)
-                    for matrix, placement in self._placements.items()
-                    for expert in range(matrix.stack)
-                    for rows in _pieces(matrix)
-                ]
-                yield
-                for piece in pieces:
-                    advance(piece.result())
-        finally:
-            executor.shutdown(cancel_futures=True)
+@contextmanager
+def in_background(
+    label: str, size: int, tasks: Iterable[Callable[[], int]], threads: int
+) -> Iterator[None]:
+    """Runs tasks on other threads while the body runs. Each returns its share of `size` bytes."""
+    executor = ThreadPoolExecutor(threads)
+    try:
+        with progress(label, size, "B") as advance:
+            futures = list(map(executor.submit, tasks))
+            yield
+            for future in futures:
+                advance(future.result())
+    finally:
+        executor.shutdown(cancel_futures=True)
 
 
 def _not_finite(tensor: Tensor) -> JModelsError:
@@ -255,23 +345,3 @@ def _not_finite(tensor: Tensor) -> JModelsError:
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     """GGUF does not tell a matrix of one row from a vector."""
     return [size for size in shape[:-1] if size != 1] + [shape[-1]]
-
-
-def _pieces(matrix: Matrix) -> Iterator[slice]:
-    step = round_up(PIECE_BYTES * PANEL // matrix.panel_bytes + 1, STRIP)
-    return (slice(first, first + step) for first in range(0, matrix.rows, step))
-
-
-def _pack_piece(
-    matrix: Matrix, memory: Bytes, source: _Placement, expert: int, piece: slice
-) -> int:
-    tensor, rows = source.tensor, source.rows[piece]
-    offset = expert * len(tensor.rows) // matrix.stack
-    span = slice(offset + rows[0], offset + rows[-1] + 1)
-    picked = span if isinstance(rows, range) else offset + rows
-    as_stored = matrix.format == FORMATS.get(tensor.type.name)
-    stored = tensor.rows[picked] if as_stored else tensor.dequantize(picked).view(np.uint8)
-    if not matrix.pack(memory, stored, piece.start, expert):
-        raise _not_finite(tensor)
-    tensor.release(span.start, span.stop)
-    return len(rows) * matrix.panel_bytes // PANEL

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -89,11 +90,7 @@ class GGUFFile:
         if shard_count > 1:
             paths = _find_shards(path)
             readers = [_read(shard) for shard in paths]
-        # Hashing the weights would take longer than loading them, and every write changes ctime.
-        self.identity = [
-            (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            for stat in map(Path.stat, paths)
-        ]
+        self.identity = [identity_of(shard.stat()) for shard in paths]
         self.paths = paths
         self._join(readers, [tensor for reader in readers for tensor in _tensors(reader)])
 
@@ -125,6 +122,11 @@ class _AbsentTensor(Tensor):
     def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
         """Returns ones, which pass every check of a model's small tensors."""
         return np.ones((len(self.rows[rows]), self.shape[-1]), np.float32)
+
+
+def identity_of(stat: os.stat_result) -> tuple[int, ...]:
+    """Hashing the weights would take longer than loading them, and every write changes ctime."""
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def shard_names(name: str) -> list[str]:

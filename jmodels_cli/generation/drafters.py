@@ -21,12 +21,12 @@ from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.program import Program, Segment
 from jmodels_cli.engine.softmax import softmax_weights
-from jmodels_cli.engine.weights import Store
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.prompt_cache import shared_length
 from jmodels_cli.generation.sampling import Sampler
 from jmodels_cli.generation.scheduler import Request
+from jmodels_cli.store.loading import filling, loading
 from jmodels_cli.system import forks
 
 KEY_TOKENS = 3
@@ -86,19 +86,21 @@ class DraftModel:
 
     @staticmethod
     def of_model(file: GGUFFile, device: Device, size: int) -> "DraftModel":
-        network = build_network(file, "packed")
+        network = build_network(file)
         require_task(network.tasks, "generate")
         context = min(4 * SMALL_MODEL_WINDOW, network.ctx_size, network.graph.position_limit)
         if context < 2 * MOST_MODEL_GUESSES:
             raise JModelsError(f"its context of {context} tokens is too short to draft in")
-        return DraftModel(_load(network, device, {}), size, context // 4, context)
+        with loading(file, network.weights, device) as store:
+            return DraftModel(Program(device, network.graph, store), size, context // 4, context)
 
     @staticmethod
     def of_head(file: GGUFFile, target: Network, program: Program, size: int) -> "DraftModel":
         network, join = build_draft_head(file, target)
         shares_cache = network.graph.cache is target.graph.cache
         window = 1 if shares_cache else HEAD_WINDOW
-        own = _load(network, program.device, program.store)
+        with filling(network.weights, program.device) as store:
+            own = Program(program.device, network.graph, {**program.store, **store})
         return DraftModel(own, size, window, 4 * window, join, shares_cache)
 
     def __post_init__(self) -> None:
@@ -151,13 +153,6 @@ def check_same_vocabulary(draft: GGUFFile, target: GGUFFile) -> None:
             f"the draft model's vocabulary differs from the model's in {different} of "
             f"{max(len(ours), len(theirs))} tokens; choose a smaller model of the same family"
         )
-
-
-def _load(network: Network, device: Device, borrowed: Store) -> Program:
-    weights = network.weights
-    store = weights.store(device.memory.allocate_weights(weights.size))
-    with weights.filling(store, device.settings.threads):
-        return Program(device, network.graph, {**borrowed, **store})
 
 
 class ModelDrafter:

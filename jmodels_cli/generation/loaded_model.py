@@ -15,6 +15,7 @@ from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.memory import MemoryAccount
 from jmodels_cli.engine.native import DefaultFloatMode, Floats
 from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.engine.weights import DEFAULT_NUMERICS, Numerics
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter, open_adapter
 from jmodels_cli.files.gguf_file import GGUFFile
@@ -28,6 +29,7 @@ from jmodels_cli.generation.speculation import Speculation
 from jmodels_cli.options import checked
 from jmodels_cli.reporting import log
 from jmodels_cli.store import ModelName, open_model
+from jmodels_cli.store.loading import loading
 from jmodels_cli.tokenizer import Tokenizer
 
 
@@ -43,7 +45,7 @@ class LoadedModel:
         self,
         file: GGUFFile,
         device: Device,
-        policy: str = "packed",
+        numerics: Numerics = DEFAULT_NUMERICS,
         ctx_size: int | None = None,
         needs_tokens: int = 1,
         reads_text: bool = False,
@@ -60,7 +62,7 @@ class LoadedModel:
         if draft and not head:
             check_same_vocabulary(draft, file)
         with DefaultFloatMode():
-            network = build_network(file, policy, ctx_size, head, adapter)
+            network = build_network(file, numerics, ctx_size, head, adapter)
             require_task(network.tasks, "generate" if draft else task)
             if needs_tokens > network.ctx_size:
                 raise JModelsError(
@@ -71,9 +73,8 @@ class LoadedModel:
             self.architecture, self.vocabulary_size = network.architecture, network.vocabulary_size
             self.context, self.load_s = Context(network.ctx_size), 0.0
             self.tasks, self._owns_device = network.tasks, True
-            self._reads_text, weights = reads_text, network.weights
-            store = weights.store(device.memory.allocate_weights(weights.size))
-            with weights.filling(store, device.settings.threads):
+            self._reads_text = reads_text
+            with loading(file, network.weights, device) as store:
                 if reads_text:
                     self.tokenizer = Tokenizer(file.metadata)
                     network.check_tokenizer(self.tokenizer)
@@ -92,6 +93,7 @@ class LoadedModel:
         policy: str = "packed",
         ctx_size: int | None = None,
         kv_memory: int | None = None,
+        kv_type: str = "f16",
         date: object = None,
         caches_on_disk: bool = False,
         memory: MemoryAccount | None = None,
@@ -110,6 +112,7 @@ class LoadedModel:
         `caches_on_disk` instead.
         """
         start, day, is_shared = time.perf_counter(), check_date(date), device is not None
+        numerics = Numerics(policy, kv_type)
         device = device or Device(Settings.choose(**settings), memory)
         if limit := checked("kv_memory", kv_memory):
             device.memory.kv_limit = limit << 20
@@ -120,7 +123,7 @@ class LoadedModel:
         loaded = LoadedModel(
             file,
             device,
-            policy,
+            numerics,
             ctx_size,
             reads_text=True,
             date=day,

@@ -14,9 +14,11 @@ from jmodels_cli.chat.replies import Part, Reply, Syntax
 from jmodels_cli.chat.templates import Prompt
 from jmodels_cli.engine.device import AbortedError
 from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.memory import RESERVE
 from jmodels_cli.engine.native import DefaultFloatMode, Floats
 from jmodels_cli.engine.program import Segment
 from jmodels_cli.engine.softmax import Distribution
+from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.generation.constraints import Guide
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.prompt_cache import shared_length
@@ -25,7 +27,7 @@ from jmodels_cli.generation.sampling import Sampler, log_probabilities
 from jmodels_cli.generation.scheduler import Request
 from jmodels_cli.generation.speculation import Controller
 from jmodels_cli.options import Options, checked_options
-from jmodels_cli.reporting import progress
+from jmodels_cli.reporting import log, mebibytes, progress
 
 
 class Generation(Iterator[Part]):
@@ -97,6 +99,13 @@ class Generation(Iterator[Part]):
                     self._finish(reason)
             except AbortedError:
                 self._finish("abort")
+            except (OutOfMemoryError, MemoryError):
+                self._finish("length")
+                log.warning(
+                    "stopped after %d tokens: there is no memory for a longer context%s",
+                    len(self.tokens) - self._prompt_length,
+                    self._memory_hint(),
+                )
             except BaseException:
                 self.close()
                 raise
@@ -186,6 +195,7 @@ class Generation(Iterator[Part]):
         request, cache, end = self._request, self._cache, len(self.tokens)
         prompt, shared, snapshots = np.array(self.tokens, np.int32), 0, []
         self._scheduler.admit(request)
+        self._check_prompt_fits()
         with self._scheduler.sharing_prefix(request, prompt) if cache else nullcontext():
             if cache and not self._options["prompt_logprobs"]:  # It holds no logits to score by.
                 request.sequence, shared = cache.find(prompt)
@@ -204,6 +214,18 @@ class Generation(Iterator[Part]):
                     snapshots = [*snapshots, sequence] if is_worth_it else []
                 if cache and snapshots:
                     cache.keep(prompt, snapshots)
+
+    def _check_prompt_fits(self) -> None:
+        """Nobody should wait for minutes to learn that a prompt leaves no reply."""
+        needed = self._model.kv_layout.size(len(self.tokens)) + RESERVE
+        if needed > (free := self._model.device.memory.obtainable()):
+            raise OutOfMemoryError(
+                f"a prompt of {len(self.tokens)} tokens needs {mebibytes(needed)} of memory, "
+                f"and {mebibytes(free)} is available{self._memory_hint()}"
+            )
+
+    def _memory_hint(self) -> str:
+        return "" if self._model.numerics.int8_cache else "; --kv-type q8 takes about half"
 
     def _compute_batch(self, end: int) -> int:
         """Runs the next batch of the prompt, up to `end` at most, and returns its length."""

@@ -3,7 +3,7 @@
 A model that stays loaded keeps them in memory. `run` keeps them on disk, where processes share
 them. An entry there is a zip archive of one prompt's snapshots, with a checksum for every member:
 
-    key             the model, the policy and the numerics that it holds for
+    key             the model, the policy, the KV type and the numerics that it holds for
     tokens          little-endian int32
     lengths         of the snapshots, likewise
     page-P-T        page P of page table T, as the kernels lay it out

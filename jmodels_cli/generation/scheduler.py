@@ -18,7 +18,7 @@ from jmodels_cli.engine.device import AbortedError
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import Bytes, Floats
 from jmodels_cli.engine.program import Program, Segment
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, OutOfMemoryError
 from jmodels_cli.generation.prompt_cache import Tokens, shared_length
 from jmodels_cli.system import forks
 
@@ -184,11 +184,8 @@ class Scheduler:
         """Returns the segment's wanted logits, and commits it unless it is a draft. If this raises,
         the sequence is sound, and holds the passes that finished."""
         self.admit(request)
-        sequence, count = segment.sequence, len(segment.tokens)
-        if not sequence.has_room(count):
-            self._memory.make_room(sequence.layout.growth(count))
-            sequence.reserve(count)
-        ticket = _Ticket(request, segment, sequence.length)
+        self._grow(segment)
+        ticket = _Ticket(request, segment, segment.sequence.length)
         try:
             with self._changed:
                 self._queue.append(ticket)
@@ -223,7 +220,7 @@ class Scheduler:
         """Makes the pass that as many requests would share, for a caller that is the only one."""
         assert self.program and not self._queue
         for segment in segments:
-            segment.sequence.reserve(len(segment.tokens))
+            self._grow(segment)
         self.program.run(segments)
         for segment in segments:
             segment.sequence.commit(len(segment.tokens))
@@ -233,6 +230,16 @@ class Scheduler:
         draft.sequence.commit(count, of_draft=True)
         for _ in range(min(len(draft.tokens) - count, len(request.hidden))):
             request.hidden.pop()
+
+    def _grow(self, segment: Segment) -> None:
+        """The system would grant more pages than it has, and kill the process as they fill."""
+        sequence, count = segment.sequence, len(segment.tokens)
+        if not sequence.has_room(count):
+            if not self._memory.make_room(sequence.layout.growth(count)):
+                raise OutOfMemoryError(
+                    f"there is no memory for a context of more than {sequence.length} tokens"
+                )
+            sequence.reserve(count)
 
     def _check(self, request: Request) -> None:
         if request.aborted:

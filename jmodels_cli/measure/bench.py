@@ -1,4 +1,4 @@
-"""Times tests under several policies and settings, and gives rows as llama-bench does."""
+"""Times tests under several numerics and settings, and gives rows as llama-bench does."""
 
 import statistics
 import time
@@ -14,6 +14,7 @@ from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import read_rate
 from jmodels_cli.engine.program import Segment
+from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
@@ -120,7 +121,7 @@ def bench(
     file: GGUFFile,
     adapter: Adapter | None,
     tests: list[Test],
-    policies: list[str],
+    choices: list[Numerics],
     variants: list[Settings],
     repetitions: int,
     ctx_size: int | None = None,
@@ -134,8 +135,8 @@ def bench(
     with ExitStack() as stack:
         devices = [stack.enter_context(closing(Device(settings))) for settings in variants]
         loaded = [
-            LoadedModel(file, devices[0], policy, ctx_size, length, adapter=adapter)
-            for policy in policies
+            LoadedModel(file, devices[0], numerics, ctx_size, length, adapter=adapter)
+            for numerics in choices
         ]
         models = [model.on(device) for model in loaded for device in devices]
         facts: Row = {
@@ -151,8 +152,8 @@ def bench(
                     trial.sample()
                     advance(1)
             for trial in trials:
-                policy = trial.model.numerics.policy
-                row: Row = facts | {"policy": policy} | _rates(trial, baseline=trials[0])
+                numerics = trial.model.numerics
+                row = facts | {"policy": numerics.policy} | _rates(trial, baseline=trials[0])
                 if test.n_gen:
                     limit = machine_rate(trial.model.device.settings.decode_threads) / 1e9
                     reached = row["avg_ts"] * trial.bytes_per_token() / 1e9
@@ -161,7 +162,8 @@ def bench(
                         "read_gb_per_s": limit,
                         "read_share": reached / limit,
                     }
-                yield row | ({"profile_ms": trial.profile()} if profile else {})
+                row |= {"profile_ms": trial.profile()} if profile else {}
+                yield row | {"kv_type": numerics.kv_type}
 
 
 def _rates(trial: Trial, baseline: Trial) -> Row:

@@ -13,6 +13,7 @@ from jmodels_cli.chat.templates import ChatFormat, Context
 from jmodels_cli.engine.device import Settings
 from jmodels_cli.engine.memory import HEADROOM
 from jmodels_cli.engine.native import KERNELS
+from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile, Preview
@@ -38,13 +39,16 @@ def describe_machine(settings: Settings) -> dict[str, Any]:
 
 
 def describe_name(
-    model: str, policy: str, ctx_size: int | None, adapter_for: Callable[[GGUFFile], Adapter | None]
+    model: str,
+    numerics: Numerics,
+    ctx_size: int | None,
+    adapter_for: Callable[[GGUFFile], Adapter | None],
 ) -> dict[str, Any]:
     """Describes a model without downloading it. For a repository with no quantization named, it
     adds all that are on offer, and describes the one that the name stands for, if that runs."""
 
     def described(file: GGUFFile) -> dict[str, Any]:
-        return _describe_model(file, policy, ctx_size, adapter_for(file))
+        return _describe_model(file, numerics, ctx_size, adapter_for(file))
 
     name = parse_name(model)
     is_here = isinstance(name, Path) or find_pulled(name)
@@ -60,7 +64,7 @@ def describe_name(
             default = choose(repository, None)
         with progress("reading headers", len(found), "file") as advance:
             while found:  # Each is dropped in turn, since its vocabulary takes up memory.
-                rows.append(_describe_offer(offer := found.pop(), policy, ctx_size))
+                rows.append(_describe_offer(offer := found.pop(), numerics, ctx_size))
                 if not facts and offer == default and rows[-1]["runs"]:
                     facts = described(offer.preview)
                 advance(1)
@@ -72,11 +76,11 @@ def describe_name(
     return facts | {"free_bytes": free_memory(), "quantizations": rows}
 
 
-def _describe_offer(offer: Offer, policy: str, ctx_size: int | None) -> dict[str, Any]:
+def _describe_offer(offer: Offer, numerics: Numerics, ctx_size: int | None) -> dict[str, Any]:
     row: dict[str, Any] = {"name": f"{offer.repository.name}:{offer.label}", "bytes": None}
     try:
         row["bytes"] = offer.size()
-        memory = _memory(check_usable(offer.preview, policy, ctx_size), ctx_size)
+        memory = _memory(check_usable(offer.preview, numerics, ctx_size), ctx_size)
     except HubError:
         raise
     except JModelsError as error:
@@ -103,9 +107,9 @@ def _describe_template(file: GGUFFile, ctx_size: int) -> dict[str, Any]:
 
 
 def _describe_model(
-    file: GGUFFile, policy: str, ctx_size: int | None, adapter: Adapter | None
+    file: GGUFFile, numerics: Numerics, ctx_size: int | None, adapter: Adapter | None
 ) -> dict[str, Any]:
-    network = build_network(file, policy, ctx_size, adapter=adapter)
+    network = build_network(file, numerics, ctx_size, adapter=adapter)
     types: dict[str, dict[str, Any]] = {}
     for tensor in file.tensors.values():
         kind = tensor.type.name
@@ -124,7 +128,8 @@ def _describe_model(
         "width": network.width,
         "vocabulary_size": network.vocabulary_size,
         "ctx_size": network.ctx_size,
-        "policy": policy,
+        "policy": numerics.policy,
+        "kv_type": numerics.kv_type,
         "tensor_types": dict(sorted(types.items(), key=lambda item: -item[1]["bytes"])),
         "file_bytes": file.size,
         "weight_bytes": network.weights.size,

@@ -9,6 +9,7 @@ from typing import Any
 
 from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.softmax import Distribution
+from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
@@ -47,13 +48,13 @@ class _Scores:
 
 
 def perplexity(
-    models: list[tuple[GGUFFile, Adapter | None, str]],
+    models: list[tuple[GGUFFile, Adapter | None, Numerics]],
     settings: Settings,
     text: str,
     window: int,
     chunks: int | None,
 ) -> dict[str, Any]:
-    """`models` are a file with its adapter and policy, and then perhaps a reference's.
+    """`models` are a file with its adapter and numerics, and then perhaps a reference's.
 
     The text is cut into windows, each run from an empty context and scored on its second half.
     """
@@ -71,8 +72,8 @@ def perplexity(
     with ExitStack() as stack:
         device = stack.enter_context(closing(Device(settings)))
         loaded = [
-            LoadedModel(file, device, policy, window, window, reads_text=True, adapter=adapter)
-            for file, adapter, policy in models
+            LoadedModel(file, device, numerics, window, window, reads_text=True, adapter=adapter)
+            for file, adapter, numerics in models
         ]
         advance = stack.enter_context(progress("scoring", len(starts), "window"))
         for start in starts:

@@ -15,6 +15,7 @@ from typing import Any
 from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.engine.device import SETTING_NAMES, Device, Settings
 from jmodels_cli.engine.native import DefaultFloatMode
+from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
 from jmodels_cli.files.adapters import open_adapter
 from jmodels_cli.generation.loaded_model import LoadedModel
@@ -146,8 +147,7 @@ def _checked(name: str, model: str, options: dict[str, Any]) -> Network:
             adapter = open_adapter(options.get("lora"), options.get("lora_scale"), file)
             if options.get("draft") and options.get("speculate"):
                 open_model(options["draft"], "draft")
-            return check_usable(
-                file, options.get("policy", "packed"), options.get("ctx_size"), adapter
-            )
+            numerics = Numerics(**{k: options[k] for k in ("policy", "kv_type") if k in options})
+            return check_usable(file, numerics, options.get("ctx_size"), adapter)
     except JModelsError as error:
         raise JModelsError(f"{name}: {error}") from None

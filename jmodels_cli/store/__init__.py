@@ -6,7 +6,8 @@ from typing import Literal
 
 from jmodels_cli.architectures import build_network, is_draft_head
 from jmodels_cli.architectures.layers.network import Network, require_task
-from jmodels_cli.errors import JModelsError, OutOfMemoryError
+from jmodels_cli.engine.weights import DEFAULT_NUMERICS, Numerics
+from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
@@ -15,7 +16,7 @@ from jmodels_cli.store import hub_cache
 from jmodels_cli.store.hub import HubError, Repository
 from jmodels_cli.store.names import DEFAULT_QUANTS, HubName
 from jmodels_cli.store.offers import Offer, SafetensorsOffer, choose
-from jmodels_cli.system.files import converted_folder, free_space
+from jmodels_cli.system.files import converted_folder, free_space, packed_folder
 from jmodels_cli.system.resources import free_memory
 from jmodels_cli.tokenizer import Tokenizer
 
@@ -65,12 +66,12 @@ def find_pulled(name: HubName, safetensors_only: bool = False) -> Path | None:
 
 def check_usable(
     file: GGUFFile,
-    policy: str = "packed",
+    numerics: Numerics = DEFAULT_NUMERICS,
     ctx_size: int | None = None,
     adapter: Adapter | None = None,
 ) -> Network:
     """Refuses a model that would not load, and else lays it out."""
-    network = build_network(file, policy, ctx_size, adapter=adapter)
+    network = build_network(file, numerics, ctx_size, adapter=adapter)
     network.check_tokenizer(Tokenizer(file.metadata))
     return network
 
@@ -113,14 +114,17 @@ def _check_offer(offer: Offer, purpose: Purpose, task: str | None) -> None:
     writes = {hub_cache.hub_folder(): offer.repository.bytes_missing(offer.files)}
     if isinstance(offer, SafetensorsOffer) and purpose != "convert":
         writes[converted_folder()] = preview.size
+    is_too_large = needed > (free := free_memory())
+    # A file may be pulled for later, or for another machine.
+    if is_too_large and purpose in ("run", "draft"):
+        writes[packed_folder()] = needed
     _check_space(name, writes)
-    if needed > (free := free_memory()) and purpose != "convert":
-        shortage = f"{name} needs {mebibytes(needed)} of memory, and {mebibytes(free)} is available"
-        if purpose != "pull":  # A file may be pulled for later, or for another machine.
-            raise OutOfMemoryError(
-                f"{shortage}; `jmodels info {offer.repository.name}` shows what fits"
-            )
-        log.warning("%s", shortage)
+    if is_too_large and purpose != "convert":
+        log.warning(
+            "%s needs %s of memory, and %s is available, so it will run from the disk; "
+            "`jmodels info %s` shows what fits",
+            *(name, mebibytes(needed), mebibytes(free), offer.repository.name),
+        )
 
 
 def _check_space(name: str, writes: dict[Path, int]) -> None:

@@ -1,4 +1,4 @@
-"""Lists and deletes what jmodels has downloaded, converted or cached."""
+"""Lists and deletes what jmodels has downloaded, converted, packed or cached."""
 
 import os
 import re
@@ -10,11 +10,21 @@ from pathlib import Path
 from typing import Literal
 
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.gguf_file import shard_names
 from jmodels_cli.options import CONVERT_TYPES
 from jmodels_cli.store import hub_cache, names
-from jmodels_cli.system.files import converted_folder, own_files, prompt_cache_entries
+from jmodels_cli.store.packed import read_header, stamp_of
+from jmodels_cli.system.files import (
+    converted_folder,
+    own_files,
+    packed_files,
+    packed_folder,
+    partial_files,
+    prompt_cache_entries,
+)
 
 PROMPT_CACHE = "prompt-cache"
+UNFINISHED = "unfinished-packing"
 
 _CONVERTED = re.compile(rf"(.+)-[0-9a-f]{{16}}-({'|'.join(CONVERT_TYPES)})\.gguf")
 # These are the receipt, and the records that the hub's client keeps beside the files.
@@ -26,7 +36,7 @@ _RECORD = re.compile(
 @dataclass(frozen=True)
 class Item:
     name: str  # `rm` takes this name.
-    kind: Literal["gguf", "converted", "safetensors", "incomplete", "prompts"]
+    kind: Literal["gguf", "converted", "safetensors", "incomplete", "packed", "prompts"]
     paths: list[Path]
 
     @property
@@ -36,7 +46,7 @@ class Item:
 
 def items() -> list[Item]:
     """Lists the files that jmodels wrote, and no others."""
-    found = list(_converted())
+    found = [*_converted(), *_packed()]
     for folder in hub_cache.hub_folder().glob("models--*--*"):
         repository = folder.name.removeprefix("models--").replace("--", "/", 1)
         found += _downloaded(repository)
@@ -45,10 +55,12 @@ def items() -> list[Item]:
     return sorted(found, key=lambda item: (item.name, item.kind))
 
 
-def remove(name: str) -> tuple[int, int]:
+def remove(name: str, only_packed: bool = False) -> tuple[int, int]:
     """Deletes the items that have this name. It returns the bytes that were freed, and those that
     stay because something else in the hub's cache uses them."""
     chosen = [item for item in items() if _is_named(item, name)]
+    if only_packed and not (chosen := [item for item in chosen if item.kind == "packed"]):
+        raise JModelsError(f"{name} has no packed weights in `jmodels list`")
     if not chosen:
         reason = (
             "is your own file, which jmodels never deletes"
@@ -61,6 +73,9 @@ def remove(name: str) -> tuple[int, int]:
         blobs = set(map(hub_cache.blob_of, item.paths))
         for path in item.paths:
             path.unlink(missing_ok=True)
+            if item.kind == "packed":
+                stamp_of(path).unlink(missing_ok=True)
+                path.with_suffix(".lock").unlink(missing_ok=True)
         if item.kind in ("gguf", "safetensors", "incomplete"):
             _tidy(item.name.partition(":")[0], blobs)
     kept = sum(size for path, size in sizes.items() if path.exists())
@@ -69,25 +84,57 @@ def remove(name: str) -> tuple[int, int]:
 
 def _is_named(item: Item, name: str) -> bool:
     if Path(name).is_dir():  # The user's folder stays, and only its conversions go.
-        return item.kind == "converted" and item.name.partition(":")[0] == Path(name).resolve().name
+        is_made = item.kind in ("converted", "packed")
+        return is_made and item.name.partition(":")[0] == Path(name).resolve().name
     if Path(name).exists():
-        return False
+        first_shard = Path(name).with_name(shard_names(Path(name).name)[0])
+        return bool({*item.paths} & {*packed_files(first_shard)})
+    if item.kind == "packed" and item.name == str(Path(name).absolute()):
+        return True  # Its source has gone.
     parsed = names.HubName.parse(name)
     owner, _, quant = name.partition(":")
     owner, quant = parsed.repository if parsed else owner, quant.upper()
     if item.name.partition(":")[0] != owner:
         return False
-    files = [path.as_posix() for path in item.paths]
-    by_label = item.kind == "gguf" and names.pick_named(files, [quant])
+    sources = map(_source_of, item.paths) if item.kind == "packed" else item.paths
+    files = [path.as_posix() for path in sources if path]
+    by_label = item.kind in ("gguf", "packed") and names.pick_named(files, [quant])
     return not quant or item.name == f"{owner}:{quant}" or bool(by_label)
 
 
 def _converted() -> Iterator[Item]:
     by_name = defaultdict(list)
     for path in own_files(converted_folder(), _CONVERTED.pattern):
-        if match := _CONVERTED.fullmatch(path.name):
-            by_name[f"{match[1].replace('--', '/', 1)}:{match[2]}"].append(path)
+        by_name[_name_of(path)].append(path)
     return (Item(name, "converted", paths) for name, paths in by_name.items())
+
+
+def _packed() -> Iterator[Item]:
+    """Packed weights go by the name of their model, so that they are deleted with it."""
+    by_name = defaultdict(list)
+    for path in packed_files():
+        by_name[_name_of(source) if (source := _source_of(path)) else path.stem].append(path)
+    if parts := partial_files(packed_folder()):
+        by_name[UNFINISHED] = parts
+    return (Item(name, "packed", paths) for name, paths in by_name.items())
+
+
+def _source_of(packed: Path) -> Path | None:
+    with suppress(OSError), packed.open("rb") as file:
+        if isinstance(source := read_header(file).get("source"), str) and "\0" not in source:
+            return Path(source)
+    return None
+
+
+def _name_of(file: Path) -> str:
+    """Returns the name of a GGUF file, which for one of the user's own is its path."""
+    folder, hub = file.parent.resolve(), hub_cache.hub_folder().resolve()
+    if folder == converted_folder().resolve() and (match := _CONVERTED.fullmatch(file.name)):
+        return f"{match[1].replace('--', '/', 1)}:{match[2]}"
+    within = file.relative_to(hub).as_posix() if file.is_relative_to(hub) else ""
+    if match := re.fullmatch(r"models--(.+?)--([^/]+)/snapshots/[^/]+/(.+)", within):
+        return f"{match[1]}/{match[2]}:{names.quant_of(match[3])}"
+    return str(file)
 
 
 def _downloaded(repository: str) -> Iterator[Item]:

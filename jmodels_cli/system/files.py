@@ -1,6 +1,7 @@
 """The cache folder, file locks, and writes that never leave a file half written."""
 
 import fcntl
+import hashlib
 import mmap
 import os
 import re
@@ -14,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, OutOfMemoryError
 
 DEFAULT_PROMPT_CACHE_MIB = 2048
 _PARTIAL = ".jmodels-{}.partial"
@@ -29,6 +30,24 @@ def cache_folder() -> Path:
 
 def converted_folder() -> Path:
     return cache_folder() / "models"
+
+
+def packed_folder() -> Path:
+    return cache_folder() / "packed"
+
+
+def packed_stem(source: Path) -> str:
+    """Returns the start of the name of each packed file that was made from this model."""
+    return hashlib.sha256(os.fsencode(os.path.realpath(source))).hexdigest()[:32]
+
+
+def packed_files(source: Path | None = None) -> list[Path]:
+    stem = packed_stem(source) if source else "[0-9a-f]{32}"
+    return own_files(packed_folder(), rf"{stem}-[a-z-]+\.weights")
+
+
+def partial_files(folder: Path) -> list[Path]:
+    return own_files(folder, r"\.jmodels-[0-9a-f]{32}\.partial")
 
 
 def prompt_cache_folder() -> Path:
@@ -72,6 +91,29 @@ def drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
     mapping.madvise(mmap.MADV_DONTNEED, start - offset_in_page, offset_in_page + size)
 
 
+def map_file(file: IO[bytes], hot_bytes: int) -> memoryview:
+    """Maps a whole file, read-only. Its first `hot_bytes` go on huge pages if they can."""
+    try:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise OutOfMemoryError(f"cannot map {file.name}: {error.strerror}") from None
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE, 0, hot_bytes)
+    return memoryview(mapping)
+
+
+def read_at(file: IO[bytes], memory: memoryview, offset: int) -> int:
+    """Fills memory from a file that several threads share, and returns the bytes that were read."""
+    return os.preadv(file.fileno(), [memory], offset)
+
+
+def write_at(file: IO[bytes], content: memoryview, offset: int) -> None:
+    """Writes to a file that several threads share."""
+    while content:
+        count = os.pwrite(file.fileno(), content, offset)
+        content, offset = content[count:], offset + count
+
+
 def lock(file: IO[Any], wait: bool) -> bool:
     """Takes an exclusive lock on an open file, which lasts until the file is closed. Without
     `wait`, it returns False if somebody else holds the lock."""
@@ -99,7 +141,7 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
         if path.exists():
             check_regular(path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_partial_files(path.parent)
+        remove_partial_files(path.parent)
         try:
             temporary.touch(mode)
             with temporary.open("r+b") as held:
@@ -115,10 +157,10 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
         raise JModelsError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def _remove_partial_files(folder: Path) -> None:
+def remove_partial_files(folder: Path) -> None:
     """Removes the partial files that killed writers left. A live writer takes its lock before it
     writes a byte."""
-    for path in own_files(folder, r"\.jmodels-[0-9a-f]{32}\.partial"):
+    for path in partial_files(folder):
         with suppress(OSError):
             if path.stat().st_size:
                 with path.open("r+b") as file:

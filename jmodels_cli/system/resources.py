@@ -51,9 +51,18 @@ def physical_memory() -> int:
 def free_memory(root: Path = Path("/")) -> int:
     """Returns the bytes that are free or can be freed, under the machine's, the cgroups' and the
     process's own limits."""
+    bounds = [page_cache_room(root, with_swap=True)]  # Other programs' idle pages can go to swap.
+    for kind, usage in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            bounds.append(most - 1024 * _figures(root / "proc/self/status").get(usage, 0))
+    return max(0, min(bounds))
+
+
+def page_cache_room(root: Path = Path("/"), with_swap: bool = False) -> int:
+    """Returns the bytes of mapped files that the machine and the cgroups can hold at once."""
     bounds, machine = [physical_memory()], _figures(root / "proc/meminfo")
-    if "MemAvailable" in machine:  # Other programs' idle pages can go to swap.
-        bounds.append(1024 * (machine["MemAvailable"] + machine.get("SwapFree", 0)))
+    if "MemAvailable" in machine:
+        bounds.append(1024 * (machine["MemAvailable"] + with_swap * machine.get("SwapFree", 0)))
     for folder in _cgroups(root, "memory"):
         for limit_file, usage_file, reclaimable in _CGROUP_MEMORY:
             if (limit := _read(folder / limit_file)).isdigit() and int(limit) < 1 << 62:
@@ -62,9 +71,6 @@ def free_memory(root: Path = Path("/")) -> int:
                     pages.get(k, 0) for k in reclaimable
                 )
                 bounds.append(int(limit) - max(used, 0))
-    for kind, usage in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
-        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            bounds.append(most - 1024 * _figures(root / "proc/self/status").get(usage, 0))
     return max(0, min(bounds))
 
 

@@ -5,16 +5,18 @@
  */
 #pragma once
 
-typedef enum { F32, F16, BF16, FLOAT_FORMATS } float_format;
+/* INT8 is no format of a file. It is whole numbers in the same layout, for a quantized KV cache. */
+typedef enum { F32, F16, BF16, FLOAT_FORMATS, INT8 = FLOAT_FORMATS } float_format;
 
-INLINE int float_bytes(float_format format) { return format == F32 ? 4 : 2; }
+INLINE int float_bytes(float_format format) { return format == F32 ? 4 : format == INT8 ? 1 : 2; }
 
 INLINE size_t float_panel_bytes(float_format format, int columns) {
     return (size_t)columns * JM_PANEL * float_bytes(format);
 }
 
 INLINE vfloat load_weights(float_format format, const uint8_t *from) {
-    return format == F32   ? vf_load((const float *)from)
-           : format == F16 ? vf_load_f16(from)
-                           : vf_load_bf16(from);
+    return format == F32    ? vf_load((const float *)from)
+           : format == F16  ? vf_load_f16(from)
+           : format == INT8 ? vf_from_int(vi_load_i8(from))
+                            : vf_load_bf16(from);
 }

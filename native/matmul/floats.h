@@ -1,5 +1,5 @@
 /* Panels of float weights times float activations: one fma for each column, in ascending order.
- * Attention runs on this too, since a KV page is laid out as float16 panels. */
+ * Attention runs on this too, since a KV page is laid out as float16 or int8 panels. */
 #pragma once
 
 #include "../formats/floats.h"
@@ -31,6 +31,9 @@ INLINE void float_tile(float_format format, const float_product *product, int fi
     const size_t out_stride = product->out_stride;
     const ptrdiff_t ahead = product->ahead;
     const int vectors = panels * PANEL_VECTORS;
+    /* A page's panels are adjacent, and a column of four is one cache line. So one prefetch that
+     * runs straight through them does the work of four. */
+    const uint8_t *upcoming = weights + ahead;
 
     vfloat sums[FLOAT_TILE_TOKENS][MOST_FLOAT_VECTORS];
     UNROLL for (int t = 0; t < tokens; t++) {
@@ -40,10 +43,15 @@ INLINE void float_tile(float_format format, const float_product *product, int fi
     }
     for (; x < end; x++, weights += float_panel_bytes(format, 1)) {
         vfloat column[MOST_FLOAT_VECTORS];
+        if (format == INT8) {
+            __builtin_prefetch(upcoming);
+            upcoming += float_panel_bytes(format, panels);
+        }
         UNROLL for (int v = 0; v < vectors; v++) {
             const uint8_t *panel = weights + v / PANEL_VECTORS * panel_bytes;
             /* Full tiles of F32 mostly read what was just widened. */
-            if (v % PANEL_VECTORS == 0 && (format != F32 || tokens < FLOAT_TILE_TOKENS))
+            if (v % PANEL_VECTORS == 0 && format != INT8 &&
+                (format != F32 || tokens < FLOAT_TILE_TOKENS))
                 __builtin_prefetch(panel + ahead);
             column[v] =
                 load_weights(format, panel + v % PANEL_VECTORS * LANES * float_bytes(format));
@@ -102,7 +110,7 @@ INLINE void widen_panel(float_format format, const uint8_t *from, int columns, p
 }
 
 /* Converting competes with the fmas, so for many tokens it is done once, ahead of them. */
-INLINE void multiply_halves(float_format format, const float_product *product) {
+INLINE void multiply_narrow(float_format format, const float_product *product) {
     if (product->tokens <= MOST_UNWIDENED_TOKENS) {
         multiply_floats(format, product);
         return;
@@ -132,5 +140,6 @@ INLINE void multiply_halves(float_format format, const float_product *product) {
     }
 }
 
-OUTLINE void multiply_f16(const float_product *product) { multiply_halves(F16, product); }
-OUTLINE void multiply_bf16(const float_product *product) { multiply_halves(BF16, product); }
+OUTLINE void multiply_f16(const float_product *product) { multiply_narrow(F16, product); }
+OUTLINE void multiply_bf16(const float_product *product) { multiply_narrow(BF16, product); }
+OUTLINE void multiply_int8(const float_product *product) { multiply_narrow(INT8, product); }

@@ -33,6 +33,7 @@
         [JM_SCAN] = run_scan,                   \
         [JM_ROUTE] = run_route,                 \
         [JM_SCATTER] = run_scatter,             \
+        [JM_FETCH] = jm_run_fetch,              \
         [JM_MIX] = run_mix,                     \
         [JM_AVERAGE] = run_average,             \
         [JM_SELECT] = run_select,               \

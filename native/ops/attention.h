@@ -30,23 +30,37 @@ typedef struct {
     ptrdiff_t to_next;
 } page_visit;
 
+INLINE void multiply_page(const jm_cache *cache, const float_product *product) {
+    (cache->quantized ? multiply_int8 : multiply_f16)(product);
+}
+
+/* A position's scale is the same for all of a head. So a key's can multiply its score, and a
+ * value's its weight, which leaves plain whole numbers for the products. */
+INLINE void apply_scales(float scores[JM_PAGE], const float *scales, slot_range slots,
+                         ptrdiff_t ahead) {
+    for (int i = slots.first / LANES * LANES; i < slots.end; i += LANES) {
+        __builtin_prefetch((const uint8_t *)(scales + i) + ahead);
+        vf_store(scores + i, vf_load(scores + i) * vf_load(scales + i));
+    }
+}
+
 static void add_values(const jm_cache *cache, page_visit page, slot_range slots,
                        float (*weights)[JM_PAGE], int queries, float *partials, bool resume) {
     if (resume && slots.first >= slots.end)
         return;
-    multiply_f16(&(float_product){
-        .weights = page.at.values + slots.first * COLUMN_BYTES,
-        .panels = padded(cache->value_size) / JM_PANEL,
-        .panel_bytes = VALUE_PANEL_BYTES,
-        .columns = slots.end - slots.first,
-        .ahead = page.to_next,
-        .x = *weights + slots.first,
-        .x_stride = JM_PAGE,
-        .out = partials + JM_PARTIAL_HEAD,
-        .out_stride = partial_size(cache),
-        .tokens = queries,
-        .resume = resume,
-    });
+    multiply_page(cache, &(float_product){
+                             .weights = page.at.values + slots.first * column_bytes(cache),
+                             .panels = padded(cache->value_size) / JM_PANEL,
+                             .panel_bytes = value_panel_bytes(cache),
+                             .columns = slots.end - slots.first,
+                             .ahead = page.to_next,
+                             .x = *weights + slots.first,
+                             .x_stride = JM_PAGE,
+                             .out = partials + JM_PARTIAL_HEAD,
+                             .out_stride = partial_size(cache),
+                             .tokens = queries,
+                             .resume = resume,
+                         });
 }
 
 /* Partial results for a group of queries from each of `count` rows, which all see some of the page.
@@ -60,18 +74,19 @@ static void attend_page(const jm_cache *cache, const jm_row *rows, int count, pa
 
     /* A lane is a key, so whatever a masked slot holds stays in its own score. */
     const int first_key = oldest.first / JM_STRIP * JM_STRIP;
-    multiply_f16(&(float_product){
-        .weights = page.at.keys + first_key / JM_PANEL * key_panel_bytes(cache),
-        .panels = (padded(newest.end) - first_key) / JM_PANEL,
-        .panel_bytes = key_panel_bytes(cache),
-        .columns = cache->key_size,
-        .ahead = page.to_next,
-        .x = queries,
-        .x_stride = cache->key_size,
-        .out = *scores + first_key,
-        .out_stride = JM_PAGE,
-        .tokens = count * group,
-    });
+    multiply_page(cache,
+                  &(float_product){
+                      .weights = page.at.keys + first_key / JM_PANEL * key_panel_bytes(cache),
+                      .panels = (padded(newest.end) - first_key) / JM_PANEL,
+                      .panel_bytes = key_panel_bytes(cache),
+                      .columns = cache->key_size,
+                      .ahead = page.to_next,
+                      .x = queries,
+                      .x_stride = cache->key_size,
+                      .out = *scores + first_key,
+                      .out_stride = JM_PAGE,
+                      .tokens = count * group,
+                  });
 
     /* Masked values are never multiplied. The slots that every row sees go through in full tiles,
      * and each row adds its own before and after them, which keeps the order ascending. */
@@ -80,10 +95,14 @@ static void attend_page(const jm_cache *cache, const jm_row *rows, int count, pa
     for (int r = 0; r < count; r++) {
         slot_range own = visible_slots(cache, rows[r], page.index);
         for (int q = r * group; q < (r + 1) * group; q++) {
+            if (cache->quantized)
+                apply_scales(scores[q], page.at.key_scales, own, page.to_next);
             if (cache->softcap != 0)
                 for (int i = own.first / LANES * LANES; i < own.end; i += LANES)
                     vf_store(scores[q] + i, soft_cap(vf_load(scores[q] + i), cache->softcap));
             exponentiate(scores[q], own.first, own.end, partials + q * size);
+            if (cache->quantized)
+                apply_scales(scores[q], page.at.value_scales, own, page.to_next);
         }
         if (!shares || staggered)
             add_values(cache, page, (slot_range){own.first, shares ? common.first : own.end},

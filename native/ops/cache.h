@@ -4,27 +4,31 @@
 
 #include "scratch.h"
 
-enum {
-    HALF_BYTES = 2,
-    COLUMN_BYTES = JM_PANEL * HALF_BYTES,
-    VALUE_PANEL_BYTES = JM_PAGE * COLUMN_BYTES
-};
+enum { HALF_BYTES = 2 };
 
+INLINE size_t element_bytes(const jm_cache *cache) { return cache->quantized ? 1 : HALF_BYTES; }
+INLINE size_t column_bytes(const jm_cache *cache) { return JM_PANEL * element_bytes(cache); }
 INLINE size_t key_panel_bytes(const jm_cache *cache) {
-    return (size_t)cache->key_size * COLUMN_BYTES;
+    return cache->key_size * column_bytes(cache);
 }
+INLINE size_t value_panel_bytes(const jm_cache *cache) { return JM_PAGE * column_bytes(cache); }
 
+/* The scales are there only if the cache is quantized. */
 typedef struct {
     uint8_t *keys, *values;
+    float *key_scales, *value_scales;
 } head_page;
 
 INLINE head_page find_page(const jm_cache *cache, const jm_call *call, int sequence, int page,
                            int kv_head) {
-    size_t key_bytes = (size_t)JM_PAGE * cache->key_size * HALF_BYTES;
-    size_t value_bytes = (size_t)JM_PAGE * padded(cache->value_size) * HALF_BYTES;
+    const size_t key_bytes = JM_PAGE * cache->key_size * element_bytes(cache);
+    const size_t value_bytes = JM_PAGE * padded(cache->value_size) * element_bytes(cache);
+    const size_t scale_bytes = cache->quantized ? sizeof(float[JM_PAGE]) : 0;
     uintptr_t address = call->sequences[sequence][(size_t)page * call->table_count + cache->table];
-    uint8_t *keys = (uint8_t *)address + cache->offset + kv_head * (key_bytes + value_bytes);
-    return (head_page){keys, keys + key_bytes};
+    uint8_t *keys =
+        (uint8_t *)address + cache->offset + kv_head * (key_bytes + value_bytes + 2 * scale_bytes);
+    uint8_t *values = keys + key_bytes + scale_bytes;
+    return (head_page){keys, values, (float *)(keys + key_bytes), (float *)(values + value_bytes)};
 }
 
 INLINE int first_visible(const jm_cache *cache, int position) {

@@ -5,6 +5,7 @@
 #include "cache.h"
 #include "functions.h"
 #include "norm.h"
+#include "quantize.h"
 
 /* Phases are integers that wrap at a full turn, so they lose nothing with
  * distance, and every layer with the same frequencies shares the result. */
@@ -63,6 +64,25 @@ INLINE void load_head(const float *from, int size, float head[JM_MAX_HEAD]) {
         head[i] = 0;
 }
 
+/* A few of a key's dimensions are often far larger than the rest, and would leave those few codes.
+ * The Walsh-Hadamard transform spreads them over a run of this many dimensions. Done to queries
+ * too, it only multiplies each score by that number, which is a power of two. */
+INLINE int mixed_dimensions(const jm_cache *cache) {
+    return cache->quantized ? min_int(64, cache->key_size & -cache->key_size) : 1;
+}
+
+INLINE void mix_dimensions(float *head, int size, int run) {
+    UNROLL for (int half = 1; half < 64; half *= 2) {
+        for (int first = 0; half < run && first < size; first += 2 * half) {
+            for (int i = first; i < first + half; i++) {
+                const float a = head[i], b = head[i + half];
+                head[i] = a + b;
+                head[i + half] = a - b;
+            }
+        }
+    }
+}
+
 INLINE void turn_head(const jm_heads *heads, int row, const float *from, const float *norm,
                       float head[JM_MAX_HEAD]) {
     const int size = heads->cache.key_size;
@@ -72,18 +92,48 @@ INLINE void turn_head(const jm_heads *heads, int row, const float *from, const f
         for (int i = 0; i < size; i += LANES)
             vf_store(head + i, vf_load(head + i) * scale * vf_load(norm + i));
     }
-    if (!heads->rotated)
-        return;
-    const float *cosines = row_floats(&heads->angles, row);
-    rotate(head, heads->rotated, heads->adjacent, cosines, cosines + heads->angles.stride / 2);
+    if (heads->rotated) {
+        const float *cosines = row_floats(&heads->angles, row);
+        rotate(head, heads->rotated, heads->adjacent, cosines, cosines + heads->angles.stride / 2);
+    }
+    if (heads->cache.quantized)
+        mix_dimensions(head, size, mixed_dimensions(&heads->cache));
 }
 
-/* NaN passes the clamp, and so reaches the logits. */
-INLINE void store_halves(uint8_t *to, const float *from, int count) {
-    for (int i = 0; i < count; i += LANES) {
-        vfloat value = vf_min(vf_splat(65504), vf_max(vf_splat(-65504), vf_load(from + i)));
-        vf_store_f16(to + i * HALF_BYTES, value);
+/* Gives a padded head the cache's type. NaN passes the clamp or becomes the scale, and so reaches
+ * the logits. */
+INLINE void narrow_head(bool quantized, const float *head, int size, uint8_t *to, float *scale) {
+    if (!quantized) {
+        for (int i = 0; i < padded(size); i += LANES) {
+            vfloat value = vf_min(vf_splat(65504), vf_max(vf_splat(-65504), vf_load(head + i)));
+            vf_store_f16(to + i * HALF_BYTES, value);
+        }
+        return;
     }
+    const vint magnitudes = largest_magnitudes(head, padded(size));
+    for (int i = 0; i < size; i += JM_BLOCK) {
+        vfloat values[BLOCK_VECTORS];
+        load_block(head + i, values);
+        *scale = round_under(magnitudes, values, (int8_t *)to + i);
+    }
+}
+
+/* `quantized` is a constant, so that each copy has a fixed size. */
+INLINE void store_head(bool quantized, const jm_cache *cache, const float *key, const float *value,
+                       head_page page, int slot) {
+    const size_t element = quantized ? 1 : HALF_BYTES, column = JM_PANEL * element;
+    const int key_size = cache->key_size, value_size = cache->value_size;
+    uint8_t narrow[JM_MAX_HEAD * HALF_BYTES] ALIGNED;
+
+    narrow_head(quantized, key, key_size, narrow, page.key_scales + slot);
+    uint8_t *to = page.keys + slot / JM_PANEL * key_panel_bytes(cache) + slot % JM_PANEL * element;
+    UNROLL_4 for (int i = 0; i < key_size; i++) {
+        memcpy(to + i * column, narrow + i * element, element);
+    }
+    narrow_head(quantized, value, value_size, narrow, page.value_scales + slot);
+    for (int i = 0; i < value_size; i += JM_PANEL)
+        memcpy(page.values + (i / JM_PANEL * JM_PAGE + slot) * column, narrow + i * element,
+               column);
 }
 
 static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
@@ -91,12 +141,11 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
     const jm_heads *heads = &op->heads;
     const jm_cache *cache = &heads->cache;
     const int key_size = cache->key_size, value_size = cache->value_size;
-    float head[JM_MAX_HEAD] ALIGNED;
-    uint8_t halves[JM_MAX_HEAD * HALF_BYTES] ALIGNED;
+    float head[JM_MAX_HEAD] ALIGNED, value[JM_MAX_HEAD] ALIGNED;
 
     for (int row = first; row < end; row++) {
         const jm_row at = call->rows[row];
-        float query_scale = heads->scale;
+        float query_scale = heads->scale / mixed_dimensions(cache);
         if (heads->position_scales)
             query_scale *= heads->position_scales[at.position / heads->period];
         for (int h = 0; h < cache->heads; h++) {
@@ -104,28 +153,20 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
             turn_head(heads, row, query, heads->query_norm, head);
             copy_scaled(query, head, key_size, query_scale);
         }
-        const int slot = at.position % JM_PAGE;
         for (int h = 0; heads->keys.floats && h < cache->kv_heads; h++) {
-            head_page page = find_page(cache, call, at.sequence, at.position / JM_PAGE, h);
-
             turn_head(heads, row, row_floats(&heads->keys, row) + h * key_size, heads->key_norm,
                       head);
-            store_halves(halves, head, key_size);
-            uint8_t *key =
-                page.keys + slot / JM_PANEL * key_panel_bytes(cache) + slot % JM_PANEL * HALF_BYTES;
-            UNROLL_4 for (int i = 0; i < key_size; i++) {
-                memcpy(key + i * COLUMN_BYTES, halves + i * HALF_BYTES, HALF_BYTES);
-            }
-
-            load_head(row_floats(&heads->values, row) + h * value_size, value_size, head);
+            load_head(row_floats(&heads->values, row) + h * value_size, value_size, value);
             if (heads->normalize_values) {
-                const float scale = inverse_rms(head, value_size, heads->epsilon);
+                const float scale = inverse_rms(value, value_size, heads->epsilon);
                 for (int i = 0; i < value_size; i += LANES)
-                    vf_store(head + i, vf_load(head + i) * scale);
+                    vf_store(value + i, vf_load(value + i) * scale);
             }
-            for (int i = 0; i < value_size; i += JM_PANEL)
-                store_halves(page.values + i / JM_PANEL * VALUE_PANEL_BYTES + slot * COLUMN_BYTES,
-                             head + i, JM_PANEL);
+            const head_page page = find_page(cache, call, at.sequence, at.position / JM_PAGE, h);
+            if (cache->quantized)
+                store_head(true, cache, head, value, page, at.position % JM_PAGE);
+            else
+                store_head(false, cache, head, value, page, at.position % JM_PAGE);
         }
     }
 }

@@ -11,21 +11,25 @@ INLINE vint larger_magnitudes(vint largest, const vfloat values[BLOCK_VECTORS]) 
     return largest;
 }
 
-/* The largest of the magnitudes becomes 127. */
-INLINE void quantize_under(vint magnitudes, const vfloat values[BLOCK_VECTORS], jm_block *block) {
+/* The largest of the magnitudes becomes 127. Returns the scale. */
+INLINE float round_under(vint magnitudes, const vfloat values[BLOCK_VECTORS],
+                         int8_t codes[JM_BLOCK]) {
     const float magnitude = bits_float(vi_max_across(magnitudes));
     if (magnitude >= 0x1p-100f && magnitude < __builtin_inff()) {
         vfloat scaled[BLOCK_VECTORS];
         UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
             scaled[v] = values[v] * (127.0f / magnitude);
         }
-        round_to_codes(scaled, block->codes);
-        block->scale = magnitude / 127.0f;
-    } else {
-        /* The scale is 0 for a tiny block, and NaN otherwise, which then reaches the logits. */
-        memset(block->codes, 0, sizeof block->codes);
-        block->scale = magnitude - magnitude;
+        round_to_codes(scaled, codes);
+        return magnitude / 127.0f;
     }
+    /* The scale is 0 for a tiny block, and NaN otherwise, which then reaches the logits. */
+    memset(codes, 0, JM_BLOCK);
+    return magnitude - magnitude;
+}
+
+INLINE void quantize_under(vint magnitudes, const vfloat values[BLOCK_VECTORS], jm_block *block) {
+    block->scale = round_under(magnitudes, values, block->codes);
     const code_sums sums = sum_codes(block);
     block->scaled_sum = block->scale * (float)sums.whole;
     block->scaled_second_sum = block->scale * (float)sums.second_half;
@@ -65,6 +69,17 @@ INLINE void load_block(const float *from, vfloat values[BLOCK_VECTORS]) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) { values[v] = vf_load(from + v * LANES); }
 }
 
+/* `count` is whole blocks. */
+INLINE vint largest_magnitudes(const float *from, int count) {
+    vint magnitudes = vi_splat(0);
+    for (int i = 0; i < count; i += JM_BLOCK) {
+        vfloat values[BLOCK_VECTORS];
+        load_block(from + i, values);
+        magnitudes = larger_magnitudes(magnitudes, values);
+    }
+    return magnitudes;
+}
+
 INLINE void add_block(const float *from, vfloat values[BLOCK_VECTORS]) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) { values[v] += vf_load(from + v * LANES); }
 }
@@ -79,11 +94,7 @@ static void run_quantize_rows(const jm_op *op, const jm_call *call, int first, i
     const jm_value *value = &op->quantize_rows.value, by_row = {.blocks = value->row_blocks};
     vfloat values[BLOCK_VECTORS];
     for (int row = first; row < end; row++) {
-        vint magnitudes = vi_splat(0);
-        for (int i = 0; i < value->stride; i += JM_BLOCK) {
-            load_block(row_floats(value, row) + i, values);
-            magnitudes = larger_magnitudes(magnitudes, values);
-        }
+        const vint magnitudes = largest_magnitudes(row_floats(value, row), value->stride);
         for (int i = 0; i < value->stride; i += JM_BLOCK) {
             load_block(row_floats(value, row) + i, values);
             quantize_under(magnitudes, values,

@@ -41,6 +41,9 @@ jm_plan jm_plan_op(const jm_op *op, const jm_call *call) {
         return (jm_plan){op->delta.value_heads, 1};
     case JM_SCAN:
         return (jm_plan){op->scan.out.width / JM_STRIP, 8};
+    case JM_FETCH:
+        return (jm_plan){
+            call->is_mapped ? op->fetch.matrix_count * op->fetch.routes->bucket_count : 0, 1};
     case JM_AVERAGE:
         return (jm_plan){op->average.in.stride / JM_BLOCK, 8};
     case JM_SELECT:

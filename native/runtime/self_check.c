@@ -18,14 +18,14 @@ enum {
     HEAD = OUTPUTS,
     DELTA_HEAD = JM_STRIP,
     PAGE_BYTES = JM_PAGE * 2 * HEAD * 2,
-    LAYER_RESULTS = 7,
+    LAYER_RESULTS = 8,
 };
 
 typedef float output_row[OUTPUTS];
 typedef output_row layer_results[LAYER_RESULTS][LAYER_ROWS];
 
 typedef struct {
-    ALIGNED uint8_t weights[PAGE_BYTES], pages[2][PAGE_BYTES];
+    ALIGNED uint8_t weights[PAGE_BYTES], pages[2][2][PAGE_BYTES]; /* [page][layer] */
     ALIGNED float input[MOST_ROWS][WIDTH];
     ALIGNED jm_block blocks[2][(MOST_ROWS + JM_TILE_SLACK) * CHUNK_BLOCKS];
     ALIGNED output_row expected_products[STRIP_SLOTS][DISTINCT_ROWS], product[MOST_ROWS];
@@ -109,10 +109,11 @@ static void compute_layer(const jm_kernels *kernels, workspace *work, jm_value i
     const jm_value queries = output_value(results[0]), keys = output_value(results[1]);
     const jm_value attended = output_value(results[2]), convolved = output_value(results[3]);
     const jm_value recalled = output_value(results[4]), values = output_value(results[5]);
-    const jm_value scanned = output_value(results[6]);
+    const jm_value scanned = output_value(results[6]), attended_q8 = output_value(results[7]);
     const jm_value angles = {.floats = *work->angles, .width = 2 * HEAD, .stride = 2 * HEAD};
     const jm_projection part = {matrix_for(PER_CHANNEL_SLOT, work)};
     const jm_cache cache = {1, 1, HEAD, HEAD, WINDOW};
+    const jm_cache q8 = {1, 1, HEAD, HEAD, WINDOW, .offset = PAGE_BYTES, .quantized = 1};
     const float *factors = *work->input, log_decay = -0.01f;
     const jm_op ops[] = {
         {JM_GATED, .gated = {in, queries, part, part, JM_GELU}},
@@ -123,6 +124,9 @@ static void compute_layer(const jm_kernels *kernels, workspace *work, jm_value i
          .heads = {cache, queries, keys, values, angles, factors, factors, 1e-6f, 0.1f, HEAD}},
         {JM_ATTEND, .attend = {cache, queries, attended}},
         {JM_MERGE, .attend = {cache, queries, attended}},
+        {JM_HEADS, .heads = {q8, queries, keys, values, .scale = 1}},
+        {JM_ATTEND, .attend = {q8, queries, attended_q8}},
+        {JM_MERGE, .attend = {q8, queries, attended_q8}},
         {JM_CONVOLVE, .convolve = {keys, convolved, factors, 2, JM_SILU, DELTA_HEAD * DELTA_HEAD}},
         {JM_DELTA,
          .delta = {in, keys, keys, keys, recalled, &log_decay, factors, 1, 1, DELTA_HEAD, 1e-6f}},
@@ -131,8 +135,8 @@ static void compute_layer(const jm_kernels *kernels, workspace *work, jm_value i
     };
     memset(results, 0, sizeof(layer_results));
     memset(work->angles, 0, sizeof work->angles);
-    for (int page = 0; page < 2; page++)
-        memcpy(work->pages[page], work->weights, PAGE_BYTES);
+    for (int i = 0; i < 4; i++)
+        memcpy(work->pages[i / 2][i % 2], work->weights, PAGE_BYTES);
     for (size_t i = 0; i < sizeof ops / sizeof *ops; i++)
         run(kernels, work, rows, ops[i]);
 }

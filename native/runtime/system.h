@@ -6,7 +6,9 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "../internal.h"
 
@@ -60,3 +62,29 @@ INLINE void *allocate_aligned(size_t alignment, size_t bytes) {
 }
 
 INLINE void free_aligned(void *memory) { free(memory); }
+
+/* ---- Mapped files ---- */
+
+enum { SMALLEST_PAGE = 4096 };
+
+/* Has the system read whatever part of a mapped range is not in memory, and does not wait for it.
+ * Asking which pages are there costs far less than advising on pages that already are. */
+INLINE void start_reading(const uint8_t *memory, size_t bytes) {
+    /* Linux cuts a request down to its readahead, which is this much by default. */
+    enum { REQUEST_BYTES = 128 << 10, SPAN_BYTES = 32 * REQUEST_BYTES };
+    const size_t page = sysconf(_SC_PAGESIZE);
+    const uintptr_t end = (uintptr_t)memory + bytes;
+    for (uintptr_t span = (uintptr_t)memory / page * page; span < end; span += SPAN_BYTES) {
+        const size_t size = end - span < SPAN_BYTES ? end - span : SPAN_BYTES;
+        const size_t pages = (size + page - 1) / page;
+        uint8_t resident[SPAN_BYTES / SMALLEST_PAGE];
+        if (mincore((void *)span, size, (void *)resident))
+            return;
+        uint8_t all = 1;
+        for (size_t i = 0; i < pages; i++)
+            all &= resident[i];
+        for (size_t at = 0; !all && at < size; at += REQUEST_BYTES)
+            madvise((void *)(span + at), size - at < REQUEST_BYTES ? size - at : REQUEST_BYTES,
+                    MADV_WILLNEED);
+    }
+}

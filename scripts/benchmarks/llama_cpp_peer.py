@@ -85,8 +85,19 @@ def first_token(arguments: argparse.Namespace) -> None:
     print(next(model.generate(model.tokenize(arguments.text.encode()), temp=0)), flush=True)
 
 
+def mapped(arguments: argparse.Namespace) -> None:
+    """Runs a prompt and then single tokens, with no repacking, which would read every weight."""
+    settings, threads = llama_cpp.llama_model_default_params(), arguments.threads
+    settings.use_extra_bufts = False
+    llama_cpp.llama_cpp.llama_model_default_params = lambda: settings
+    model = Llama(arguments.model, n_threads=threads, n_threads_batch=threads, verbose=False)
+    for count in arguments.prompt, *[1] * arguments.generate:
+        model.eval(np.random.default_rng().integers(model.n_vocab(), size=count).tolist())
+    print("done", flush=True)
+
+
 def main() -> None:
-    tasks = {task.__name__: task for task in (logits, pooled, bench, batched, first_token)}
+    tasks = {task.__name__: task for task in (logits, pooled, bench, batched, first_token, mapped)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from random_model import as_type, random_blocks, write_model
+from random_model import as_type, random_blocks, stream_model, write_model
 from shapes import Shape
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -143,6 +143,8 @@ LOW_BITS = [
 ]
 LLAMA_LAYERS = replace(LLAMA_1B, layers=8, vocabulary=8192)
 
+LLAMA_8B = replace(LLAMA_1B, layers=32, width=4096, feed_forward=14336, head_size=128, tied=False)
+
 MODELS: dict[str, tuple[Shape | str, tuple[str, ...]]] = {
     "smollm2-135m": (SMOLLM2, ("Q8_0", "Q4_K_M", "Q4_0")),
     "smollm2-1.7b": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", ("Q4_K_M",)),
@@ -163,9 +165,17 @@ RANDOM_BLOCKS = {
 }
 
 
+# These take 4, 11 and 24 GiB, and are made only if --only asks for them.
+LARGE = {
+    "llama-8b-shape-Q4_K": (LLAMA_8B, "blk", "Q4_K", "Q6_K"),
+    "gpt-oss-20b-shape-MXFP4": (replace(GPT_OSS, layers=24), "_exps", "MXFP4", "Q8_0"),
+    "gpt-oss-56-deep-shape-MXFP4": (replace(GPT_OSS, layers=56), "_exps", "MXFP4", "Q8_0"),
+}
+
+
 def write_random_blocks(path: Path, shape: Shape, pattern: str, matching: str, other: str) -> None:
     encoders = {kind: random_blocks(kind) for kind in (matching, other)}
-    write_model(
+    stream_model(
         path,
         shape,
         lambda name, values: encoders[matching if pattern in name else other](name, values),
@@ -178,7 +188,7 @@ def write_random_blocks(path: Path, shape: Shape, pattern: str, matching: str, o
 @click.option("--only", default="", help="Only the files whose names match this pattern.")
 def main(folder: Path, llama_quantize: str, only: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for name, recipe in RANDOM_BLOCKS.items():
+    for name, recipe in (RANDOM_BLOCKS | (LARGE if only else {})).items():
         if re.search(only, name) and not (folder / f"{name}.gguf").exists():
             write_random_blocks(partial := folder / "partial.gguf", *recipe)
             click.echo(partial.rename(folder / f"{name}.gguf"))

@@ -95,19 +95,46 @@ def write_model(
     if edit:
         edit(keys, edited := dict(tensors))
         tensors = edited.items()
-    writer = GGUFWriter(path, keys.pop("general.architecture"))
-    for key, value in keys.items():
-        kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
+    writer = _writer(path, keys)
     for name, values in tensors:
-        encodes = values.ndim > 1 and not ALWAYS_FLOAT.search(name)
-        stored, stored_type = encode(name, values) if encodes else (values, None)
+        stored, stored_type = _stored(name, values, encode)
         writer.add_tensor(name, stored, raw_dtype=stored_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def stream_model(path: Path, shape: Shape, encode: Encoder) -> None:
+    """Holds one tensor at a time, so the file may be larger than memory. It is for `random_blocks`,
+    which needs no more of a matrix than a sample."""
+    writer = _writer(path, _keys(shape))
+    for name, values in _tensors(shape, only_samples=True):
+        row, stored_type = _stored(name, values[(slice(1),) * (values.ndim - 1)], encode)
+        size = *values.shape[:-1], row.shape[-1]
+        writer.add_tensor_info(name, size, row.dtype, math.prod(size) * row.itemsize, stored_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for name, values in _tensors(shape, only_samples=True):
+        writer.write_tensor_data(_stored(name, values, encode)[0])
+    writer.close()
+
+
+def _writer(path: Path, keys: dict[str, Any]) -> GGUFWriter:
+    writer = GGUFWriter(path, keys.pop("general.architecture"))
+    for key, value in keys.items():
+        kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    return writer
+
+
+def _stored(
+    name: str, values: Floats, encode: Encoder
+) -> tuple[NDArray[Any], GGMLQuantizationType | None]:
+    encodes = values.ndim > 1 and not ALWAYS_FLOAT.search(name)
+    return encode(name, values) if encodes else (values, None)
 
 
 def _keys(shape: Shape) -> dict[str, Any]:
@@ -145,7 +172,7 @@ def _vocabulary(shape: Shape) -> dict[str, Any]:
     return keys | {"pre": "llama-bpe", "merges": merges[: int(2.2 * shape.vocabulary)]}
 
 
-def _tensors(shape: Shape) -> Iterator[tuple[str, Floats]]:
+def _tensors(shape: Shape, only_samples: bool = False) -> Iterator[tuple[str, Floats]]:
     """Scaled so that each part moves the logits: a wrong norm or RoPE must not go unnoticed."""
     # The legacy generator, whose stream NumPy promises never to change.
     random = np.random.RandomState(0)
@@ -161,7 +188,10 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, Floats]]:
             yield name, uniform(-0.5, -0.01, *size)
         elif (len(size) > 1 and "ssm_norm" not in name) or "shexp.weight" in name:
             bound = math.sqrt(3 / size[-1])
-            yield name, uniform(-bound, bound, *size)
+            if only_samples and not ALWAYS_FLOAT.search(name):
+                yield name, np.broadcast_to(uniform(-bound, bound, size[-1]), size)
+            else:
+                yield name, uniform(-bound, bound, *size)
         elif name in ("output_norm.weight", "token_embd_norm.weight"):
             yield name, uniform(-3, 3, *size)
         elif name.startswith("rope"):

@@ -56,7 +56,7 @@ class Network:
         self,
         file: GGUFFile,
         architecture: str,
-        policy: str,
+        numerics: Numerics,
         ctx_size: int | None,
         target: "Network | None" = None,
         adapter: Adapter | None = None,
@@ -65,9 +65,11 @@ class Network:
         self.keys = keys = file.metadata.section(architecture)
         self.adapter = adapter
         low_bits = any(ONCE_DEQUANTIZED.fullmatch(t.type.name) for t in file.tensors.values())
-        self.numerics = Numerics(policy, None, low_bits, adapter.digest if adapter else None)
+        self.numerics = replace(
+            numerics, has_low_bits=low_bits, adapter=adapter.digest if adapter else None
+        )
         self.weights = Weights(file.tensors | (adapter.tensors if adapter else {}), self.numerics)
-        self.graph = Graph(self.numerics.int8_activations)
+        self.graph = Graph(numerics.int8_activations, numerics.int8_cache)
         self.top = Layer(self, None)
         self.shows_hidden: HiddenRows | None = None
         self.residual_scale = 1.0  # It multiplies whatever a block adds to its input.

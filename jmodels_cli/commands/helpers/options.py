@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import click
 
 from jmodels_cli.commands.helpers.terminal import TEXT, read_text
-from jmodels_cli.options import FLAGS, ISAS, NUMBERS, POLICIES, Options
+from jmodels_cli.options import FLAGS, ISAS, KV_TYPES, NUMBERS, POLICIES, Options
 from jmodels_cli.reporting import log
+from jmodels_cli.system.files import packed_files
 
 if TYPE_CHECKING:
     from jmodels_cli.engine.device import Settings
+    from jmodels_cli.engine.weights import Numerics
     from jmodels_cli.files.adapters import Adapter
     from jmodels_cli.files.gguf_file import GGUFFile
     from jmodels_cli.generation.loaded_model import LoadedModel
@@ -77,6 +79,13 @@ def number_option(
     return click.option(*short, f"--{name.replace('_', '-')}", **settings | changes)
 
 
+def policy_option(kind: "click.ParamType[Any]") -> Callable[[Command], Command]:
+    text = f"How weights are held: {', '.join(POLICIES)}."
+    return click.option(
+        "--policy", type=kind, metavar="NAME", default="packed", show_default=True, help=text
+    )
+
+
 def compute_options(
     lists: bool = False, default_context: str = "the model's limit"
 ) -> Callable[[Command], Command]:
@@ -91,13 +100,14 @@ def compute_options(
         number_option("decode_threads"),
         number_option("batch_size", "-b", lists=lists),
         number_option("ctx_size", "-c", help=context_help),
+        policy_option(several(click.Choice(POLICIES))),
         click.option(
-            "--policy",
-            type=several(click.Choice(POLICIES)),
+            "--kv-type",
+            type=several(click.Choice(KV_TYPES)),
             metavar="NAME",
-            default="packed",
+            default="f16",
             show_default=True,
-            help=f"How weights are held: {', '.join(POLICIES)}.",
+            help="How keys and values are held: f16, or q8 in about half the memory.",
         ),
         click.option(
             "--lora",
@@ -128,6 +138,12 @@ def chosen_settings(compute: dict[str, Any]) -> "Settings":
     from jmodels_cli.engine.device import SETTING_NAMES, Settings
 
     return Settings.choose(**{name: compute[name] for name in SETTING_NAMES})
+
+
+def chosen_numerics(compute: dict[str, Any]) -> "Numerics":
+    from jmodels_cli.engine.weights import Numerics
+
+    return Numerics(compute["policy"], compute["kv_type"])
 
 
 def chosen_adapter(compute: dict[str, Any], base: "GGUFFile") -> "Adapter | None":
@@ -197,7 +213,8 @@ def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel"
         options["json_schema"] = TEXT(schema) if is_inline else read_text(schema)
     memory = MemoryAccount()
     with suppress(OSError):  # A hub name has no size yet.
-        memory.prefault(Path(name).stat().st_size)
+        if not packed_files(Path(name)):
+            memory.prefault(Path(name).stat().st_size)
 
     from jmodels_cli.generation.loaded_model import LoadedModel
 

@@ -152,12 +152,14 @@ class ReplyPrinter:
             click.echo(err=True)
 
 
-def show_ending(result: "Result", max_tokens: int, quiet: bool) -> None:
+def show_ending(result: "Result", max_tokens: int, ctx_size: int, quiet: bool) -> None:
     """Says why a reply was cut short, and how fast it came."""
     if quiet:
         return
     count = len(result.token_ids)
-    limit = "the context is full" if count < max_tokens else "that is --max-tokens"
+    # A reply that reached neither limit ran out of memory, and has had its notice.
+    limit = "the context is full" if result.prompt_tokens + count >= ctx_size else None
+    limit = "that is --max-tokens" if count >= max_tokens else limit
     if cause := {"length": limit, "abort": "it was interrupted"}.get(result.finish_reason):
         # The log shows a notice only once, and each reply needs its own.
         click.echo(f"Note: stopped after {count} tokens: {cause}", err=True)

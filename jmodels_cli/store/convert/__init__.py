@@ -55,7 +55,7 @@ def convert(folder: Path, out: Path, type_name: str, name: str) -> None:
             write_file(writer, temporary, tensors)
         # Only a file that will load gets the name.
         file = GGUFFile(temporary)
-        build_network(file, "packed").check_tokenizer(Tokenizer(file.metadata))
+        build_network(file).check_tokenizer(Tokenizer(file.metadata))
 
 
 def convert_header(

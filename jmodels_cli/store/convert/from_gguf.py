@@ -40,7 +40,7 @@ def requantize(source: Path, out: Path, type_name: str) -> None:
     if not is_draft_head(
         file
     ):  # Of a model that does not run, we cannot tell what must stay float.
-        build_network(file, "packed")
+        build_network(file)
     tensors = _plan_tensors(file, type_name)
     with replacing(out) as temporary:
         writer = _Writer(temporary, "")

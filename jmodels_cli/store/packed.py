@@ -1,0 +1,191 @@
+"""A model's packed weights in a file of the cache folder, which loads map instead of packing.
+
+    header     64 KiB of JSON: the version, the source's path, a hash of the layout, a checksum
+    matrices   first those that every token reads, and then the experts
+
+The checksum covers the matrices, and the source's bytes that they came from. Reading both at each
+start would defeat the purpose. So a stamp beside the file holds the size, inode and times that both
+had when they last matched, and since every write changes those, they are read only if it differs.
+"""
+
+import hashlib
+import json
+import os
+import weakref
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from jmodels_cli.engine.native import Bytes
+from jmodels_cli.engine.weights import NUMERICS_VERSION, Piece, Weights, in_background
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.gguf_file import GGUFFile, identity_of
+from jmodels_cli.reporting import log, mebibytes
+from jmodels_cli.system import files
+
+# Raise it with any change to a format's packed bytes, or to the pieces that the checksum adds up.
+VERSION = 1
+HEADER_BYTES = 1 << 16
+MOST_THREADS = 8  # They saturate a disk, and each holds a piece in memory.
+
+
+class PackedFile:
+    """Where a model's packed weights are or would be. An adapter's are never among them."""
+
+    def __init__(self, source: GGUFFile, weights: Weights, threads: int) -> None:
+        own = (m for m, at in weights.placements.items() if at.tensor.name in source.tensors)
+        self.layout = weights.subset(sorted(own, key=lambda matrix: matrix.stack > 1))
+        self.dense = weights.subset(m for m in self.layout.placements if m.stack == 1)
+        self.size = HEADER_BYTES + self.layout.size
+        policy = weights.numerics.policy.replace("precise", "packed")  # They hold weights alike.
+        stem = files.packed_stem(source.paths[0])
+        self.path = files.packed_folder() / f"{stem}-{policy}.weights"
+        self._source, self._threads = source, min(threads, MOST_THREADS)
+
+    def open(self, trusts_stamp: bool = True) -> "OpenFile | None":
+        """Returns the file if it is sound. One that is not is deleted, with a notice."""
+        try:
+            files.check_regular(self.path)
+            opened = OpenFile(self.path)
+            if self._matches(opened.file, trusts_stamp):
+                return opened
+        except (OSError, JModelsError):  # There is none, or the system cannot give it just now.
+            return None
+        log.warning(
+            "the packed weights of %s are damaged or out of date, and are not used; "
+            "`jmodels pack` makes them anew",
+            self._source.path.name,
+        )
+        with suppress(OSError):
+            self.path.unlink()
+            stamp_of(self.path).unlink()
+        return None
+
+    def check_space(self, spare: int = 0) -> None:
+        files.remove_partial_files(self.path.parent)
+        if (needed := self.size + spare) > (free := files.free_space(self.path.parent)[1]):
+            raise JModelsError(
+                f"packing the model needs {mebibytes(needed)} of disk space, "
+                f"and {self.path.parent} has {mebibytes(free)}"
+            )
+
+    def write(self) -> "OpenFile":
+        """Of several processes that want the same file, one writes it and the others wait."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.with_suffix(".lock").open("ab") as turn:
+            with suppress(OSError):  # Some file systems have no locks.
+                files.lock(turn, wait=True)
+            if opened := self.open():
+                return opened
+            with files.replacing(self.path) as temporary, temporary.open("r+b") as file:
+                file.truncate(self.size)
+                checksum = self._checksum("packing", partial(_pack_into, file))
+                path = self._source.paths[0]
+                header = self._key() | {"source": str(path.parent.resolve() / path.name)}
+                file.write(json.dumps(header | {"checksum": checksum}).ljust(HEADER_BYTES).encode())
+            opened = OpenFile(self.path)
+            self._write_stamp(self._stamp(opened.file))
+        return opened
+
+    def _matches(self, file: IO[bytes], trusts_stamp: bool) -> bool:
+        stamp, header = self._stamp(file), read_header(file)
+        if os.fstat(file.fileno()).st_size != self.size or header | self._key() != header:
+            return False
+        with suppress(OSError):
+            if trusts_stamp and stamp_of(self.path).read_bytes() == stamp:
+                return True
+        if header.get("checksum") != self._checksum("checking", partial(_read_from, file)):
+            return False
+        self._write_stamp(stamp)
+        return True
+
+    def _key(self) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        for matrix, at in self.layout.placements.items():
+            rows = (
+                np.array(at.rows, "<i8").tobytes() if isinstance(at.rows, np.ndarray) else at.rows
+            )
+            shape = matrix.rows, matrix.columns, matrix.stack, matrix.size, matrix.per_channel
+            types = at.tensor.type.name, matrix.format.name
+            digest.update(ascii((at.tensor.name, types, shape, rows)).encode())
+        return {"version": VERSION, "numerics": NUMERICS_VERSION, "layout": digest.hexdigest()}
+
+    def _checksum(self, label: str, bytes_of: Callable[[Piece], list[Bytes]]) -> int:
+        """Adds up a CRC for each piece, so that they may come in any order."""
+        sums: list[int] = []
+
+        def add(piece: Piece) -> int:
+            with piece.reading() as run:
+                crc = zlib.crc32(piece.source.tensor.rows[run].data, piece.spans()[0][0])
+                for part in bytes_of(piece):
+                    crc = zlib.crc32(part.data, crc)
+            sums.append(crc)
+            return piece.alone.size
+
+        tasks = (partial(add, piece) for piece in self.layout.pieces())
+        with in_background(label, self.layout.size, tasks, self._threads):
+            pass
+        return sum(sums)
+
+    def _stamp(self, file: IO[bytes]) -> bytes:
+        """It leaves out the devices, whose numbers can change when the machine restarts."""
+        identities = [*self._source.identity, identity_of(os.fstat(file.fileno()))]
+        return json.dumps([identity[1:] for identity in identities]).encode()
+
+    def _write_stamp(self, stamp: bytes) -> None:
+        with suppress(OSError):  # One that is missing or torn costs only time.
+            stamp_of(self.path).write_bytes(stamp)
+
+
+class OpenFile:
+    """A packed file that stays open for as long as anything uses it."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = path.open("rb")
+        weakref.finalize(self, self.file.close)
+        self._state = self._size_and_time()
+
+    def check(self) -> None:
+        """Reading a mapping past the end of its file would kill the process. Deleting or replacing
+        the file does no harm, and changes neither figure."""
+        if self._size_and_time() != self._state:
+            raise JModelsError(
+                "the model's packed weights were changed while in use; load it again"
+            )
+
+    def _size_and_time(self) -> tuple[int, int]:
+        about = os.fstat(self.file.fileno())
+        return about.st_size, about.st_mtime_ns
+
+
+def stamp_of(path: Path) -> Path:
+    return path.with_suffix(".stamp")
+
+
+def read_header(file: IO[bytes]) -> dict[str, Any]:
+    """Returns nothing for one that is damaged."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(header := json.loads(file.read(HEADER_BYTES)), dict):
+            return header
+    return {}
+
+
+def _pack_into(file: IO[bytes], piece: Piece) -> list[Bytes]:
+    """It writes through no mapping, where a full disk would kill the process."""
+    piece.pack(memory := np.zeros(piece.alone.size, np.uint8), is_alone=True)
+    parts = np.split(memory, [piece.spans()[0][1]])
+    for part, (offset, _) in zip(parts, piece.spans(), strict=False):
+        files.write_at(file, part.data, HEADER_BYTES + offset)
+    return parts
+
+
+def _read_from(file: IO[bytes], piece: Piece) -> list[Bytes]:
+    parts = [np.zeros(size, np.uint8) for _, size in piece.spans()]
+    for part, (offset, _) in zip(parts, piece.spans(), strict=True):
+        files.read_at(file, part.data, HEADER_BYTES + offset)
+    return parts
