@@ -77,7 +77,12 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
 
 class Conversation:
     def __init__(
-        self, model: "Model", ctx_size: int, system: str | None, options: dict[str, Any], quiet: bool
+        self,
+        model: "Model",
+        ctx_size: int,
+        system: str | None,
+        options: dict[str, Any],
+        quiet: bool,
     ) -> None:
         self._model, self._options, self._quiet = model, options, quiet
         self._messages: list[Message] = []

@@ -98,6 +98,11 @@ def pointer(array: NDArray[Any] | None, kind: str) -> Any:
     return ffi.NULL if array is None else ffi.cast(f"{kind} *", ffi.from_buffer(array))
 
 
+def map_in(memory: memoryview) -> None:
+    """Reads a byte from each page of a mapped file, and lets other threads run meanwhile."""
+    lib.jm_map_in(pointer(np.asarray(memory), "uint8_t"), len(memory))
+
+
 def quantize(floats: Bytes, source: str, target: str) -> Bytes | None:
     """Takes the bytes of a float type, and returns them as GGUF stores the target type. It returns
     None if a weight is not finite in that type."""

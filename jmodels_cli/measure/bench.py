@@ -153,7 +153,7 @@ def bench(
                     advance(1)
             for trial in trials:
                 numerics = trial.model.numerics
-                row = facts | {"policy": numerics.policy} | _rates(trial, baseline=trials[0])
+                row: Row = {**facts, "policy": numerics.policy, **_rates(trial, trials[0])}
                 if test.n_gen:
                     limit = machine_rate(trial.model.device.settings.decode_threads) / 1e9
                     reached = row["avg_ts"] * trial.bytes_per_token() / 1e9

@@ -6,11 +6,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from logging import WARNING
 
-import numpy as np
-
 from jmodels_cli.engine.device import Device
 from jmodels_cli.engine.memory import HEADROOM
-from jmodels_cli.engine.native import lib, pointer
+from jmodels_cli.engine.native import map_in
 from jmodels_cli.engine.weights import Layout, MappedStore, Store, Weights, in_background
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
 from jmodels_cli.files.gguf_file import GGUFFile
@@ -109,7 +107,7 @@ def _mapping(packed: PackedFile, opened: OpenFile, device: Device) -> Iterator[M
 
 
 def _map_in(memory: memoryview, offset: int) -> int:
-    lib.jm_map_in(pointer(np.asarray(memory), "uint8_t"), len(memory))
+    map_in(memory)
     return len(memory)
 
 

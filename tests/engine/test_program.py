@@ -2,7 +2,6 @@
 
 import ctypes
 import ctypes.util
-import mmap
 import multiprocessing
 import os
 import platform
@@ -23,6 +22,7 @@ from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import PAGE, lib, pad
 from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.scheduler import Request
@@ -53,7 +53,7 @@ def run_once(program, tokens, wanted, **arguments):
 
 def test_the_models_reach_every_kind_of_operation(tiny):
     paths = [tiny(name, "mixed") for name in (*TINY, "bert")]
-    graphs = [build_network(GGUFFile(path), "per-channel").graph for path in paths]
+    graphs = [build_network(GGUFFile(path), Numerics("per-channel")).graph for path in paths]
     assert len({op.KIND for graph in graphs for op in graph.ops}) == lib.JM_OP_KINDS
 
 
@@ -88,22 +88,6 @@ def test_inputs_and_outputs_go_by_name():
     expected = (x / np.sqrt((x * x).mean(axis=1, keepdims=True)))[[1, 4]]
     np.testing.assert_allclose(outputs["hidden"], expected, atol=1e-5)
     np.testing.assert_allclose(outputs["scores"], expected @ weights.view("f").T, atol=1e-5)
-
-
-@pytest.mark.parametrize("policy", ["packed", "per-channel"])
-def test_a_store_may_be_mapped_from_a_file(tiny, tmp_path, policy):
-    network = build_network(GGUFFile(tiny("qwen35moe")), policy)
-    memory = bytearray(network.weights.size)
-    with network.weights.filling(network.weights.store(memoryview(memory)), 2):
-        pass
-    (tmp_path / "packed").write_bytes(memory)
-    with (tmp_path / "packed").open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    again = build_network(GGUFFile(tiny("qwen35moe")), policy)
-    program = Program(Device(SETTINGS), again.graph, again.weights.store(memoryview(mapping)))
-    with Model.load(tiny("qwen35moe"), policy=policy) as model:
-        expected = model.logits(PROMPT[:20], rows=[19])
-    assert_same_bits(run_once(program, PROMPT[:20], [19])["logits"], expected)
 
 
 def test_two_models_take_turns_on_one_device(tiny, model):

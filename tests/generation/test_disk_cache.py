@@ -168,3 +168,9 @@ def test_writers_and_readers_at_once(tiny, monkeypatch):
     path, prompts = tiny(), [[5 + n % 4, *DOCUMENT] for n in range(16)]
     with ThreadPoolExecutor(4) as threads:
         assert any(threads.map(lambda prompt: cached_tokens(path, prompt, threads=1), prompts))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_a_q8_cache_has_entries_of_its_own(tiny, name):
+    counts = [cached_tokens(tiny(name), kv_type=kind) for kind in ("f16", "q8", "q8", "f16")]
+    assert counts[:2] == [0, 0] and counts[2] == counts[3] > len(DOCUMENT) - 40

@@ -39,8 +39,8 @@ def identity(size):
 
 
 class Rig:
-    def __init__(self, int8=True):
-        self.graph = Graph(int8_activations=int8)
+    def __init__(self, int8=True, int8_cache=False):
+        self.graph = Graph(int8_activations=int8, int8_cache=int8_cache)
         self.inputs = {}
 
     def input(self, rows):

@@ -21,8 +21,8 @@ CASES = {
 }
 
 
-def build(heads, rotated, adjacent, q, k, v, norms=None):
-    rig = Rig()
+def build(heads, rotated, adjacent, q, k, v, norms=None, q8=False):
+    rig = Rig(int8_cache=q8)
     turning = rig.graph.rotation(frequencies(100, [1] * (rotated // 2)), adjacent)
     norms = HeadNorms(*map(pad, norms or ()), epsilon=1e-3)
     projections = [rig.input(rows) for rows in (q, k, v)]
@@ -38,7 +38,15 @@ def in_batches(rig, out, isa, sizes):
     return np.vstack([outcome.floats(out) for outcome in outcomes])
 
 
-def reference(heads, rotated, adjacent, q, k, v, norms):
+def hadamard(size):
+    """Mixes each run of dimensions, and keeps lengths and angles."""
+    matrix = np.ones((1, 1))
+    while len(matrix) < min(64, size & -size):
+        matrix = np.kron([[1, 1], [1, -1]], matrix) / np.sqrt(2)
+    return np.kron(np.eye(size // len(matrix)), matrix)
+
+
+def reference(heads, rotated, adjacent, q, k, v, norms, q8):
     def prepared(x, weight):
         x = x.reshape(LENGTH, -1, heads.key_size)
         x = x / np.sqrt((x * x).mean(axis=2, keepdims=True) + 1e-3) * weight
@@ -51,10 +59,12 @@ def reference(heads, rotated, adjacent, q, k, v, norms):
         turn = np.exp(1j * np.outer(np.arange(LENGTH), 100 ** -(np.arange(half) / half)))
         turned = (x[first] + 1j * x[second]) * turn[:, None]
         x[first], x[second] = turned.real, turned.imag
-        return x
+        return x @ hadamard(heads.key_size) if q8 else x
 
     def cached(x):
-        return np.repeat(x.astype(np.float16), heads.heads // heads.kv_heads, axis=1).astype(float)
+        step = abs(x).max(axis=2, keepdims=True) / 127
+        x = np.rint(x / step) * step if q8 else x.astype(np.float16)
+        return np.repeat(x, heads.heads // heads.kv_heads, axis=1).astype(float)
 
     scores = 0.4 * np.einsum("qhd,khd->hqk", prepared(q, norms[0]), cached(prepared(k, norms[1])))
     distance = np.subtract.outer(np.arange(LENGTH), np.arange(LENGTH))
@@ -65,8 +75,9 @@ def reference(heads, rotated, adjacent, q, k, v, norms):
     return np.einsum("hqk,khd->qhd", weights, values).reshape(LENGTH, -1)
 
 
+@pytest.mark.parametrize("q8", [False, True], ids=["f16", "q8"])
 @pytest.mark.parametrize("case", CASES)
-def test_attention(case):
+def test_attention(case, q8):
     heads = CASES[case][0]
     random = np.random.default_rng(0)
     widths = (
@@ -76,11 +87,12 @@ def test_attention(case):
     )
     inputs = [random.normal(size=(LENGTH, width)).astype("f").astype(float) for width in widths]
     norms = [random.uniform(0.5, 2, heads.key_size) for _ in range(2)]
-    rig, out = build(*CASES[case], *inputs, norms)
+    rig, out = build(*CASES[case], *inputs, norms, q8)
 
     expected = in_batches(rig, out, "scalar", [LENGTH])
-    # A key that rounds the other way to float16 accounts for the tolerance.
-    np.testing.assert_allclose(expected, reference(*CASES[case], *inputs, norms), atol=3e-3)
+    # A key that rounds the other way accounts for the looser tolerance.
+    errors = abs(expected - reference(*CASES[case], *inputs, norms, q8))
+    assert errors.max() < (3e-2 if q8 else 3e-3) and np.median(errors) < 1e-5
     ragged = [LENGTH] if heads.bidirectional else [1, 3, 120, 1, 8, 9, 113, 1, 1, 13]
     assert_same_bits(in_batches(rig, out, "scalar", ragged), expected)
     for isa in SIMD:

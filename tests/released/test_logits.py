@@ -49,10 +49,10 @@ def random_blocks(name):
     return as_type(name) if columns == 1 or name == "MXFP4" else encode
 
 
-def logits_hash(paths, policy="packed"):
+def logits_hash(paths, policy="packed", kv_type="f16"):
     digest = hashlib.sha256()
     for path in paths:
-        with Model.load(path, policy=policy) as model:
+        with Model.load(path, policy=policy, kv_type=kv_type) as model:
             digest.update(model.logits(PROMPT).astype("<f4").tobytes())
     return digest.hexdigest()[:16]
 
@@ -90,6 +90,11 @@ def test_every_format_under_every_policy(name, tmp_path):
 @pytest.mark.parametrize("name", TINY)
 def test_every_architecture(tiny, name):
     assert logits_hash([tiny(name, "F16")]) == PINNED["architectures"][name]
+
+
+@pytest.mark.parametrize("name", ["llama-ragged", "gemma4", "gpt-oss"])
+def test_every_architecture_of_attention_with_a_q8_cache(tiny, name):
+    assert logits_hash([tiny(name, "F16")], kv_type="q8") == PINNED["q8"][name]
 
 
 @pytest.mark.parametrize("name", ENCODERS)

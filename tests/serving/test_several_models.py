@@ -120,6 +120,7 @@ def catalog(tiny, monkeypatch):
     with Model.load(tiny("bert")) as model:
         size = sum(model._loaded.device.memory._weights.values())
     monkeypatch.setattr(memory, "HEADROOM", 0)
+    monkeypatch.setattr(memory, "RESERVE", 0)
     monkeypatch.setattr(memory, "physical_memory", lambda: size * 5 // 2)
     with closing(Catalog(dict.fromkeys("abc", tiny("bert")), False)) as models:
         yield models
@@ -161,5 +162,6 @@ def test_a_model_waits_for_those_in_use(catalog):
 def test_a_model_that_can_never_fit_is_refused(catalog, monkeypatch):
     use(catalog, "a")
     monkeypatch.setattr(memory, "physical_memory", lambda: 1000)
+    monkeypatch.setattr("jmodels_cli.store.loading.SPARE_DISK", 1 << 60)
     with pytest.raises(OutOfMemoryError):
         use(catalog, "b")

@@ -31,6 +31,7 @@ TARGETS = {
     "adapters": "adapters",
     "encoders": "encoders",
     "prompt_cache": "cache_entries",
+    "packed": "cache_entries",
     "requests": "bodies",
 }
 CASE_SECONDS = 120

@@ -60,7 +60,7 @@ def test_every_architecture_has_its_hash_on_arm():
         ("neoverse-n1", [], "gemma3-capped", "neon"),
         ("neoverse-n1", ["--disable-neon"], "gemma3", "scalar"),
         ("max", [], "llama3", "neon-i8mm"),
-        ("neoverse-n1", [], "nemotron_h_moe", "neon"),
+        ("neoverse-n1", ["--kv-type", "q8"], "nemotron_h_moe", "neon"),
         ("cortex-a72", [], "llama", "scalar"),
         ("Nehalem", [], "llama-ragged", "scalar"),
     ],
@@ -71,7 +71,7 @@ def test_one_hash_on_every_cpu(tiny, cpu, flags, name, isa):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["runs"][0]["isa"] == isa
-    ours = json.loads(jmodels(*arguments).stdout)
+    ours = json.loads(jmodels(*arguments, *flags).stdout)
     for key in "logits_sha256", "paged_logits_sha256":
         assert report[key] and report[key] == ours[key]
 

@@ -25,6 +25,7 @@ THREAD = ["--sanitizer", "thread", "--isa", "scalar"]
         ("adapters", 40, ADDRESS),
         ("encoders", 80, ADDRESS),
         ("prompt_cache", 30, ADDRESS),
+        ("packed", 12, ADDRESS),
         ("requests", 400, ADDRESS),
         ("shapes", 5, THREAD),
     ],

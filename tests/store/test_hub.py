@@ -369,11 +369,13 @@ def test_nor_does_one_of_safetensors(hub, tmp_path):
 
 
 def test_nor_does_one_that_has_no_room(hub, monkeypatch):
+    """A model that is larger than memory needs room for its packed file too."""
     monkeypatch.setattr("jmodels_cli.store.free_memory", lambda: 1000)
-    assert_refused(invoke("run", "acme/one", "hi"), "of memory", "jmodels info acme/one")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    assert_refused(invoke("pull", "acme/one"), "of disk space")
+    for command, free in (["pull"], 1000), (["run", "-p", "hi"], len(hub.model) + 1000):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
+        assert_refused(invoke(*command, "acme/one"), "of disk space")
     assert hub.downloads == []
+    assert "will run from the disk" in invoke("pull", "acme/one").stderr
 
 
 def described(name):

@@ -15,7 +15,7 @@ from support import assert_refused, invoke, jmodels
 SMALL_DISK = {"RLIMIT_FSIZE": 20_000}
 # The command, with a signal to itself after the fourth call of a method that writes.
 STOPPED = """
-import gguf, itertools, os, sys, zipfile
+import gguf, importlib, itertools, os, sys, zipfile
 from jmodels_cli.commands import main
 owner, name, number = eval(sys.argv.pop(1)), sys.argv.pop(1), int(sys.argv.pop(1))
 write, calls = getattr(owner, name), itertools.count()
@@ -68,6 +68,23 @@ def test_a_cache_write_that_is_stopped(tiny, cache, number, status):
     assert visible(cache / "prompts") == []
     cold, warm = (json.loads(invoke(*arguments).stdout)["cached_tokens"] for _ in range(2))
     assert cold == 0 < warm and len(list((cache / "prompts").iterdir())) == 1
+
+
+@pytest.mark.parametrize(("number", "status"), ENDINGS)
+@pytest.mark.slow
+def test_packing_that_is_stopped(tiny, cache, number, status):
+    method = "importlib.import_module('jmodels_cli.system.files').write_at"
+    assert stopped(method, number, "pack", tiny()) == status
+    assert not list(cache.glob("packed/*.weights"))
+    names = [row["name"] for row in json.loads(invoke("list", "--json").stdout)]
+    assert names == ["unfinished-packing"] * (number == signal.SIGKILL)
+    assert invoke("pack", tiny()).returncode == 0
+    assert [row["name"] for row in json.loads(invoke("list", "--json").stdout)] == [str(tiny())]
+
+
+def test_a_full_disk_leaves_no_packed_file(tiny):
+    assert_refused(jmodels("pack", tiny(), limits=SMALL_DISK), "cannot write")
+    assert invoke("list", "--json").stdout == "[]\n"
 
 
 def test_a_full_disk_keeps_the_file_that_was_there(tmp_path):

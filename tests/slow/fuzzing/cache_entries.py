@@ -1,6 +1,7 @@
-"""Prompt-cache entries that are damaged, or forged with checksums that agree."""
+"""Files of the cache folder that are damaged, or forged with checksums that agree."""
 
 import io
+import json
 import os
 import warnings
 from functools import cache
@@ -8,10 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
-from fuzzing.mutations import mutated_bytes, several
+from fuzzing.mutations import mutated_bytes, mutated_json, several
 from fuzzing.seeds import model_path
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.generation.loaded_model import LoadedModel
+from jmodels_cli.store.library import items
+from jmodels_cli.store.packed import HEADER_BYTES
+from support import assert_same_bits, invoke
 from tiny import PROMPT
 
 TOKENS = PROMPT[:260]
@@ -34,6 +38,31 @@ def prompt_cache(random, folder):
     except JModelsError:
         assert is_forged
         raise
+
+
+def packed(random, folder):
+    """Whatever has become of the file, the logits are right."""
+    os.environ["JMODELS_CACHE_DIR"] = str(folder)
+    source = model_path(random.choice(["llama-ragged", "qwen35moe", "gpt-oss"]))
+
+    def logits():
+        with Model.load(source, threads=2) as model:
+            return model.logits(TOKENS[:9])
+
+    expected = logits()
+    assert invoke("pack", source).returncode == 0
+    [path] = folder.glob("packed/*.weights")
+    content, step = path.read_bytes(), random.randrange(4)
+    if step == 0:
+        header = json.dumps(mutated_json(random, json.loads(content[:HEADER_BYTES])))
+        path.write_bytes(header.encode().ljust(HEADER_BYTES) + content[HEADER_BYTES:])
+    elif step == 1:
+        stamp = path.with_suffix(".stamp")
+        stamp.write_bytes(mutated_bytes(random, stamp.read_bytes()))
+    else:
+        path.write_bytes(mutated_bytes(random, content, random.choice([range(300), None])))
+    assert items()
+    assert_same_bits(logits(), expected)
 
 
 def _answer(name, folder):

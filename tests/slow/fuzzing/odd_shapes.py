@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fuzzing.seeds import NAMES
 from jmodels_cli import Model
-from jmodels_cli.options import POLICIES
+from jmodels_cli.options import KV_TYPES, POLICIES
 from random_model import write_model
 from support import assert_same_bits
 from tiny import PROMPT, TINY, mixed_types
@@ -48,9 +48,10 @@ def shapes(random, folder):
     path = write_model(folder / "model", shape, mixed_types(random.randrange(99)))
     tokens = [token % shape.vocabulary for token in PROMPT[: random.choice([1, 9, 14, 40, 131])]]
     policy, rows = random.choice(POLICIES), sorted({random.randrange(len(tokens)), len(tokens) - 1})
+    kv_type = random.choice(KV_TYPES)
 
     def logits(**settings):
-        with Model.load(path, policy=policy, **settings) as model:
+        with Model.load(path, policy=policy, kv_type=kv_type, **settings) as model:
             return model.logits(tokens, rows=rows)
 
     first = logits(threads=random.randint(2, 5), batch_size=random.choice([13, 50, 256]))

@@ -42,10 +42,13 @@ def use_build(folder):
     assert _native.__file__.startswith(folder)
     # Mappings have no red zones, and the weights of all matrices lie side by side in one.
     native.map_zeros = _heap_zeros
-    together = weights.Weights.store
-    weights.Weights.store = lambda *arguments: {
-        matrix: native.allocate(matrix.size) for matrix in together(*arguments)
-    }
+    together = weights.Layout.store
+
+    def apart(layout, memory):
+        store = {matrix: native.allocate(matrix.size) for matrix in layout.placements}
+        return together(layout, memory) if memory.readonly else store
+
+    weights.Layout.store = apart
 
 
 def _heap_zeros(size):
