@@ -32,7 +32,7 @@ static cpu_features probe(void) {
 
 #elif defined(__aarch64__)
 typedef struct {
-    bool dotprod, i8mm;
+    bool dotprod, i8mm, sme, sme2;
 } cpu_features;
 
 #ifdef __APPLE__
@@ -45,15 +45,18 @@ static bool has_feature(const char *name) {
 }
 
 static cpu_features probe(void) {
-    return (cpu_features){has_feature("hw.optional.arm.FEAT_DotProd"),
-                          has_feature("hw.optional.arm.FEAT_I8MM")};
+    return (cpu_features){
+        has_feature("hw.optional.arm.FEAT_DotProd"), has_feature("hw.optional.arm.FEAT_I8MM"),
+        has_feature("hw.optional.arm.FEAT_SME"), has_feature("hw.optional.arm.FEAT_SME2")};
 }
 #else
 #include <sys/auxv.h>
 
 static cpu_features probe(void) {
-    enum { DOTPROD = 1 << 20, I8MM = 1 << 13 }; /* as Linux's asm/hwcap.h; older ones lack I8MM */
-    return (cpu_features){getauxval(AT_HWCAP) & DOTPROD, getauxval(AT_HWCAP2) & I8MM};
+    enum { DOTPROD = 20, I8MM = 13, SME = 23, SME2 = 37 }; /* Older headers lack these bits. */
+    const uint64_t first = getauxval(AT_HWCAP), second = getauxval(AT_HWCAP2);
+    return (cpu_features){first >> DOTPROD & 1, second >> I8MM & 1, second >> SME & 1,
+                          second >> SME2 & 1};
 }
 #endif
 #endif
@@ -82,6 +85,9 @@ __attribute__((constructor)) static void list_isas(void) {
 #endif
 #ifdef BUILDS_I8MM
     offer("neon-i8mm", &jm_neon_i8mm_kernels, cpu.dotprod && cpu.i8mm);
+#endif
+#ifdef BUILDS_SME
+    offer("sme", cpu.sme2 ? &jm_sme2_kernels : &jm_sme_kernels, cpu.dotprod && cpu.i8mm && cpu.sme);
 #endif
 }
 

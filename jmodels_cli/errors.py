@@ -1,6 +1,7 @@
 """The one exception that users see, and the checks of their arguments that raise it."""
 
 import math
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import cast
 
@@ -28,6 +29,13 @@ def one_line(message: str) -> str:
 def first_line(error: object) -> str:
     """Shortens another library's exception to its first line."""
     return next((line for line in str(error).splitlines() if line), type(error).__name__)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Returns the end of a message that names the nearest, if any is near."""
+    from difflib import get_close_matches
+
+    return "".join(f"; did you mean {near}?" for near in get_close_matches(name, list(known), 1))
 
 
 def check_integer(name: str, value: object, least: float, most: float = math.inf) -> int:

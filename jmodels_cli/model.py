@@ -2,35 +2,64 @@
 
 import datetime
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.chat.messages import Message
-from jmodels_cli.chat.templates import Chat, check_date
+from jmodels_cli.chat.templates import Chat, Prompt, check_date, read_template
 from jmodels_cli.chat.tools import Tool, ToolChoice
 from jmodels_cli.errors import JModelsError, check_flag, check_integer
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.generation.loop import Generation
+from jmodels_cli.generation.loop import Generation, run_together
 from jmodels_cli.generation.result import Result
-from jmodels_cli.options import DEFAULT_BATCH_SIZE, Options
-from jmodels_cli.store import ModelName
+from jmodels_cli.options import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_PARALLEL,
+    MOST_PARALLEL,
+    Options,
+    checked_options,
+    refuse_unknown,
+)
+from jmodels_cli.store.resolving import ModelName
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 class Stream(Iterator[str]):
-    """The answer as it is generated. Nothing is computed until it is asked for."""
+    """The answer as it is generated. Nothing is computed until it is asked for, by `for` or by
+    `async for`."""
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
+        self._reader: ThreadPoolExecutor | None = None
 
     def __next__(self) -> str:
         while (part := next(self._generation))[0] != "text":
             pass
         return part[1]
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> str:
+        """Each stream has one thread to itself, as the scheduler expects of a request."""
+        import asyncio
+
+        self._reader = self._reader or ThreadPoolExecutor(1)
+        try:
+            piece = await asyncio.wrap_future(self._reader.submit(next, self, None))
+        except asyncio.CancelledError:
+            self.abort()
+            raise
+        if piece is None:
+            self._reader.shutdown(wait=False)
+            self._reader = None
+            raise StopAsyncIteration
+        return piece
 
     def with_reasoning(self) -> Iterator[tuple[Literal["reasoning", "text"], str]]:
         """Returns the rest of the stream as pairs of "reasoning" or "text", and a piece of it."""
@@ -84,16 +113,20 @@ class Model:
         lora: ModelName | None = None,
         lora_scale: float | None = None,
         kv_type: str = "f16",
+        chat_template: ModelName | None = None,
+        **unknown: NoReturn,
     ) -> "Model":
         """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face.
         `draft` names a small model that guesses its tokens, which changes only the speed.
-        `lora` names a GGUF adapter or a PEFT folder."""
+        `lora` names a GGUF adapter or a PEFT folder, and `chat_template` a Jinja file."""
+        refuse_unknown(unknown, cls.load.__kwdefaults__ or ())
         loaded = LoadedModel.load(
             model,
             policy,
             ctx_size,
             kv_memory,
             kv_type=kv_type,
+            template=None if chat_template is None else read_template(chat_template),
             date=date,
             draft=draft,
             lora=lora,
@@ -122,6 +155,22 @@ class Model:
     @property
     def has_chat_template(self) -> bool:
         return self._loaded.chat_format.available
+
+    @property
+    def ctx_size(self) -> int:
+        """The most tokens that a prompt and its reply may have together."""
+        return self._loaded.context.size
+
+    def count_tokens(
+        self,
+        messages: str | Sequence[Message],
+        *,
+        tools: Sequence[Tool] | None = None,
+        think: bool | None = None,
+    ) -> int:
+        """Returns the length of the prompt that `chat` would make, even one that does not fit."""
+        chat = _chat(messages, tools, None, think, None, {})
+        return len(self._generator.chat_format.encode(chat, must_fit=False).tokens)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """Returns ids, with BOS if the model wants it. `special` parses control tokens."""
@@ -156,7 +205,7 @@ class Model:
 
     def chat(
         self,
-        messages: Sequence[Message],
+        messages: str | Sequence[Message],
         *,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = None,
@@ -165,16 +214,42 @@ class Model:
         **options: "Unpack[Options]",
     ) -> Stream:
         """Starts the assistant's reply. The messages, the tools and the choice among them are
-        in OpenAI's form."""
-        chat = Chat(
-            messages,
-            tools,
-            tool_choice,
-            think=None if think is None else check_flag("think", think),
-            has_schema=options.get("json_schema") is not None,
-            date=check_date(date),
-        )
+        in OpenAI's form. A plain string is one message from the user."""
+        chat = _chat(messages, tools, tool_choice, think, date, options)
         return Stream(Generation(self._generator, self._loaded.chat_format.encode(chat), options))
+
+    def batch(
+        self,
+        prompts: Iterable[str | Sequence[Message]],
+        *,
+        raw: bool = False,
+        parallel: int = DEFAULT_PARALLEL,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = None,
+        think: bool | None = None,
+        **options: "Unpack[Options]",
+    ) -> list[Result]:
+        """Returns what `chat` would for each prompt, in their order, or with `raw` what `generate`
+        would. Up to `parallel` of them share each pass. All are checked before any is computed."""
+        loaded, width = self._generator, check_integer("parallel", parallel, 1, MOST_PARALLEL)
+        if check_flag("raw", raw) and (tools, tool_choice, think) != (None, None, None):
+            raise JModelsError("tools and think need the chat template, which raw turns off")
+        options = checked_options(options)
+
+        def encoded(prompt: Any, name: str) -> Prompt:
+            try:
+                if raw:
+                    start = loaded.plain_prompt(prompt)
+                else:
+                    chat = _chat(prompt, tools, tool_choice, think, None, options)
+                    start = loaded.chat_format.encode(chat)
+                loaded.context.room_after(start.tokens)
+                return start
+            except JModelsError as error:
+                raise JModelsError(f"{name}: {error}") from None
+
+        starts = [encoded(*item) for item in _named("prompts", prompts)]
+        return run_together((Generation(loaded, start, options) for start in starts), width)
 
     def embed(
         self, texts: str | Iterable[str | Iterable[int]], *, truncate: bool = False
@@ -205,6 +280,24 @@ class Model:
         if self._if_open is None:
             raise JModelsError("the model is closed")
         return self._if_open
+
+
+def _chat(
+    messages: str | Sequence[Message],
+    tools: Sequence[Tool] | None,
+    tool_choice: ToolChoice,
+    think: bool | None,
+    date: object,
+    options: Options,
+) -> Chat:
+    return Chat(
+        [{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
+        tools,
+        tool_choice,
+        think=None if think is None else check_flag("think", think),
+        has_schema=options.get("json_schema") is not None,
+        date=check_date(date),
+    )
 
 
 def _named(name: str, items: object) -> Iterator[tuple[object, str]]:

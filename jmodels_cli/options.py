@@ -3,15 +3,24 @@
 It is light enough for `--help` to import.
 """
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, cast
 
-from jmodels_cli.errors import JModelsError, check_flag, check_integer, check_number, check_text
+from jmodels_cli.errors import (
+    JModelsError,
+    check_flag,
+    check_integer,
+    check_number,
+    check_text,
+    did_you_mean,
+    first_line,
+)
 
 POLICIES = ("packed", "precise", "dequantize", "per-channel")
 KV_TYPES = ("f16", "q8")
-ISAS = ("auto", "scalar", "avx2", "avx512", "avx-vnni", "avx512-vnni", "neon", "neon-i8mm")
+ISAS = ("auto", "scalar", "avx2", "avx512", "avx-vnni", "avx512-vnni", "neon", "neon-i8mm", "sme")
 CONVERT_TYPES = (
     "F32",
     "F16",
@@ -32,6 +41,7 @@ CONVERT_TYPES = (
 DEFAULT_CONVERT_TYPE = "Q8_0"
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_MAX_TOKENS = 4096
+DEFAULT_PARALLEL, MOST_PARALLEL = 8, 256
 
 
 class Number(NamedTuple):
@@ -60,7 +70,9 @@ NUMBERS = {
     "lora_scale": Number(
         float, None, -1000, 1000, "Multiply the adapter's change by X. Default: 1."
     ),
-    "max_tokens": Number(int, DEFAULT_MAX_TOKENS, 0, math.inf, "The most tokens to generate."),
+    "max_tokens": Number(
+        int, DEFAULT_MAX_TOKENS, 0, math.inf, "The most tokens to generate, or -1 for no limit."
+    ),
     "temp": Number(float, 0, 0, 100, "The sampling temperature. At 0, the likeliest token wins."),
     "top_k": Number(int, 0, 0, math.inf, "Sample from the N likeliest tokens, or at 0 from all."),
     "top_p": Number(float, 1, 0, 1, "Sample from the fewest tokens that have probability X."),
@@ -78,6 +90,17 @@ NUMBERS = {
     "logprobs": Number(int, None, 0, 100, "Report log-probabilities, with N alternatives."),
 }
 FLAGS = {"prompt_logprobs": False, "speculate": True, "prompt_cache": True}
+# These are too unlike our names to be found by their spelling.
+OTHER_RUNNERS_NAMES = {
+    "temperature": "temp",
+    "n_predict": "max_tokens",
+    "num_predict": "max_tokens",
+    "n_ctx": "ctx_size",
+    "num_ctx": "ctx_size",
+    "n_batch": "batch_size",
+    "format": "json_schema",
+    "response_format": "json_schema",
+}
 
 
 class Options(TypedDict, total=False):
@@ -95,7 +118,7 @@ class Options(TypedDict, total=False):
     frequency_penalty: float
     logit_bias: Mapping[int, float]
     seed: int | None
-    json_schema: Mapping[str, Any] | str | None
+    json_schema: Mapping[str, Any] | str | type | None
     logprobs: int | None
     prompt_logprobs: bool
     speculate: bool
@@ -110,15 +133,21 @@ def checked(name: str, value: object) -> Any:
     return (check_integer if kind is int else check_number)(name, value, least, most)
 
 
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    for name in sorted({*given} - {*known}):
+        meant = OTHER_RUNNERS_NAMES.get(name, name)
+        raise JModelsError(f"unknown option {name!r}{did_you_mean(meant, known)}")
+
+
 def checked_options(given: Options) -> Options:
     """Returns every option, with defaults for those not given, and `stop` as a list."""
-    if unknown := given.keys() - Options.__optional_keys__:
-        raise JModelsError(f"unknown option {min(unknown)!r}")
+    refuse_unknown(given, Options.__optional_keys__)
     stop = given.get("stop") or ()
     stops = [check_text("stop", s) for s in (stop if isinstance(stop, list | tuple) else [stop])]
     if "" in stops:
         raise JModelsError("a stop string must not be empty")
-    options = {"ignore_eos": False, "json_schema": None, **given, "stop": stops}
+    options = {"ignore_eos": False, **given, "stop": stops}
+    options["json_schema"] = _as_schema(given.get("json_schema"))
     if not isinstance(bias := given.get("logit_bias") or {}, Mapping):
         raise JModelsError("logit_bias must map token ids to numbers")
     options["logit_bias"] = {
@@ -132,3 +161,19 @@ def checked_options(given: Options) -> Options:
     for name, default in FLAGS.items():
         options[name] = check_flag(name, options.get(name, default))
     return cast(Options, options)
+
+
+def _as_schema(schema: Any) -> object:
+    """Pydantic allows keys that a class does not have, and a small model would make them up."""
+    if not isinstance(schema, type):
+        return schema
+    try:
+        described = copy.deepcopy(schema.model_json_schema())  # type: ignore[attr-defined]
+    except Exception as error:  # A class can raise anything.
+        raise JModelsError(
+            f"json_schema takes a class only if Pydantic can describe it: {first_line(error)}"
+        ) from None
+    for part in described, *described.get("$defs", {}).values():
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return described

@@ -17,7 +17,7 @@
 #define OUTLINE static __attribute__((noinline))
 #define ALIGNED __attribute__((aligned(64)))
 /* Arrays of vectors live in registers only when the loops over them are unrolled. */
-#if defined(JM_SIMULATED) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#if defined(JM_QUICK_BUILD) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define UNROLL /* These builds only test, and would take minutes to compile. */
 #elif defined(__clang__)
 #define UNROLL _Pragma("unroll")
@@ -84,7 +84,7 @@ struct jm_kernels {
 op_kernel jm_run_fetch;
 
 extern const jm_kernels jm_scalar_kernels, jm_avx2_kernels, jm_avx_vnni_kernels, jm_avx512_kernels,
-    jm_avx512_vnni_kernels, jm_neon_kernels, jm_neon_i8mm_kernels;
+    jm_avx512_vnni_kernels, jm_neon_kernels, jm_neon_i8mm_kernels, jm_sme_kernels, jm_sme2_kernels;
 
 INLINE int min_int(int a, int b) { return a < b ? a : b; }
 INLINE int max_int(int a, int b) { return a > b ? a : b; }

@@ -1,20 +1,24 @@
 import importlib.util
 import os
 import signal
+import sys
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
 from jmodels_cli import JModelsError
+from jmodels_cli.engine.native import KERNELS
 from jmodels_cli.generation.drafters import DraftModel
 from jmodels_cli.generation.speculation import PassCosts
-from jmodels_cli.store import find_source
+from jmodels_cli.store.resolving import find_source
 from make_models import GPT2, SMOLLM2
 from random_model import as_type, write_model
 from support import require
 from tiny import DRAFTING, TINY, mixed_types
 from tiny_encoders import ENCODERS, write_encoder
+
+collect_ignore = [] if "sme" in KERNELS and sys.platform == "linux" else ["native/test_sme.py"]
 
 
 def pytest_addoption(parser):
@@ -69,6 +73,14 @@ def tiny(tmp_path_factory):
         return write_model(folder / f"{name}-{kind}.gguf", (TINY | DRAFTING)[name], encode)
 
     return make
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    from mock_hub import mock_hub  # Emulated runs would spend seconds on importing the client.
+
+    with mock_hub(tiny(), tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture

@@ -70,7 +70,8 @@ def test_only_the_engine_calls_c():
 
 
 def test_only_the_system_package_depends_on_the_operating_system():
-    posix = r"\b(fcntl|resource|termios|select)\.[a-zA-Z]|\.madvise\(|/proc/|sys\.platform|SIGALRM"
+    posix = r"\b(fcntl|msvcrt|resource|termios|select)\.[a-zA-Z]|\.madvise\(|/proc/"
+    posix += r"|sys\.platform|SIGALRM"
     posix += r"|os\.(sched_|sysconf|register_at_fork)|mmap\.(MAP|PROT|MADV)_|pthread_"
     users = {
         module for module, path in MODULES.items() if re.search(posix, path.read_text("utf-8"))

@@ -1,12 +1,15 @@
 """The public Python API."""
 
+import asyncio
 import dataclasses
 import hashlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import numpy as np
+import pydantic
 import pytest
 
 from jmodels_cli import JModelsError, Model
@@ -227,3 +230,66 @@ def test_a_huge_prompt_is_refused_before_all_of_it_is_counted(tiny):
         for ask in model.generate, model.logits:
             with pytest.raises(JModelsError, match=r"has 2000000 tokens.* 100$"):
                 ask([None] * 2_000_000)
+
+
+def test_a_plain_string_is_a_users_message_and_can_be_counted(model):
+    result = model.chat("hi", **LONG).result()
+    assert result.text == model.chat([{"role": "user", "content": "hi"}], **LONG).result().text
+    assert model.count_tokens("hi") == result.prompt_tokens
+    assert model.count_tokens("rain " * 200) > model.ctx_size == 100
+
+
+def test_many_prompts_give_what_each_would_alone(model):
+    prompts = ["the " * n for n in (9, 1, 5, 1, 3)]
+    for raw, alone in (False, model.chat), (True, model.generate):
+        together = model.batch(iter(prompts), raw=raw, parallel=3, **LONG)
+        assert [r.text for r in together] == [alone(p, **LONG).result().text for p in prompts]
+    assert model.batch([]) == []
+    with pytest.raises(JModelsError, match=r"prompts\[1\]: .*100"):
+        model.batch(["hi", "rain " * 200])
+    with pytest.raises(JModelsError, match="must be a list"):
+        model.batch("hi")
+
+
+def test_streams_are_read_with_async_for(model):
+    async def read(stream):
+        return "".join([piece async for piece in stream])
+
+    async def both():
+        return await asyncio.gather(*(read(model.generate(p, **LONG)) for p in ("a", "the")))
+
+    assert asyncio.run(both()) == [model.generate(p, **LONG).result().text for p in ("a", "the")]
+
+
+def test_a_cancelled_task_aborts_its_stream(model):
+    async def cancelled(stream):
+        task = asyncio.ensure_future(anext(stream))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(cancelled(stream := model.generate("the", **LONG)))
+    assert stream.result().finish_reason == "abort"
+
+
+def test_a_pydantic_class_is_a_schema(model):
+    class Inner(pydantic.BaseModel):
+        kind: Literal["a", "b"]
+
+    class Outer(pydantic.BaseModel):
+        inner: Inner
+        done: bool
+
+    for seed in range(5):
+        text = model.chat("hi", json_schema=Outer, temp=1, seed=seed).result().text
+        assert Outer.model_validate_json(text).inner.kind in "ab"
+    with pytest.raises(JModelsError, match="Pydantic"):
+        model.chat("hi", json_schema=int)
+
+
+def test_an_unknown_option_names_the_near_one(tiny, model):
+    for wrong, meant in ("temperature", "temp"), ("max_token", "max_tokens"):
+        with pytest.raises(JModelsError, match=f"did you mean {meant}\\?"):
+            model.chat("hi", **{wrong: 1})
+    with pytest.raises(JModelsError, match="did you mean ctx_size"):
+        Model.load(tiny(), n_ctx=10)

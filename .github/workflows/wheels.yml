@@ -32,7 +32,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15-intel, macos-15]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15-intel, macos-15, windows-2025]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     steps:
@@ -65,6 +65,15 @@ jobs:
           name: hash-${{ matrix.os }}
           path: hash-*.txt
 
+      - name: Try it from PowerShell
+        if: runner.os == 'Windows'
+        shell: pwsh
+        run: |
+          $PSNativeCommandUseErrorActionPreference = $true
+          jmodels pack $env:MODEL
+          $said = "What is the capital of France?", "/save 'my chat.json'" | jmodels chat $env:MODEL
+          if (-not ($said -match "Paris" -and (Test-Path "my chat.json"))) { exit 1 }
+          jmodels list
       - name: NEON against scalar
         if: runner.arch == 'ARM64'
         run: |
@@ -77,6 +86,11 @@ jobs:
         run: |
           pip install "$(echo wheelhouse/*.whl)[test]"
           pytest
+      - name: Test on Windows
+        if: runner.os == 'Windows'
+        run: |
+          pip install "$(echo wheelhouse/*.whl)[test]"
+          pytest tests/native tests/architectures tests/released/test_logits.py --ignore tests/native/test_compilation.py
 
   same-bits:
     needs: wheel
@@ -86,7 +100,7 @@ jobs:
         with:
           pattern: hash-*
           merge-multiple: true
-      - name: One hash on all four
+      - name: One hash on all five
         run: |
           grep identical hash-*.txt
           test "$(sort -u hash-*.txt | wc -l)" = 1

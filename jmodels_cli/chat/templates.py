@@ -2,11 +2,13 @@
 
 import datetime
 import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from jmodels_cli.chat import harmony
@@ -15,8 +17,9 @@ from jmodels_cli.chat.forms import FORMS, GENERIC, MISTRAL_OPENER, Form, GemmaFo
 from jmodels_cli.chat.messages import Message, checked_message
 from jmodels_cli.chat.replies import HARMONY, THINKING_STYLES, USUAL_THINKING, Syntax
 from jmodels_cli.chat.tools import Tool, ToolChoice, Tools
-from jmodels_cli.errors import JModelsError, check_text
+from jmodels_cli.errors import JModelsError, check_text, first_line
 from jmodels_cli.files.metadata import Metadata
+from jmodels_cli.files.parts import read_json
 from jmodels_cli.system.sandbox import Sandbox, SandboxError
 from jmodels_cli.tokenizer import Tokenizer, too_long
 from jmodels_cli.tokenizer.vocabulary import SpecialTokens
@@ -24,6 +27,7 @@ from jmodels_cli.tokenizer.vocabulary import SpecialTokens
 # Messages of up to this many characters are always rendered, since a template may drop some.
 ALWAYS_RENDERED = 1 << 21
 MAX_DEPTH = 100
+MAX_TEMPLATE = 1 << 24
 OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 
 # A template is tried on these, to find out what it shows and what it drops or refuses.
@@ -51,6 +55,23 @@ def check_date(date: object) -> str | None:
         with suppress(ValueError):
             return datetime.date.fromisoformat(date).isoformat()
     raise JModelsError(f"the date must be a real day, written as YYYY-MM-DD, not {date!r}")
+
+
+def read_template(name: str | os.PathLike[str]) -> str:
+    """Reads a Jinja file, or the template in a JSON file that transformers saved."""
+    try:
+        with (path := Path(name).expanduser()).open(encoding="utf-8-sig") as file:
+            source: object = file.read(MAX_TEMPLATE + 1)
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise JModelsError(f"cannot read the chat template's file {name}: {reason}") from None
+    if len(str(source)) > MAX_TEMPLATE:
+        raise JModelsError(f"{name} is longer than the limit of {MAX_TEMPLATE} characters")
+    if path.suffix.lower() == ".json":
+        source = read_json(path).get("chat_template")
+    if not isinstance(source, str) or "messages" not in source:
+        raise JModelsError(f"{name} holds no chat template: that is Jinja which uses `messages`")
+    return source
 
 
 @dataclass(frozen=True)
@@ -98,12 +119,18 @@ class _RefusalError(JModelsError):
 
 class ChatFormat:
     """A model's chat template. It is compiled on first use, so that a broken one does not stand in
-    the way of a raw prompt. It sees `date` as today, unless a call gives another date."""
+    the way of a raw prompt. It sees `date` as today, unless a call gives another date.
+    A `template` replaces the file's."""
 
     def __init__(
-        self, metadata: Metadata, tokenizer: Tokenizer, context: Context, date: str | None = None
+        self,
+        metadata: Metadata,
+        tokenizer: Tokenizer,
+        context: Context,
+        date: str | None = None,
+        template: str | None = None,
     ) -> None:
-        self._source = metadata.text("tokenizer.chat_template", "")
+        self._source = template or metadata.text("tokenizer.chat_template", "")
         self._tokenizer, self._context, self._date = tokenizer, context, date
         self._sandbox = Sandbox("templates")
         known = [style for style in THINKING_STYLES if (style.sign or style.closer) in self._source]

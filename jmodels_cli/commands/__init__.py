@@ -23,16 +23,28 @@ from jmodels_cli.commands import (
     tokenize,
     verify,
 )
+from jmodels_cli.commands.helpers.habits import hint
 from jmodels_cli.errors import JModelsError, one_line
 from jmodels_cli.reporting import log
+from jmodels_cli.system.streams import write_utf8_to_pipes
 
 INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **settings: Any) -> Any:
+        """On Windows, click would expand `*`, `~` and `$NAME` in a prompt."""
+        write_utf8_to_pipes()
+        return super().main(*arguments, **settings | {"windows_expand_args": False})
+
     def resolve_command(
         self, context: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not (command := self.get_command(context, args[0])):
+            context.meta["hint"] = hint(args[:1], own=self.commands)
+        else:
+            own = (flag for option in command.params for flag in option.opts)
+            context.meta["hint"] = hint((word for word in args if word.startswith("-")), own)
         name, command, rest = super().resolve_command(context, args)
         if command and not context.resilient_parsing:
             _note_repeats(click.Context(command, context, name), rest)
@@ -44,7 +56,11 @@ class _Commands(click.Group):
         log.setLevel(logging.WARNING)
         try:
             return super().invoke(context)
-        except JModelsError as error:
+        except (click.UsageError, JModelsError) as error:
+            if advice := context.meta.get("hint"):
+                raise click.UsageError(advice) from error
+            if isinstance(error, click.UsageError):
+                raise
             raise click.ClickException(str(error)) from error
         except BrokenPipeError:
             raise  # click then ends quietly, which `| head` expects.
@@ -64,7 +80,7 @@ def _note_repeats(context: click.Context, args: list[str]) -> None:
     for option, count in Counter(given).items():
         takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
         if count > 1 and takes_one and not values.get("quiet"):
-            name = max(option.opts, key=len)
+            name = next((flag for flag in option.opts if flag.startswith("--")), option.opts[0])
             log.warning("%s was given %d times, and only the last value is used", name, count)
 
 
@@ -116,5 +132,6 @@ def main() -> None:
     """
     # We never call BLAS, whose threads would spin on our cores as NumPy starts.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")  # It is Windows' usual state.
     # Imports make many objects and no garbage, so collecting often would only slow the start.
     gc.set_threshold(100_000)

@@ -1,14 +1,16 @@
+import platform
 from pathlib import Path
 from typing import Any
 
 import click
 
-from jmodels_cli.commands.helpers.options import compute_options
+from jmodels_cli.commands.helpers.options import compute_options, model_argument
 from jmodels_cli.commands.serve import public_name, require_extra, serving_options
+from jmodels_cli.errors import JModelsError
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
 @click.argument("source", metavar="IN.jsonl", type=click.Path(path_type=Path))
 @click.option(
     "--output",
@@ -53,6 +55,8 @@ def batch(
     if workers and address is None:
         raise click.UsageError("--workers needs --ray")
     if address is not None:
+        if platform.system() == "Windows":
+            raise JModelsError("--ray does not work on Windows; leave it out, or use WSL")
         require_extra("ray", "ray")
 
     from jmodels_cli.serving.batch import Executor, WorkerOptions, execute_locally, run_job

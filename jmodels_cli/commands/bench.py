@@ -13,7 +13,9 @@ from jmodels_cli.commands.helpers.options import (
     chosen_adapter,
     chosen_settings,
     compute_options,
+    model_argument,
 )
+from jmodels_cli.errors import one_line
 from jmodels_cli.reporting import mebibytes
 
 Row = dict[str, Any]
@@ -42,7 +44,8 @@ def _counts(*names: str, default: int, help: str, least: int = 0) -> Callable[[C
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
+@model_argument("others", metavar="[MODEL]...", nargs=-1)
 @_counts("-p", "--n-prompt", default=512, help="Time a prompt of N tokens. 0 skips this test.")
 @_counts("-n", "--n-gen", default=128, help="Time decoding N tokens. 0 skips this test.")
 @_counts("-d", "--n-depth", default=0, help="Put N tokens in the context before each test.")
@@ -68,6 +71,7 @@ def _counts(*names: str, default: int, help: str, least: int = 0) -> Callable[[C
 @compute_options(lists=True)
 def bench(
     model: str,
+    others: tuple[str, ...],
     n_prompt: list[int],
     n_gen: list[int],
     n_depth: list[int],
@@ -81,16 +85,17 @@ def bench(
 
     Decode rows also give GB/s, and its share of this machine's plain read rate. With lists for
     --threads, --batch-size, --isa, --policy or --kv-type, each row has its ratio to the test's
-    first row.
+    first row for that model. Several models run one after the other.
 
     \b
     Examples:
       jmodels bench model.gguf -t 1,2
+      jmodels bench model-Q4_K_M.gguf model-Q8_0.gguf
       jmodels bench model.gguf --isa scalar,auto -p 64 -n 16
     """
     from jmodels_cli.engine.weights import Numerics
     from jmodels_cli.measure import bench as measure
-    from jmodels_cli.store import open_model
+    from jmodels_cli.store.resolving import open_model
 
     tests = []
     for depth in n_depth:
@@ -106,10 +111,14 @@ def bench(
         for values in product(*(compute[name] or [None] for name in listed))
     ]
     choices = [Numerics(*pair) for pair in product(compute["policy"], compute["kv_type"])]
-    file = open_model(model)
-    adapter = chosen_adapter(compute, file)
-    rows = measure.bench(
-        file, adapter, tests, choices, variants, repetitions, compute["ctx_size"], profile
+    files = [(name, open_model(name)) for name in (model, *others)]
+    adapters = [chosen_adapter(compute, file) for _, file in files]
+    names = [measure.names_of(name, file) for name, file in files]
+    settings = tests, choices, variants, repetitions, compute["ctx_size"], profile
+    rows = (
+        row | named
+        for (_, file), adapter, named in zip(files, adapters, names, strict=True)
+        for row in measure.bench(file, adapter, *settings)
     )
     if output == "json":
         click.echo(json.dumps(list(rows), indent=2))
@@ -117,7 +126,8 @@ def bench(
         _print_csv(list(rows))
     else:
         optional = {"ratio": len(choices) * len(variants) > 1, "kv": compute["kv_type"] != ["f16"]}
-        _print_markdown(rows, [name for name in WIDTHS if optional.get(name, True)])
+        widths = WIDTHS | {"model": max(WIDTHS["model"], *(len(_label(n)) for n in names))}
+        _print_markdown(rows, {k: width for k, width in widths.items() if optional.get(k, True)})
 
 
 def _print_csv(rows: list[Row]) -> None:
@@ -129,32 +139,36 @@ def _print_csv(rows: list[Row]) -> None:
         )
 
 
-def _print_markdown(rows: Iterable[Row], columns: list[str]) -> None:
+def _print_markdown(rows: Iterable[Row], widths: dict[str, int]) -> None:
     def line(cells: Iterable[object]) -> None:
         by_name = dict(zip(WIDTHS, cells, strict=True))
-        click.echo("| " + " | ".join(f"{by_name[c]:>{WIDTHS[c]}}" for c in columns) + " |")
+        click.echo("| " + " | ".join(f"{by_name[c]:>{widths[c]}}" for c in widths) + " |")
 
     done: list[Row] = []
     for row in rows:
         if not done:
             line(WIDTHS)
-            line("-" * (width - 1) + ":" for width in WIDTHS.values())
+            line("-" * (widths.get(name, 1) - 1) + ":" for name in WIDTHS)
         line(_cells(row))
         done.append(row)
     for row in done:
         if profile := row.get("profile_ms"):
-            click.echo(
-                "\n{test}, {isa}, {policy}, {kv_type}, {n_threads} threads\n".format_map(row)
-            )
+            variant = "{test}, {isa}, {policy}, {kv_type}, {n_threads} threads".format_map(row)
+            click.echo(f"\n{_label(row)}, {variant}\n")
             click.echo("| operation    | ms/token |  share |\n| ------------ | -------: | -----: |")
             for name, milliseconds in profile.items():
                 share = milliseconds / sum(profile.values())
                 click.echo(f"| {name:12} | {milliseconds:8.3f} | {share:6.1%} |")
 
 
+def _label(row: Row) -> str:
+    name, quantization = row["model_name"], row["model_quantization"]
+    return one_line(name if quantization in name.upper() else f"{name} {quantization}")
+
+
 def _cells(row: Row) -> list[object]:
     return [
-        row["model_type"],
+        _label(row),
         mebibytes(row["model_size"]),
         f"{row['model_n_params'] / 1e6:.1f} M",
         *(row[key] for key in ("isa", "policy", "kv_type", "n_threads", "n_batch", "test")),

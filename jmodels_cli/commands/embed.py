@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jmodels_cli.commands.helpers import terminal
-from jmodels_cli.commands.helpers.options import Command, compute_options, json_option, together
+from jmodels_cli.commands.helpers.options import (
+    Command,
+    compute_options,
+    json_option,
+    model_argument,
+    together,
+)
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log, progress
 from jmodels_cli.system.files import replacing
@@ -32,7 +38,7 @@ def _shared_options(command: Command) -> Command:
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
 @click.argument("texts", metavar="[TEXT]...", type=terminal.TEXT, nargs=-1)
 @click.option(
     "-o",
@@ -92,7 +98,7 @@ def embed(
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
 @click.argument("query", type=terminal.TEXT)
 @json_option
 @_shared_options

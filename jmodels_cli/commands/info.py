@@ -10,13 +10,14 @@ from jmodels_cli.commands.helpers.options import (
     chosen_settings,
     compute_options,
     json_option,
+    model_argument,
 )
 from jmodels_cli.errors import one_line
 from jmodels_cli.reporting import mebibytes
 
 
 @click.command()
-@click.argument("model", required=False)
+@model_argument(required=False)
 @json_option
 @compute_options()
 def info(model: str | None, as_json: bool, **compute: Any) -> None:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from jmodels_cli.commands.helpers.options import json_option, policy_option
+from jmodels_cli.commands.helpers.options import json_option, model_argument, policy_option
 from jmodels_cli.errors import JModelsError, one_line
 from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE, POLICIES
 from jmodels_cli.reporting import mebibytes
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
 def pull(model: str) -> None:
     """Download a model, and convert it if need be.
 
@@ -25,7 +25,7 @@ def pull(model: str) -> None:
     Example:
       jmodels pull HuggingFaceTB/SmolLM2-135M-Instruct:Q4_K_M
     """
-    from jmodels_cli.store import open_model
+    from jmodels_cli.store.resolving import open_model
 
     path = open_model(model, "pull").path
     # The repository chose the file's name, which may hold a terminal's control characters.
@@ -33,7 +33,7 @@ def pull(model: str) -> None:
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
 @policy_option(click.Choice(POLICIES))
 def pack(model: str, policy: str) -> None:
     """Keep a model's packed weights on disk, so that it starts at once.
@@ -49,8 +49,8 @@ def pack(model: str, policy: str) -> None:
     from jmodels_cli.architectures import build_network
     from jmodels_cli.engine.native import DefaultFloatMode
     from jmodels_cli.engine.weights import Numerics
-    from jmodels_cli.store import open_model
     from jmodels_cli.store.packed import PackedFile
+    from jmodels_cli.store.resolving import open_model
     from jmodels_cli.system.resources import default_threads
 
     with DefaultFloatMode():
@@ -87,13 +87,16 @@ def list_models(as_json: bool) -> None:
         ]
         click.echo(json.dumps(rows))
         return
+    if not found:
+        first = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        click.echo(f"No models yet. To get a small one, run: jmodels pull {first}", err=True)
     width = max((len(item.name) for item in found), default=0)
     for item in found:
         click.echo(f"{one_line(item.name):{width}}  {item.kind:11}  {mebibytes(item.size):>12}")
 
 
 @click.command()
-@click.argument("names", metavar="MODEL...", nargs=-1, required=True)
+@model_argument("names", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--packed", is_flag=True, help="Delete only the packed weights, and keep the model.")
 def rm(names: tuple[str, ...], packed: bool) -> None:
     """Delete downloads, conversions, packed weights or the prompt cache.
@@ -117,7 +120,7 @@ def rm(names: tuple[str, ...], packed: bool) -> None:
 
 
 @click.command()
-@click.argument("source")
+@model_argument("source")
 @click.argument("out", metavar="OUT.gguf", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
     "--type",
@@ -138,8 +141,8 @@ def convert(source: str, out: Path, type_name: str | None) -> None:
       jmodels convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type Q5_1
     """
     from jmodels_cli.store import convert as converter
-    from jmodels_cli.store import find_source
     from jmodels_cli.store.convert.from_gguf import requantize
+    from jmodels_cli.store.resolving import find_source
 
     if out.exists() and out.suffix != ".gguf":
         raise JModelsError(f"{out} exists and is not a .gguf file; choose another name")

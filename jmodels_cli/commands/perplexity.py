@@ -11,6 +11,7 @@ from jmodels_cli.commands.helpers.options import (
     chosen_settings,
     compute_options,
     json_option,
+    model_argument,
 )
 from jmodels_cli.commands.helpers.terminal import file_option, read_inputs
 from jmodels_cli.options import POLICIES
@@ -19,7 +20,7 @@ DEFAULT_WINDOW = 512
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
 @file_option
 @click.option(
     "--against",
@@ -53,7 +54,7 @@ def perplexity(
     """
     from jmodels_cli.engine.weights import Numerics
     from jmodels_cli.measure import perplexity as measure
-    from jmodels_cli.store import open_model
+    from jmodels_cli.store.resolving import open_model
 
     if not (documents := read_inputs(files, use_stdin=True)):
         raise click.UsageError("there is no text; give --file or piped text")

@@ -1,19 +1,20 @@
 import json
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from jmodels_cli.commands.helpers.options import (
     compute_options,
-    date_option,
     generation_options,
     json_option,
     load,
+    model_argument,
+    template_options,
 )
 from jmodels_cli.commands.helpers.terminal import (
     TEXT,
@@ -21,19 +22,26 @@ from jmodels_cli.commands.helpers.terminal import (
     file_option,
     gather_prompt,
     show_ending,
+    show_exactly,
 )
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.reporting import log
+
+if TYPE_CHECKING:
+    from jmodels_cli.chat.templates import Chat, ChatFormat
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
 @click.argument("text", type=TEXT, metavar="[PROMPT]", required=False)
 @click.option("-p", "--prompt", type=TEXT, help="The prompt, instead of PROMPT.")
 @file_option
 @click.option("--raw", is_flag=True, help="Use no chat template, and parse control tokens.")
+@click.option(
+    "--show-prompt", is_flag=True, help="Print the prompt as the model gets it, and stop."
+)
 @generation_options
-@date_option
+@template_options
 @json_option
 @compute_options()
 def run(
@@ -43,6 +51,7 @@ def run(
     files: tuple[str, ...],
     system: str | None,
     raw: bool,
+    show_prompt: bool,
     think: bool | None,
     quiet: bool,
     as_json: bool,
@@ -58,28 +67,24 @@ def run(
       jmodels run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
       cat notes.txt | jmodels run model.gguf "Summarize this."
     """
-    if raw and (system is not None or think is not None):
-        raise click.UsageError("--system and --think need the chat template, which --raw turns off")
+    if raw and (system, think, options["template"]) != (None, None, None):
+        raise click.UsageError(
+            "--system, --think and --chat-template need the chat template, which --raw turns off"
+        )
     whole_prompt = gather_prompt(text, prompt, files, raw)
+    if show_prompt:
+        show_exactly(_rendered(model, whole_prompt, raw, system, think, options))
+        return
     options["caches_on_disk"] = options["prompt_cache"]
     loaded, chosen = load(model, quiet, options)
 
-    from jmodels_cli.chat.templates import Chat
     from jmodels_cli.generation.loop import Generation
 
     with _unwinding_on_sigterm(), closing(loaded):
-        is_chat = loaded.chat_format.available and not raw
-        if is_chat:
-            messages = [] if system is None else [{"role": "system", "content": system}]
-            messages.append({"role": "user", "content": whole_prompt})
-            chat = Chat(messages, think=think, has_schema=chosen["json_schema"] is not None)
-            start = loaded.chat_format.encode(chat)
-        elif system is not None:
-            raise JModelsError("--system needs a chat template, and the model has none")
-        else:
-            start = loaded.plain_prompt(whole_prompt, special=raw)
+        chat = None if raw else _chat(loaded.chat_format, whole_prompt, system, think, chosen)
+        start = loaded.chat_format.encode(chat) if chat else loaded.plain_prompt(whole_prompt, raw)
         generation = Generation(loaded, start, chosen)
-        if not (is_chat or raw):
+        if not (chat or raw):
             log.warning("the model has no chat template, so it continues the prompt")
             if think is not None:
                 log.warning("--think and --no-think change nothing without a chat template")
@@ -90,10 +95,51 @@ def run(
             for part in generation.step():
                 if not as_json:
                     printer.show(part)
-        printer.finish()
+        printer.finish(ends_line=not as_json)
         result = generation.result()
-    click.echo(json.dumps(asdict(result)) if as_json else "")
+    if as_json:
+        click.echo(json.dumps(asdict(result)))
     show_ending(result, chosen["max_tokens"], loaded.context.size, quiet)
+
+
+def _chat(
+    chat_format: "ChatFormat",
+    prompt: str,
+    system: str | None,
+    think: bool | None,
+    options: Mapping[str, Any],
+) -> "Chat | None":
+    from jmodels_cli.chat.templates import Chat
+
+    if not chat_format.available:
+        if system is not None:
+            raise JModelsError("--system needs a chat template, and the model has none")
+        return None
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    messages.append({"role": "user", "content": prompt})
+    return Chat(messages, think=think, has_schema=options["json_schema"] is not None)
+
+
+def _rendered(
+    model: str,
+    prompt: str,
+    raw: bool,
+    system: str | None,
+    think: bool | None,
+    options: Mapping[str, Any],
+) -> str:
+    """It reads no weights, and shows a prompt even if that would not fit the context."""
+    from jmodels_cli.chat.templates import ChatFormat, Context
+    from jmodels_cli.store.resolving import open_model
+    from jmodels_cli.tokenizer import Tokenizer
+    from jmodels_cli.tokenizer.vocabulary import unescape
+
+    keys, chosen = open_model(model, "tokenize").metadata, (options["date"], options["template"])
+    with closing(ChatFormat(keys, Tokenizer(keys), Context(sys.maxsize), *chosen)) as chat_format:
+        chat = None if raw else _chat(chat_format, prompt, system, think, options)
+        return (
+            unescape(chat_format.render(chat)[0])[0] if chat else check_text("the prompt", prompt)
+        )
 
 
 @contextmanager

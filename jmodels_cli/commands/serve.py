@@ -8,11 +8,13 @@ import click
 from jmodels_cli.commands.helpers.options import (
     Command,
     compute_options,
-    date_option,
+    model_argument,
     number_option,
     speculation_options,
+    template_options,
 )
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.options import DEFAULT_PARALLEL, MOST_PARALLEL
 from jmodels_cli.reporting import log
 
 
@@ -20,14 +22,14 @@ def serving_options(command: Command) -> Command:
     """Adds the options that `serve` and `batch` share."""
     parallel = click.option(
         "--parallel",
-        type=click.IntRange(1, 256),
+        type=click.IntRange(1, MOST_PARALLEL),
         metavar="N",
-        default=8,
+        default=DEFAULT_PARALLEL,
         show_default=True,
         help="The number of requests that a model works on at once.",
     )
     memory = number_option("kv_memory", metavar="MIB")
-    return parallel(memory(speculation_options(date_option(command))))
+    return parallel(memory(speculation_options(template_options(command))))
 
 
 def require_extra(extra: str, *modules: str) -> None:
@@ -43,8 +45,8 @@ def public_name(model: str) -> str:
 
 
 @click.command()
-@click.argument("model")
-@click.argument("others", metavar="[MODEL]...", nargs=-1)
+@model_argument()
+@model_argument("others", metavar="[MODEL]...", nargs=-1)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",
@@ -106,7 +108,8 @@ def serve(
 
     Requests run together, and each gets the answer that it would get alone. With several
     models, a request picks one by its name. Each is loaded on first use, and the one that has been
-    idle longest is unloaded when memory is short. --draft and --lora apply to the first.
+    idle longest is unloaded when memory is short. --draft, --lora and --chat-template apply to the
+    first.
 
     \b
     Examples:

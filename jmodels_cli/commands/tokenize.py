@@ -4,11 +4,12 @@ import json
 
 import click
 
+from jmodels_cli.commands.helpers.options import model_argument
 from jmodels_cli.commands.helpers.terminal import TEXT, file_option, read_inputs
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
 @click.argument("text", type=TEXT, required=False)
 @file_option
 @click.option(
@@ -35,7 +36,7 @@ def tokenize(
             raise click.UsageError("there is no text; give TEXT, --file or piped text")
         text = "".join(documents)
 
-    from jmodels_cli.store import open_model
+    from jmodels_cli.store.resolving import open_model
     from jmodels_cli.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(open_model(model, "tokenize").metadata)

@@ -11,6 +11,7 @@ from jmodels_cli.commands.helpers.options import (
     chosen_settings,
     compute_options,
     json_option,
+    model_argument,
 )
 from jmodels_cli.errors import JModelsError
 
@@ -18,7 +19,7 @@ PROMPT_TOKENS = 18
 
 
 @click.command()
-@click.argument("model")
+@model_argument()
 @click.option(
     "--prompt-tokens",
     type=click.IntRange(1),
@@ -52,7 +53,7 @@ def verify(
     from jmodels_cli.engine.device import Device
     from jmodels_cli.generation.loaded_model import LoadedModel
     from jmodels_cli.measure import verify as check
-    from jmodels_cli.store import open_model
+    from jmodels_cli.store.resolving import open_model
 
     count, device, runs = prompt_tokens or PROMPT_TOKENS, Device(chosen_settings(compute)), []
     needs = chosen_numerics(compute), compute["ctx_size"], count + decode_tokens

@@ -35,6 +35,7 @@ class Settings:
     threads: int
     decode_threads: int
     batch_size: int
+    rival_isa: str | None = None  # Each program times both, and keeps the faster.
 
     @staticmethod
     def choose(
@@ -50,11 +51,15 @@ class Settings:
         if threads is None:
             threads = default_threads()
             fitting = min(threads, max(ALL_CORES_DECODE_UP_TO, threads // 2))
+        chosen = choose_isa(isa, disable_neon, disable_avx2)
+        # Cores share an SME unit, so with many threads their own multipliers may be faster.
+        is_in_doubt = chosen == "sme" and _wanted_isa(isa) == "auto"
         return Settings(
-            choose_isa(isa, disable_neon, disable_avx2),
+            chosen,
             threads,
             options.checked("decode_threads", decode_threads) or fitting,
             options.checked("batch_size", batch_size),
+            "neon-i8mm" if is_in_doubt else None,
         )
 
 
@@ -84,25 +89,27 @@ class Device:
     def threads_for(self, rows: int) -> int:
         return self.settings.decode_threads if rows <= DECODE_ROWS else self.settings.threads
 
-    def run(self, ops: Any, call: Any, cancelled: Callable[[], bool]) -> None:
+    def run(self, isa: str, ops: Any, call: Any, cancelled: Callable[[], bool] = bool) -> None:
         """Makes the native call. A long one ends early on Ctrl-C, or once `cancelled()` is true."""
         with self._lock:
             if self._is_closed:
                 raise JModelsError("the model is closed")
             self._pool = self._pool or _start_pool(self.most_threads)
             if call.row_count <= DECODE_ROWS:
-                lib.jm_forward(self._pool, self.kernels, ops, len(ops), call)
+                lib.jm_forward(self._pool, KERNELS[isa], ops, len(ops), call)
             else:
-                self._run_interruptibly(ops, call, cancelled)
+                self._run_interruptibly(isa, ops, call, cancelled)
 
-    def _run_interruptibly(self, ops: Any, call: Any, cancelled: Callable[[], bool]) -> None:
+    def _run_interruptibly(
+        self, isa: str, ops: Any, call: Any, cancelled: Callable[[], bool]
+    ) -> None:
         """Python handles Ctrl-C only between native calls, so another thread makes this one."""
         running = threading.RLock()
 
         def run() -> None:
             with running:
                 if not call.cancel:
-                    lib.jm_forward(self._pool, self.kernels, ops, len(ops), call)
+                    lib.jm_forward(self._pool, KERNELS[isa], ops, len(ops), call)
 
         helper = threading.Thread(target=run)
         try:
@@ -141,10 +148,7 @@ def choose_isa(
         if name not in (None, "auto", "scalar"):
             raise JModelsError(f"--disable-{own} and --isa {name} contradict each other")
         return "scalar"
-    if name is None:
-        name = (
-            "scalar" if _disabled_by_environment(own) else os.environ.get("JMODELS_ISA") or "auto"
-        )
+    name = "scalar" if name is None and _disabled_by_environment(own) else _wanted_isa(name)
     if name not in options.ISAS:
         raise JModelsError(
             f"unknown instruction set {name!r}; choose from {', '.join(options.ISAS)}"
@@ -167,6 +171,10 @@ def isas_up_to(name: str) -> list[str]:
 def matches_scalar(kernels: Any) -> bool:
     memory = allocate(lib.jm_self_check_bytes())
     return bool(lib.jm_self_check(kernels, pointer(memory, "uint8_t")))
+
+
+def _wanted_isa(name: str | None) -> str:
+    return os.environ.get("JMODELS_ISA") or "auto" if name is None else name
 
 
 def _disabled_by_environment(family: str) -> bool:

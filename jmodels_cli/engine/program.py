@@ -1,5 +1,6 @@
 """Lowers a graph to C structs, and runs batches of rows through it on a device."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.engine.device import Device
+from jmodels_cli.engine.device import DECODE_ROWS, Device
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.kv_cache import CacheLayout, LayerCache, Sequence
 from jmodels_cli.engine.native import (
@@ -23,12 +24,16 @@ from jmodels_cli.engine.native import (
     pointer,
     round_up,
 )
-from jmodels_cli.engine.ops import Op, Projection, Routes, Value
+from jmodels_cli.engine.ops import Gated, Matmul, Op, Projection, Routes, Value
 from jmodels_cli.engine.weights import MappedStore, Matrix, Store
 from jmodels_cli.errors import JModelsError
 
 Buffers = dict[tuple[Value, str], Bytes]
 Buffer = TypeVar("Buffer")
+
+# Two sets of kernels are timed on this many multiply-adds. For one row, they outgrow the caches.
+TRIAL_PRODUCTS = 64 << 20
+TRIAL_ROWS, TRIAL_ROUNDS = 64, 3
 
 _C_NAMES = {"merge": "attend", "x": "in"}
 _C_TYPES = {"float32": "float", "uint64": "uint64_t"}
@@ -63,6 +68,7 @@ class Program:
             name: list(_structs_of(value, graph.ops, self._ops))
             for name, value in graph.outputs.items()
         }
+        self.decode_isa, self.prefill_isa = map(self._faster_isa, (1, min(TRIAL_ROWS, self.rows)))
 
     def run(
         self,
@@ -90,11 +96,38 @@ class Program:
             for struct in self._output_structs[name]:
                 struct.floats = pointer(rows, "float")
             outputs[name] = rows[:, : value.width]
-        self.device.run(self._ops, call, cancelled)
+        isa = self.decode_isa if len(tokens) <= DECODE_ROWS else self.prefill_isa
+        self.device.run(isa, self._ops, call, cancelled)
         for name, rows in outputs.items():
             if not np.isfinite(rows).all():
                 raise JModelsError(f"the model's {name} are not finite; its file may be damaged")
         return outputs
+
+    def _faster_isa(self, rows: int) -> str:
+        """Times the first products that SME has kernels for, with the weights and threads that real
+        passes use. The choice is safe to make by the clock, since the bits are the same."""
+        isa, rival = self.device.settings.isa, self.device.settings.rival_isa
+        if not rival:
+            return isa
+        structs, products = [], 0
+        for op, struct in zip(self.graph.ops, self._ops, strict=True):
+            if isinstance(op, Matmul | Gated) and not op.routes and products < TRIAL_PRODUCTS:
+                matrices = [m for m in op.find(Matrix) if m.per_channel or not m.format.quantized]
+                if matrices and not {*op.find(Value)} & {*self.graph.outputs.values()}:
+                    structs.append(struct)
+                    products += rows * sum(matrix.rows * matrix.columns for matrix in matrices)
+        if not structs:
+            return rival
+        sequence, ops = Sequence(self.graph.cache), ffi.new("jm_op[]", structs)
+        sequence.reserve(rows)
+        segment = Segment("prompt", sequence, [0] * rows, [])
+        times = []
+        for name in (isa, rival) * TRIAL_ROUNDS:
+            call = self._calls.make([segment], self.device.threads_for(rows))
+            start = time.perf_counter()
+            self.device.run(name, ops, call)
+            times.append((time.perf_counter() - start, name))
+        return min(times)[1]
 
     def _fill_inputs(self, tokens: list[int], inputs: Mapping[str, Floats]) -> None:
         given = [(value, inputs[name]) for name, value in self.graph.inputs.items()]

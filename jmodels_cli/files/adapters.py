@@ -20,13 +20,8 @@ from numpy.typing import NDArray
 from jmodels_cli.errors import JModelsError, check_number
 from jmodels_cli.files.gguf_file import GGUFFile, Tensor
 from jmodels_cli.files.metadata import MAX_FLOAT
-from jmodels_cli.files.safetensors import (
-    MALFORMED,
-    SourceTensor,
-    neighbouring_pairs,
-    read_file,
-    read_json,
-)
+from jmodels_cli.files.parts import read_json
+from jmodels_cli.files.safetensors import MALFORMED, SourceTensor, neighbouring_pairs, read_file
 from jmodels_cli.options import checked
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

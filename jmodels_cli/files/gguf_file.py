@@ -2,8 +2,6 @@
 
 import math
 import mmap
-import os
-import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,12 +18,12 @@ from numpy.typing import DTypeLike, NDArray
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.ollama import standardize
-from jmodels_cli.system.files import check_regular, drop_pages
+from jmodels_cli.files.parts import shard_names
+from jmodels_cli.system.files import check_regular, drop_pages, identity_of
 
 MAX_ENTRIES = 1 << 16
 MAX_STRINGS = 1 << 23
 MAX_DIMENSIONS = 4
-SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 _OLD_GGML = "is in the old GGML format; download a GGUF version of the model"
 _FOREIGN_STARTS = {
@@ -90,7 +88,7 @@ class GGUFFile:
         if shard_count > 1:
             paths = _find_shards(path)
             readers = [_read(shard) for shard in paths]
-        self.identity = [identity_of(shard.stat()) for shard in paths]
+        self.identity = list(map(_identity, paths))
         self.paths = paths
         self._join(readers, [tensor for reader in readers for tensor in _tensors(reader)])
 
@@ -124,16 +122,9 @@ class _AbsentTensor(Tensor):
         return np.ones((len(self.rows[rows]), self.shape[-1]), np.float32)
 
 
-def identity_of(stat: os.stat_result) -> tuple[int, ...]:
-    """Hashing the weights would take longer than loading them, and every write changes ctime."""
-    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-
-def shard_names(name: str) -> list[str]:
-    """Returns the names of all the shards in a file's set, or its own name if it is whole."""
-    if not (match := SHARD_NAME.fullmatch(name)):
-        return [name]
-    return [f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf" for n in range(max(1, int(match[2])))]
+def _identity(path: Path) -> tuple[int, ...]:
+    with _explained(path, str(path)), path.open("rb") as file:
+        return identity_of(file)
 
 
 def _find_shards(path: Path) -> list[Path]:
@@ -245,6 +236,14 @@ class BulkReader(GGUFReader):
 
 class HeaderReader(BulkReader):
     """Reads the start of a file of some size, which is enough to tell its keys and tensors."""
+
+    def __init__(self, start: Path, size: int) -> None:
+        super().__init__(start, size)
+        self._values = super().values()
+        del self.fields, self.data  # Windows cannot delete a file that is mapped.
+
+    def values(self) -> dict[str, Any]:
+        return self._values
 
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
         self.absent: list[Tensor] = []

@@ -6,7 +6,6 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -14,10 +13,10 @@ from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files.parts import MAX_JSON_BYTES, weight_files
 from jmodels_cli.system.files import check_regular
 
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
-MAX_JSON_BYTES = 128 << 20
 # JSON of the wrong form raises one of these, in our code or in the gguf package's.
 MALFORMED = (
     ArithmeticError,
@@ -27,20 +26,6 @@ MALFORMED = (
     TypeError,
     ValueError,
     struct.error,
-)
-INDEX_FILE = "model.safetensors.index.json"
-MODULES_FILE = "modules.json"  # sentence-transformers lists here what follows the model.
-POOLING_FILES = MODULES_FILE, "sentence_bert_config.json", "1_Pooling/config.json"
-ENCODER_TYPES = "bert", "roberta", "xlm-roberta"
-COMPANION_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    INDEX_FILE,
-    *POOLING_FILES,
 )
 
 
@@ -77,42 +62,6 @@ def neighbouring_pairs(rows: int, head_size: int) -> NDArray[np.intp]:
     """Orders the rows of queries or keys as GGUF's llama has them. transformers pairs a head's two
     halves for RoPE, and that pairs neighbours."""
     return np.arange(rows).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel()
-
-
-def check_companion(path: Path) -> None:
-    """Refuses one of the files beside the weights, if it would be unsafe to read whole."""
-    check_regular(path)
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise JModelsError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes")
-
-
-def load_json(path: Path) -> Any:
-    try:
-        check_companion(path)
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise JModelsError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise JModelsError(f"{path} is not valid JSON: {error}") from None
-
-
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    if not isinstance(value := load_json(path), dict):
-        raise JModelsError(f"{path} must hold a JSON object")
-    return value
-
-
-def weight_files(folder: Path) -> list[str]:
-    weight_map = read_json(folder / INDEX_FILE, optional=True).get("weight_map", {})
-    if not isinstance(weight_map, dict) or not all(
-        isinstance(name, str) and name.isprintable() for name in weight_map.values()
-    ):
-        raise JModelsError(
-            f"the weight_map in {folder / INDEX_FILE} must name a file for each tensor"
-        )
-    return sorted({Path(name).name for name in weight_map.values()}) or ["model.safetensors"]
 
 
 def read_tensors(folder: Path, sizes: Mapping[str, int]) -> list[SourceTensor]:

@@ -28,8 +28,8 @@ from jmodels_cli.generation.scheduler import Request, Scheduler
 from jmodels_cli.generation.speculation import Speculation
 from jmodels_cli.options import checked
 from jmodels_cli.reporting import log
-from jmodels_cli.store import ModelName, open_model
 from jmodels_cli.store.loading import loading
+from jmodels_cli.store.resolving import ModelName, open_model
 from jmodels_cli.tokenizer import Tokenizer
 
 
@@ -54,6 +54,7 @@ class LoadedModel:
         draft: GGUFFile | None = None,
         adapter: Adapter | None = None,
         task: str | None = "generate",
+        template: str | None = None,
     ) -> None:
         """Unless it `reads_text`, it takes token ids alone, and any tokenizer will do. A model
         that cannot do the `task` is refused before its weights are read."""
@@ -78,7 +79,9 @@ class LoadedModel:
                 if reads_text:
                     self.tokenizer = Tokenizer(file.metadata)
                     network.check_tokenizer(self.tokenizer)
-                    self.chat_format = ChatFormat(file.metadata, self.tokenizer, self.context, date)
+                    self.chat_format = ChatFormat(
+                        file.metadata, self.tokenizer, self.context, date, template
+                    )
                     self.grammars = GrammarCompiler(self.tokenizer)
                     self.recommended = recommended_options(file.metadata)
                     self.text_format = TextFormat(file.metadata, self.tokenizer, network.ctx_size)
@@ -103,6 +106,7 @@ class LoadedModel:
         lora_scale: float | None = None,
         task: str | None = None,
         device: Device | None = None,
+        template: str | None = None,
         **settings: Any,
     ) -> "LoadedModel":
         """Loads a model for text, on a `device` that it shares, or else on one of its own that has
@@ -131,6 +135,7 @@ class LoadedModel:
             draft=drafter,
             adapter=adapter,
             task=task,
+            template=template,
         )
         loaded._owns_device = not is_shared
         if caches_on_disk:

@@ -5,8 +5,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 
@@ -335,3 +336,24 @@ class Generation(Iterator[Part]):
             request.sequence, self._logits = Sequence(self._model.kv_layout), deque()
             self._controller = None
             request.hidden.clear()
+
+
+def run_together(generations: Iterator[Generation], parallel: int) -> list[Result]:
+    """Finishes each on a thread of its own, so that they share passes. A failure stops them all."""
+    running: dict[Future[Result], Generation] = {}
+    futures = []
+    with ThreadPoolExecutor(parallel) as threads:
+        try:
+            while True:
+                for generation in islice(generations, parallel - len(running)):
+                    futures.append(threads.submit(generation.result))
+                    running[futures[-1]] = generation
+                if not running:
+                    return [future.result() for future in futures]
+                # On Windows, Ctrl-C ends no wait.
+                for future in wait(running, 0.2, FIRST_COMPLETED).done:
+                    del running[future]
+                    future.result()
+        finally:
+            for generation in running.values():
+                generation.abort()

@@ -31,13 +31,13 @@ from jmodels_cli.engine.memory import MemoryAccount, held_bytes
 from jmodels_cli.engine.native import Bytes
 from jmodels_cli.engine.weights import NUMERICS_VERSION
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.system import forks
-from jmodels_cli.system.files import (
+from jmodels_cli.store.cache_folder import (
     prompt_cache_entries,
     prompt_cache_folder,
     prompt_cache_limit,
-    replacing,
 )
+from jmodels_cli.system import forks
+from jmodels_cli.system.files import replacing
 
 MOST_ENTRIES = 64
 MOST_OLD_BYTES = 512 << 20  # The newest entry is kept beside these, whatever its size.

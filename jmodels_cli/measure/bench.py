@@ -2,13 +2,16 @@
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from gguf import LlamaFileType
 
 from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.kv_cache import Sequence
@@ -164,6 +167,19 @@ def bench(
                     }
                 row |= {"profile_ms": trial.profile()} if profile else {}
                 yield row | {"kv_type": numerics.kv_type}
+
+
+def names_of(model: str, file: GGUFFile) -> Row:
+    """A file that does not declare its quantization goes by the type that takes the most bytes."""
+    sizes: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        sizes[tensor.type.name] += tensor.rows.nbytes
+    [(quantization, _)] = sizes.most_common(1) or [("", 0)]
+    with suppress(JModelsError, ValueError):
+        declared = LlamaFileType(file.metadata.integer("general.file_type", least=0))
+        quantization = declared.name.partition("_")[2].removesuffix("_MOE") or quantization
+    name = Path(model).name.partition(":")[0].removesuffix(".gguf")
+    return {"model_name": name or file.path.stem, "model_quantization": quantization}
 
 
 def _rates(trial: Trial, baseline: Trial) -> Row:

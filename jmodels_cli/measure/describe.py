@@ -18,9 +18,15 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile, Preview
 from jmodels_cli.reporting import progress
-from jmodels_cli.store import check_usable, find_pulled, open_model, parse_name
-from jmodels_cli.store.hub import HubError, Repository
+from jmodels_cli.store.hub import HubError
 from jmodels_cli.store.offers import Offer, choose, offers
+from jmodels_cli.store.resolving import (
+    check_usable,
+    find_pulled,
+    open_model,
+    open_repository,
+    parse_name,
+)
 from jmodels_cli.system.resources import cpu_name, free_memory
 from jmodels_cli.tokenizer import Tokenizer
 
@@ -56,7 +62,7 @@ def describe_name(
     if isinstance(name, Path) or (is_here and name.quant):
         return facts
     try:
-        repository = Repository(name.repository)
+        repository = open_repository(name)
         if name.quant:
             return described(choose(repository, name.quant).preview)
         found, rows, default = offers(repository), [], None

@@ -54,6 +54,7 @@ def verify(
 def _variations(chosen: Settings) -> list[Settings]:
     """Lists every instruction set as chosen, and the chosen one on other threads and batches.
     Batches of 1, 3 and 13 reach the one-token kernels, the few-token ones, and ragged tiles."""
+    chosen = replace(chosen, rival_isa=None)
     others = [Settings(chosen.isa, n, n, batch) for n, batch in ((1, 1), (2, 3), (3, 13))]
     isas = (replace(chosen, isa=isa) for isa in isas_up_to(chosen.isa))
     return list(dict.fromkeys([chosen, *others, *isas]))

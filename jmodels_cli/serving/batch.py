@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.gguf_file import GGUFFile, shard_names
+from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.parts import shard_names
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import progress
 from jmodels_cli.serving.batch_files import Fingerprint, Input, Line, Output
@@ -72,7 +73,8 @@ def execute_locally(
                     running[threads.submit(worker.answer, line, cancellation)] = cancellation
                 if not running:
                     return
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                # On Windows, Ctrl-C ends no wait.
+                for future in wait(running, 0.2, FIRST_COMPLETED).done:
                     del running[future]
                     yield future.result()
         finally:
@@ -87,6 +89,8 @@ class Worker:
         self._model = LoadedModel.load(options.model, **options.load_options)
         self._service = Service(self._model, options.name)
         numerics = "+".join(self._model.numerics.key)
+        if template := options.load_options.get("template"):
+            numerics += f"+template-{hashlib.sha256(ascii(template).encode()).hexdigest()[:16]}"
         sha256 = _hash_of(self._model.file)
         self.fingerprint = Fingerprint(sha256, numerics, options.load_options["date"])
 

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.serving.protocol import MAX_BODY_BYTES, ApiError, Json, encode_json, parse_json
-from jmodels_cli.system.files import lock, replacing
+from jmodels_cli.system.files import REPLACES_OPEN_FILES, lock, replacing
 
 _ROW_START = b'{"id": "batch_req_'
 _ERROR_FREE_END = b'"error": null}'
@@ -297,6 +297,8 @@ class Output:
                         copy.write(raw)
                     offset += len(raw)
                 shutil.copymode(self.path, temporary)
+                if not REPLACES_OPEN_FILES:
+                    self._file.close()
             self._file.close()
             self._file = self._open()
         self._stale, self._size = {}, size

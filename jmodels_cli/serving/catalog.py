@@ -22,7 +22,7 @@ from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import log_line
 from jmodels_cli.serving.job import Service
 from jmodels_cli.serving.protocol import ApiError, Cancellation
-from jmodels_cli.store import check_usable, open_model
+from jmodels_cli.store.resolving import check_usable, open_model
 
 POLL_SECONDS = 0.1
 
@@ -56,7 +56,7 @@ class Catalog:
                 network = _checked(name, model, options)
                 self.entries.append(Entry(name, network.tasks, network.ctx_size, load))
                 self._device.memory.unload = self._unload_one
-            options = options | dict.fromkeys(("draft", "lora", "lora_scale"))
+            options = options | dict.fromkeys(("draft", "lora", "lora_scale", "template"))
 
     def close(self) -> None:
         for entry in self.entries:

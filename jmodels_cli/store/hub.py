@@ -18,13 +18,14 @@ from typing import Any, BinaryIO, TypeVar
 from jmodels_cli.errors import JModelsError, first_line
 from jmodels_cli.reporting import log, progress, shows_progress
 from jmodels_cli.store import hub_cache
-from jmodels_cli.system.files import lock
+from jmodels_cli.system.files import lock, open_renamable
 
 RETRY_SECONDS = 0.5, 1, 2, 4, 8
 LONGEST_WAIT = 60
 _PASSING_FAILURES = 429, 500, 502, 503, 504, 520, 522, 524, 529
 _ETAG, _SHA256 = re.compile(r"[\w-]+"), re.compile(r"[0-9a-f]{64}")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_LEAVES_FOLDER = re.compile(r"(^|/)(\.\.)?(/|$)|[\\:]")
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ class Repository:
         self.name, self._commit = name, ""
         self._known: dict[str, RemoteFile] = {}
         listed = self._request(lambda: HfApi().list_repo_files(name))
-        self.files = [file for file in listed if not {"..", ""} & {*file.split("/")}]
+        self.files = [file for file in listed if not _LEAVES_FOLDER.search(file)]
 
     @property
     def snapshot(self) -> Path:
@@ -85,7 +86,8 @@ class Repository:
         missing = 0
         for remote in map(self.file, names):
             blob, part = self._blob_paths(remote)
-            here = next((path.stat().st_size for path in (blob, part) if path.exists()), 0)
+            places = self.snapshot / remote.name, blob, part
+            here = next((path.stat().st_size for path in places if path.exists()), 0)
             missing += max(0, remote.size - here)
         return missing
 
@@ -126,13 +128,17 @@ class Repository:
 
     def _fetch_blob(self, remote: RemoteFile) -> None:
         """Downloads a file's content, going on from where an earlier process stopped."""
-        blob, part = self._blob_paths(remote)
-        if blob.exists():
+        from huggingface_hub.file_download import are_symlinks_supported
+
+        (blob, part), placed = self._blob_paths(remote), self.snapshot / remote.name
+        if blob.exists() or placed.exists():
             return
         blob.parent.mkdir(parents=True, exist_ok=True)
-        with part.open("a+b") as target:
+        # Where it can make no links, the client would copy the blob, and take twice the space.
+        final = blob if are_symlinks_supported(blob.parent.parent) else placed
+        with open_renamable(part, "a+b") as target:
             lock(target, wait=True)
-            if blob.exists():  # Another process finished it while we waited.
+            if final.exists():  # Another process finished it while we waited.
                 part.unlink(missing_ok=True)
                 return
             hub_cache.add_to_receipt(self.name, remote.etag)
@@ -140,7 +146,9 @@ class Repository:
             for _ in range(2 if target.seek(0, os.SEEK_END) else 1):
                 if _complete(remote, target):
                     os.fsync(target.fileno())
-                    part.replace(blob)
+                    final.parent.mkdir(parents=True, exist_ok=True)
+                    hub_cache.add_to_receipt(self.name, *{final.name} - {remote.etag})
+                    part.replace(final)
                     return
                 target.truncate(0)
             part.unlink()

@@ -10,16 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.gguf_file import shard_names
-from jmodels_cli.files.safetensors import (
+from jmodels_cli.files.parts import (
     ENCODER_TYPES,
     MODULES_FILE,
     POOLING_FILES,
     read_json,
+    shard_names,
     weight_files,
 )
+from jmodels_cli.store.cache_folder import cache_folder
 from jmodels_cli.store.names import pick_named
-from jmodels_cli.system.files import cache_folder, replacing
+from jmodels_cli.system.files import replacing
 
 RECEIPT = ".jmodels-downloads"
 

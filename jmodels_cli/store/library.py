@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.gguf_file import shard_names
+from jmodels_cli.errors import JModelsError, did_you_mean
+from jmodels_cli.files.parts import shard_names
 from jmodels_cli.options import CONVERT_TYPES
 from jmodels_cli.store import hub_cache, names
-from jmodels_cli.store.packed import read_header, stamp_of
-from jmodels_cli.system.files import (
+from jmodels_cli.store.cache_folder import (
     converted_folder,
-    own_files,
     packed_files,
     packed_folder,
-    partial_files,
+    packed_header,
     prompt_cache_entries,
+    stamp_of,
 )
+from jmodels_cli.system.files import own_files, partial_files
 
 PROMPT_CACHE = "prompt-cache"
 UNFINISHED = "unfinished-packing"
@@ -55,6 +55,12 @@ def items() -> list[Item]:
     return sorted(found, key=lambda item: (item.name, item.kind))
 
 
+def model_names() -> list[str]:
+    """Returns the listed names that commands take as MODEL. A folder's conversion has none."""
+    usable = (item.name for item in items() if item.kind in ("gguf", "safetensors", "converted"))
+    return [name for name in dict.fromkeys(usable) if names.HubName.parse(name)]
+
+
 def remove(name: str, only_packed: bool = False) -> tuple[int, int]:
     """Deletes the items that have this name. It returns the bytes that were freed, and those that
     stay because something else in the hub's cache uses them."""
@@ -66,6 +72,7 @@ def remove(name: str, only_packed: bool = False) -> tuple[int, int]:
             "is your own file, which jmodels never deletes"
             if Path(name).exists()
             else "is not in `jmodels list`, which shows only what jmodels wrote"
+            + did_you_mean(name, (item.name for item in items()))
         )
         raise JModelsError(f"{name} {reason}")
     sizes = {path.resolve(): path.stat().st_size for item in chosen for path in item.paths}
@@ -89,8 +96,8 @@ def _is_named(item: Item, name: str) -> bool:
     if Path(name).exists():
         first_shard = Path(name).with_name(shard_names(Path(name).name)[0])
         return bool({*item.paths} & {*packed_files(first_shard)})
-    if item.kind == "packed" and item.name == str(Path(name).absolute()):
-        return True  # Its source has gone.
+    if item.kind == "packed" and Path(item.name).is_absolute():
+        return Path(item.name) == Path(name).absolute()  # Its source has gone.
     parsed = names.HubName.parse(name)
     owner, _, quant = name.partition(":")
     owner, quant = parsed.repository if parsed else owner, quant.upper()
@@ -121,7 +128,7 @@ def _packed() -> Iterator[Item]:
 
 def _source_of(packed: Path) -> Path | None:
     with suppress(OSError), packed.open("rb") as file:
-        if isinstance(source := read_header(file).get("source"), str) and "\0" not in source:
+        if isinstance(source := packed_header(file).get("source"), str) and "\0" not in source:
             return Path(source)
     return None
 

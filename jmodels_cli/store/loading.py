@@ -13,7 +13,8 @@ from jmodels_cli.engine.weights import Layout, MappedStore, Store, Weights, in_b
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.reporting import log, mebibytes
-from jmodels_cli.store.packed import HEADER_BYTES, OpenFile, PackedFile
+from jmodels_cli.store.cache_folder import PACKED_HEADER_BYTES
+from jmodels_cli.store.packed import OpenFile, PackedFile
 from jmodels_cli.system.files import map_file, read_at
 from jmodels_cli.system.resources import free_memory, page_cache_room
 
@@ -82,7 +83,7 @@ def _pack_unasked(packed: PackedFile, free: int) -> OpenFile | None:
 @contextmanager
 def _mapping(packed: PackedFile, opened: OpenFile, device: Device) -> Iterator[MappedStore]:
     """Reads the matrices that every token needs, and leaves the experts until they are chosen."""
-    memory = map_file(opened.file, HEADER_BYTES + packed.dense.size)[HEADER_BYTES:]
+    memory = map_file(opened.file, PACKED_HEADER_BYTES + packed.dense.size)[PACKED_HEADER_BYTES:]
     store = MappedStore(packed.layout.store(memory))
     store.check = opened.check
     if packed.size + HEADROOM <= (room := page_cache_room()):
@@ -112,6 +113,6 @@ def _map_in(memory: memoryview, offset: int) -> int:
 
 
 def _copy_in(opened: OpenFile, memory: memoryview, offset: int) -> int:
-    if read_at(opened.file, memory, HEADER_BYTES + offset) < len(memory):
+    if read_at(opened.file, memory, PACKED_HEADER_BYTES + offset) < len(memory):
         raise JModelsError(f"cannot read all of {opened.file.name}")
     return len(memory)

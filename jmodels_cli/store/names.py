@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from jmodels_cli.files.gguf_file import SHARD_NAME, shard_names
+from jmodels_cli.files.parts import SHARD_NAME, shard_names
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 

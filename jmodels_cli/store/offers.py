@@ -8,19 +8,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.gguf_file import HeaderReader, Preview, read_header, shard_names
-from jmodels_cli.files.safetensors import (
+from jmodels_cli.files.gguf_file import HeaderReader, Preview, read_header
+from jmodels_cli.files.parts import (
     COMPANION_FILES,
     INDEX_FILE,
     MAX_JSON_BYTES,
     MODULES_FILE,
-    header_length,
+    shard_names,
     weight_files,
 )
+from jmodels_cli.files.safetensors import header_length
 from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
 from jmodels_cli.store import hub_cache, names
+from jmodels_cli.store.cache_folder import converted_folder
 from jmodels_cli.store.hub import Repository
-from jmodels_cli.system.files import converted_folder
 
 # A header's length is known only once it has been read. A large vocabulary makes it 6 to 16 MiB.
 FIRST_HEADER_BYTES = 1 << 16
@@ -152,7 +153,7 @@ def choose(repository: Repository, quant: str | None, safetensors_only: bool = F
 @contextmanager
 def _scratch(repository: Repository) -> Iterator[Path]:
     """Yields a temporary folder, whose name means nothing to the user."""
-    with TemporaryDirectory(prefix="jmodels-") as folder:
+    with TemporaryDirectory(prefix="jmodels-", ignore_cleanup_errors=True) as folder:
         try:
             yield Path(folder)
         except JModelsError as error:

@@ -24,13 +24,19 @@ import numpy as np
 from jmodels_cli.engine.native import Bytes
 from jmodels_cli.engine.weights import NUMERICS_VERSION, Piece, Weights, in_background
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.gguf_file import GGUFFile, identity_of
+from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.reporting import log, mebibytes
+from jmodels_cli.store.cache_folder import (
+    PACKED_HEADER_BYTES,
+    packed_folder,
+    packed_header,
+    packed_stem,
+    stamp_of,
+)
 from jmodels_cli.system import files
 
 # Raise it with any change to a format's packed bytes, or to the pieces that the checksum adds up.
 VERSION = 1
-HEADER_BYTES = 1 << 16
 MOST_THREADS = 8  # They saturate a disk, and each holds a piece in memory.
 
 
@@ -41,10 +47,10 @@ class PackedFile:
         own = (m for m, at in weights.placements.items() if at.tensor.name in source.tensors)
         self.layout = weights.subset(sorted(own, key=lambda matrix: matrix.stack > 1))
         self.dense = weights.subset(m for m in self.layout.placements if m.stack == 1)
-        self.size = HEADER_BYTES + self.layout.size
+        self.size = PACKED_HEADER_BYTES + self.layout.size
         policy = weights.numerics.policy.replace("precise", "packed")  # They hold weights alike.
-        stem = files.packed_stem(source.paths[0])
-        self.path = files.packed_folder() / f"{stem}-{policy}.weights"
+        stem = packed_stem(source.paths[0])
+        self.path = packed_folder() / f"{stem}-{policy}.weights"
         self._source, self._threads = source, min(threads, MOST_THREADS)
 
     def open(self, trusts_stamp: bool = True) -> "OpenFile | None":
@@ -54,6 +60,7 @@ class PackedFile:
             opened = OpenFile(self.path)
             if self._matches(opened.file, trusts_stamp):
                 return opened
+            opened.file.close()
         except (OSError, JModelsError):  # There is none, or the system cannot give it just now.
             return None
         log.warning(
@@ -83,17 +90,18 @@ class PackedFile:
             if opened := self.open():
                 return opened
             with files.replacing(self.path) as temporary, temporary.open("r+b") as file:
-                file.truncate(self.size)
                 checksum = self._checksum("packing", partial(_pack_into, file))
                 path = self._source.paths[0]
                 header = self._key() | {"source": str(path.parent.resolve() / path.name)}
-                file.write(json.dumps(header | {"checksum": checksum}).ljust(HEADER_BYTES).encode())
+                text = json.dumps(header | {"checksum": checksum}).ljust(PACKED_HEADER_BYTES)
+                files.write_at(file, memoryview(text.encode()), 0)
+                file.truncate(self.size)
             opened = OpenFile(self.path)
             self._write_stamp(self._stamp(opened.file))
         return opened
 
     def _matches(self, file: IO[bytes], trusts_stamp: bool) -> bool:
-        stamp, header = self._stamp(file), read_header(file)
+        stamp, header = self._stamp(file), packed_header(file)
         if os.fstat(file.fileno()).st_size != self.size or header | self._key() != header:
             return False
         with suppress(OSError):
@@ -134,7 +142,7 @@ class PackedFile:
 
     def _stamp(self, file: IO[bytes]) -> bytes:
         """It leaves out the devices, whose numbers can change when the machine restarts."""
-        identities = [*self._source.identity, identity_of(os.fstat(file.fileno()))]
+        identities = [*self._source.identity, files.identity_of(file)]
         return json.dumps([identity[1:] for identity in identities]).encode()
 
     def _write_stamp(self, stamp: bytes) -> None:
@@ -163,29 +171,17 @@ class OpenFile:
         return about.st_size, about.st_mtime_ns
 
 
-def stamp_of(path: Path) -> Path:
-    return path.with_suffix(".stamp")
-
-
-def read_header(file: IO[bytes]) -> dict[str, Any]:
-    """Returns nothing for one that is damaged."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(header := json.loads(file.read(HEADER_BYTES)), dict):
-            return header
-    return {}
-
-
 def _pack_into(file: IO[bytes], piece: Piece) -> list[Bytes]:
     """It writes through no mapping, where a full disk would kill the process."""
     piece.pack(memory := np.zeros(piece.alone.size, np.uint8), is_alone=True)
     parts = np.split(memory, [piece.spans()[0][1]])
     for part, (offset, _) in zip(parts, piece.spans(), strict=False):
-        files.write_at(file, part.data, HEADER_BYTES + offset)
+        files.write_at(file, part.data, PACKED_HEADER_BYTES + offset)
     return parts
 
 
 def _read_from(file: IO[bytes], piece: Piece) -> list[Bytes]:
     parts = [np.zeros(size, np.uint8) for _, size in piece.spans()]
     for part, (offset, _) in zip(parts, piece.spans(), strict=True):
-        files.read_at(file, part.data, HEADER_BYTES + offset)
+        files.read_at(file, part.data, PACKED_HEADER_BYTES + offset)
     return parts

@@ -1,61 +1,30 @@
-"""The cache folder, file locks, and writes that never leave a file half written."""
+"""Mapped files, file locks, and writes that never leave a file half written."""
 
-import fcntl
-import hashlib
 import mmap
 import os
 import re
 import shutil
 import stat
 import sys
-import termios
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO, Literal
 
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
 
-DEFAULT_PROMPT_CACHE_MIB = 2048
+if sys.platform == "win32":
+    from jmodels_cli.system import windows
+else:
+    import fcntl
+
+REPLACES_OPEN_FILES = sys.platform != "win32"
 _PARTIAL = ".jmodels-{}.partial"
-
-
-def cache_folder() -> Path:
-    """Returns the same folder on every system, so macOS too has it under ~/.cache."""
-    if folder := os.environ.get("JMODELS_CACHE_DIR"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jmodels"
-
-
-def converted_folder() -> Path:
-    return cache_folder() / "models"
-
-
-def packed_folder() -> Path:
-    return cache_folder() / "packed"
-
-
-def packed_stem(source: Path) -> str:
-    """Returns the start of the name of each packed file that was made from this model."""
-    return hashlib.sha256(os.fsencode(os.path.realpath(source))).hexdigest()[:32]
-
-
-def packed_files(source: Path | None = None) -> list[Path]:
-    stem = packed_stem(source) if source else "[0-9a-f]{32}"
-    return own_files(packed_folder(), rf"{stem}-[a-z-]+\.weights")
 
 
 def partial_files(folder: Path) -> list[Path]:
     return own_files(folder, r"\.jmodels-[0-9a-f]{32}\.partial")
-
-
-def prompt_cache_folder() -> Path:
-    return cache_folder() / "prompts"
-
-
-def prompt_cache_entries() -> list[Path]:
-    return own_files(prompt_cache_folder(), r"[0-9a-f]{32}-[0-9a-f]{32}\.zip")
 
 
 def own_files(folder: Path, pattern: str) -> list[Path]:
@@ -63,14 +32,6 @@ def own_files(folder: Path, pattern: str) -> list[Path]:
     so nothing else there may be counted or deleted."""
     paths = (path for path in folder.glob("*") if re.fullmatch(pattern, path.name))
     return sorted(path for path in paths if path.is_file() and not path.is_symlink())
-
-
-def prompt_cache_limit() -> int:
-    """Returns the most bytes that the prompt cache may take on disk."""
-    mebibytes = os.environ.get("JMODELS_PROMPT_CACHE_MIB") or str(DEFAULT_PROMPT_CACHE_MIB)
-    if not mebibytes.isdecimal():
-        raise JModelsError(f"JMODELS_PROMPT_CACHE_MIB must be a whole number, not {mebibytes!r}")
-    return int(mebibytes) << 20
 
 
 def free_space(folder: Path) -> tuple[int, int]:
@@ -85,8 +46,19 @@ def check_regular(path: Path) -> None:
         raise JModelsError(f"{path} is not a regular file")
 
 
+def identity_of(file: IO[bytes]) -> tuple[int, ...]:
+    """Hashing the weights would take longer than loading them, and every write changes ctime."""
+    about = os.fstat(file.fileno())
+    changed = about.st_ctime_ns
+    if sys.platform == "win32":
+        changed = windows.change_time(file)
+    return about.st_dev, about.st_ino, about.st_size, about.st_mtime_ns, changed
+
+
 def drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
     """Takes part of a mapped file out of this process's memory. It can still be read again."""
+    if sys.platform == "win32":
+        return windows.drop_pages(mapping, start, size)
     offset_in_page = start % mmap.PAGESIZE
     mapping.madvise(mmap.MADV_DONTNEED, start - offset_in_page, offset_in_page + size)
 
@@ -97,39 +69,45 @@ def map_file(file: IO[bytes], hot_bytes: int) -> memoryview:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise OutOfMemoryError(f"cannot map {file.name}: {error.strerror}") from None
-    with suppress(AttributeError, OSError):  # Not every system has huge pages.
-        mapping.madvise(mmap.MADV_HUGEPAGE, 0, hot_bytes)
+    if sys.platform == "linux":
+        with suppress(OSError):  # A kernel may be built without huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE, 0, hot_bytes)
     return memoryview(mapping)
 
 
 def read_at(file: IO[bytes], memory: memoryview, offset: int) -> int:
     """Fills memory from a file that several threads share, and returns the bytes that were read."""
+    if sys.platform == "win32":
+        return windows.read_at(file, memory, offset)
     return os.preadv(file.fileno(), [memory], offset)
 
 
 def write_at(file: IO[bytes], content: memoryview, offset: int) -> None:
     """Writes to a file that several threads share."""
+    if sys.platform == "win32":
+        return windows.write_at(file, content, offset)
     while content:
         count = os.pwrite(file.fileno(), content, offset)
         content, offset = content[count:], offset + count
 
 
+def open_renamable(path: Path, mode: Literal["r+b", "a+b"]) -> BinaryIO:
+    """Opens a file that may be renamed or deleted while it is open, and so while it is locked."""
+    if sys.platform == "win32":
+        return open(path, mode, opener=windows.open_renamable)
+    return path.open(mode)
+
+
 def lock(file: IO[Any], wait: bool) -> bool:
     """Takes an exclusive lock on an open file, which lasts until the file is closed. Without
     `wait`, it returns False if somebody else holds the lock."""
+    if sys.platform == "win32":
+        return windows.lock(file, wait)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         return False
     return True
-
-
-def stdin_has_unread_bytes() -> bool:
-    """Says whether a pipe or a file on stdin holds bytes now. It neither waits nor takes any."""
-    with suppress(OSError):  # /dev/null and a closed stdin refuse the question.
-        unread = fcntl.ioctl(0, termios.FIONREAD, bytes(4))
-        return not os.isatty(0) and int.from_bytes(unread, sys.byteorder, signed=True) > 0
-    return False
 
 
 @contextmanager
@@ -144,7 +122,7 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
         remove_partial_files(path.parent)
         try:
             temporary.touch(mode)
-            with temporary.open("r+b") as held:
+            with open_renamable(temporary, "r+b") as held:
                 with suppress(OSError):  # Some file systems have no locks.
                     lock(held, wait=True)
                 yield temporary
@@ -152,7 +130,8 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[P
                     os.fsync(held.fileno())
                 temporary.replace(path)
         finally:
-            temporary.unlink(missing_ok=True)
+            with suppress(OSError):  # Windows keeps a file that a traceback still maps.
+                temporary.unlink()
     except OSError as error:
         raise JModelsError(f"cannot write {path}: {error.strerror or error}") from None
 
@@ -163,6 +142,6 @@ def remove_partial_files(folder: Path) -> None:
     for path in partial_files(folder):
         with suppress(OSError):
             if path.stat().st_size:
-                with path.open("r+b") as file:
+                with open_renamable(path, "r+b") as file:
                     if lock(file, wait=False):
                         path.unlink()

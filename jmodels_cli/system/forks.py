@@ -1,6 +1,7 @@
 """A forked child has only the thread that forked. Locks that others held would stay locked."""
 
 import os
+import sys
 from typing import Protocol
 from weakref import WeakSet
 
@@ -22,4 +23,5 @@ def _reset_all() -> None:
         owner.after_fork()
 
 
-os.register_at_fork(after_in_child=_reset_all)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_reset_all)

@@ -4,7 +4,6 @@ import mmap
 import os
 import platform
 import re
-import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +14,14 @@ from pathlib import Path
 from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.reporting import mebibytes
 
+if sys.platform == "win32":
+    from jmodels_cli.system import windows
+else:
+    import resource
+
 HUGE_PAGE = 2 << 20
+# A forked child must not share it. Windows has no fork, and would charge for a copy.
+_PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
 # A core counts as big from this share of the fastest one's capacity. Phones have three tiers, and
 # the middle one is worth using.
 BIG_CORE_SHARE = 0.6
@@ -34,7 +40,7 @@ def map_zeros(size: int) -> memoryview:
     """Maps anonymous memory, on huge pages if it can. It takes up room only once it is written."""
     slack, start = HUGE_PAGE if size >= HUGE_PAGE else 0, 0
     try:
-        mapping = mmap.mmap(-1, max(size + slack, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapping = mmap.mmap(-1, max(size + slack, 1), access=_PRIVATE)
     except (OSError, OverflowError):
         raise OutOfMemoryError(f"out of memory: the system refused {mebibytes(size)}") from None
     if slack and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -45,12 +51,16 @@ def map_zeros(size: int) -> memoryview:
 
 
 def physical_memory() -> int:
+    if sys.platform == "win32":
+        return windows.memory().physical
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def free_memory(root: Path = Path("/")) -> int:
     """Returns the bytes that are free or can be freed, under the machine's, the cgroups' and the
     process's own limits."""
+    if sys.platform == "win32":
+        return min(physical_memory(), windows.memory().committable)
     bounds = [page_cache_room(root, with_swap=True)]  # Other programs' idle pages can go to swap.
     for kind, usage in (resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"):
         if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
@@ -60,6 +70,8 @@ def free_memory(root: Path = Path("/")) -> int:
 
 def page_cache_room(root: Path = Path("/"), with_swap: bool = False) -> int:
     """Returns the bytes of mapped files that the machine and the cgroups can hold at once."""
+    if sys.platform == "win32":
+        return windows.memory().available
     bounds, machine = [physical_memory()], _figures(root / "proc/meminfo")
     if "MemAvailable" in machine:
         bounds.append(1024 * (machine["MemAvailable"] + with_swap * machine.get("SwapFree", 0)))
@@ -75,6 +87,8 @@ def page_cache_room(root: Path = Path("/"), with_swap: bool = False) -> int:
 
 
 def cpu_name() -> str:
+    if sys.platform == "win32":
+        return windows.cpu_name()
     if sys.platform == "darwin":
         return _sysctl("machdep.cpu.brand_string")
     match = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
@@ -82,6 +96,9 @@ def cpu_name() -> str:
 
 
 def default_threads() -> int:
+    if sys.platform == "win32":
+        classes = windows.core_classes() or [0]
+        return classes.count(max(classes))
     if sys.platform == "darwin":
         return apple_threads(_sysctl)
     return linux_threads(os.sched_getaffinity(0), Path("/"))

@@ -51,3 +51,7 @@
 #define I8MM_TARGET "arch=armv8.2-a+dotprod+i8mm"
 #endif
 #endif
+
+#if defined(BUILDS_I8MM) && !defined(JM_WITHOUT_SME)
+#define BUILDS_SME
+#endif

@@ -22,7 +22,8 @@ INLINE float reduce(reduction from, bool maximum) {
             from.vectors[v] = maximum ? vf_max(far, near) : near + far;
         }
     }
-    UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
+    UNROLL for (int level = 1; level <= __builtin_ctz(LANES); level++) {
+        const int half = LANES >> level;
         vfloat near = from.vectors[0], far = vf_lanes_down(near, half);
         from.vectors[0] = maximum ? vf_max(far, near) : near + far;
     }

@@ -2,9 +2,9 @@
 #pragma once
 
 enum {
-    STAGE_BYTES = JM_STRIP * JM_CHUNK * sizeof(float), /* a chunk at its widest: dequantized */
-    MAX_QUERIES = JM_MAX_GROUP,                        /* that go through a page together */
-    DELTA_TOKENS = 32, /* that go through a strip of state together */
+    STAGE_BYTES = 256 << 10,    /* SME stages whole rows. Others use at most a dequantized chunk. */
+    MAX_QUERIES = JM_MAX_GROUP, /* that go through a page together */
+    DELTA_TOKENS = 32,          /* that go through a strip of state together */
     PARTIAL_MAX = 0,
     PARTIAL_SUM = 1,
 };

@@ -30,6 +30,7 @@ CASES = [
     ("qwen3.5-0.8b-shape-Q4_K_M", 512, False),
     ("qwen3moe-1.4b-shape-Q4_K_M", 512, False),
     ("gemma-4-e2b-shape-Q4_K_M", 512, False),
+    ("smollm2-1.7b-Q4_K_M", 512, False),
     ("smollm2-135m-Q8_0", 512, False),
     ("smollm2-135m-Q4_K_M", 4096, True),
     ("granite-4-h-20-layers-shape-Q4_K_M", 256, False),

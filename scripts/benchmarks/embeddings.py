@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import click
 import numpy as np
 
-from jmodels_cli.store import open_model
+from jmodels_cli.store.resolving import open_model
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ENGINES = Path(__file__).with_name("embedding_engines.py")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from jmodels_cli.system.files import packed_files
+from jmodels_cli.store.cache_folder import packed_files
 from reference import PEER_SCRIPT
 
 PROMPT, PROMPT_TOKENS = "the sea", "4"

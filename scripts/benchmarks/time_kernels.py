@@ -30,7 +30,7 @@ OPERATION_SLOTS = (
     "embed norm quantize_rows gated multiply angles heads attend merge convolve delta scan "
     "route scatter mix select"
 )
-ISAS = "avx2,avx512,avx-vnni,avx512-vnni,neon,neon-i8mm"
+ISAS = "avx2,avx512,avx-vnni,avx512-vnni,neon,neon-i8mm,sme"
 
 
 def compile_once(command: list[str], source: str, folder: Path) -> Path:
@@ -48,10 +48,12 @@ def build(compiler: str, isas: list[str]) -> Path:
     recipe = runpy.run_path("native/build.py")
     folder = Path("build/time_kernels")
     folder.mkdir(parents=True, exist_ok=True)
-    wanted = {"scalar", *(isa.replace("-", "_") for isa in isas)}
+    wanted = {"scalar", *(isa.replace("sme", "neon-i8mm").replace("-", "_") for isa in isas)}
     unwanted = [p for p in Path("native/isa").glob("*/kernels.c") if p.parent.name not in wanted]
     stubs = folder / "stubs.c"
-    stubs.write_text("".join(f"const char jm_{p.parent.name}_kernels = 0;\n" for p in unwanted))
+    tables = [path.parent.name for path in unwanted]
+    tables += ["sme", "sme2"] * ("neon_i8mm" in tables)
+    stubs.write_text("".join(f"const char jm_{table}_kernels = 0;\n" for table in tables))
     sources = [source for source in recipe["SOURCES"] if Path(source) not in unwanted]
     sources += ["scripts/benchmarks/time_kernels.c", str(stubs)]
     command = [*compiler.split(), *recipe["FLAGS"], "-fPIC"]

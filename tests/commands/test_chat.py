@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pexpect
 import pytest
@@ -14,8 +15,8 @@ from tiny import TINY
 SHORT = ["-n", "6", "--ignore-eos"]
 
 
-def chat(path, *lines):
-    done = invoke("chat", path, *SHORT, stdin="\n".join(lines).encode())
+def chat(path, *lines, options=()):
+    done = invoke("chat", path, *SHORT, *options, stdin="\n".join(lines).encode())
     assert done.returncode == 0, done.stderr
     return done
 
@@ -62,6 +63,37 @@ def test_saving_replaces_only_a_saved_conversation(tiny, tmp_path):
     done = chat(tiny(), f"/load {request}", *(f"/save {path}" for path in (request, pipe, link)))
     assert done.stderr.count("Error: ") == 2 and request.read_text() == body and pipe.is_fifo()
     assert link.is_symlink() and json.loads(target.read_text()) == json.loads(body)["messages"]
+
+
+def test_a_full_context_drops_the_oldest_whole_turns(tiny, tmp_path):
+    lines = [f"the {n} rain" for n in range(12)]
+    done = chat(tiny(), "/system be brief", *lines, f"/save {tmp_path}/c", options=["-c", 200])
+    assert "Error" not in done.stderr and done.stderr.count("decode 6 tokens") == 12
+    dropped = sum(int(n or 1) for n in re.findall(r"the (\d*) ?oldest", done.stderr))
+    system, *turns, last = json.loads((tmp_path / "c").read_bytes())
+    assert 0 < dropped < 11 and [turn["content"] for turn in turns[::2]] == lines
+    with Model.load(tiny(), ctx_size=200) as model:
+        seen = [system, *turns[2 * dropped :]]
+        assert model.chat(seen, max_tokens=6, ignore_eos=True).result().message == last
+
+
+def test_a_message_that_can_never_fit_drops_nothing(tiny):
+    done = chat(tiny(), "hi", "rain " * 500, "and", options=["-c", 200])
+    assert done.stderr.count("Error: ") == 1 and "dropped" not in done.stderr
+    assert done.stdout == chat(tiny(), "hi", "and").stdout
+
+
+def test_set_undo_file_and_exit(tiny, tmp_path):
+    (notes := tmp_path / "my notes.txt").write_bytes(b"\xef\xbb\xbf/bye\r\ntwo\r\n")
+    sampled = "/set temp 1", "/set parameter seed 5"
+    undone = f"/file {notes}", "/undo", "oops", "/undo"
+    done = chat(tiny(), *undone, *sampled, f"/file {notes}", "hi", "/exit", "never")
+    expected = invoke("run", tiny(), "-f", notes, "hi", *SHORT, "--temp", 1, "--seed", 5).stdout
+    assert done.stdout == chat(tiny(), "oops").stdout + expected
+    mistakes = "/undo", "/set temp hot", "/set tmep 1", "/set top-p 7", "/file", "/file none"
+    done = chat(tiny(), *mistakes, "hi")
+    assert done.stderr.count("Error: ") == len(mistakes) and "did you mean temp?" in done.stderr
+    assert done.stdout == chat(tiny(), "hi").stdout
 
 
 @pytest.fixture

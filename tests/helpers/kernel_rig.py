@@ -1,5 +1,6 @@
 """Runs a few operations on one instruction set, in ragged ranges and between guards."""
 
+import ctypes
 import itertools
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,7 @@ BLOCK = np.dtype(
     ]
 )
 STORE = WeakKeyDictionary()
+SLOTS = lib.JM_OP_KINDS + len(FORMATS) + 1  # the operations, and then the strip kernels
 SIMD = [isa for isa in KERNELS if isa != "scalar"]
 
 
@@ -126,3 +128,31 @@ class Outcome:
                 ]
             for ours, theirs in pairs:
                 assert ours.tobytes() == theirs.tobytes(), f"{label} differs from scalar in {form}"
+
+
+class WeightStrip(ctypes.Structure):
+    """As native/internal.h has it."""
+
+    _fields_ = (("unused", ctypes.c_void_p * 3), ("out", ctypes.POINTER(ctypes.c_uint32 * 32)))
+
+
+class StripProduct(ctypes.Structure):
+    _fields_ = (
+        ("strips", WeightStrip * 2),
+        ("strip_count", ctypes.c_int),
+        ("columns", ctypes.c_int),
+        ("input", ctypes.c_void_p),
+        ("tokens", ctypes.c_int),
+    )
+
+
+STRIP_KERNEL = ctypes.CFUNCTYPE(None, ctypes.POINTER(StripProduct))
+
+
+def copy_of_table(name):
+    return ffi.new("void *[]", ffi.unpack(ffi.cast("void **", KERNELS[name]), SLOTS))
+
+
+def strip_slot(format_name):
+    with_slots = [name for name, format in FORMATS.items() if format.packed_as == format.index]
+    return lib.JM_OP_KINDS + [*with_slots, "per channel"].index(format_name)

@@ -1,6 +1,7 @@
 /* Lets the AVX-512 and VNNI kernels run on a CPU with only AVX2: SIMDe supplies their intrinsics.
  */
 #define JM_SIMULATED
+#define JM_QUICK_BUILD
 #define SIMDE_NO_INLINE /* inlined into every tile, it takes minutes to compile */
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>

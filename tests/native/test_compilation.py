@@ -1,6 +1,8 @@
 """What the C compiler must refuse, and C outside the library that must keep up with it."""
 
+import os
 import subprocess
+import sys
 
 import pytest
 
@@ -59,3 +61,11 @@ def test_the_timing_harness_compiles():
     source = '#include "scripts/benchmarks/time_kernels.c"'
     done = compile_c(source, "-Wall", "-Werror", "-fsyntax-only")
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_a_build_with_no_compiler_says_what_to_install(tmp_path):
+    command = [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path]
+    environment = os.environ | {"CC": "absent-cc"}
+    done = subprocess.run(command, cwd=PROJECT, env=environment, capture_output=True, text=True)
+    assert done.returncode and "apt install build-essential" in done.stderr.splitlines()[-1]

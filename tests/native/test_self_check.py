@@ -5,7 +5,8 @@ import ctypes
 import pytest
 
 from jmodels_cli.engine import device as isa
-from jmodels_cli.engine.native import FORMATS, KERNELS, ffi, lib
+from jmodels_cli.engine.native import KERNELS, ffi, lib
+from kernel_rig import STRIP_KERNEL, copy_of_table, strip_slot
 
 CHECKED = [
     "EMBED",
@@ -21,31 +22,7 @@ CHECKED = [
     "CONVOLVE",
     "DELTA",
 ]
-SLOTS = lib.JM_OP_KINDS + len(FORMATS) + 1  # the operations, and then the strip kernels
 DO_NOTHING = ffi.callback("void(void *, void *, int, int, void *, void *)", lambda *_: None)
-
-
-class WeightStrip(ctypes.Structure):
-    """As native/internal.h has it."""
-
-    _fields_ = (("unused", ctypes.c_void_p * 3), ("out", ctypes.POINTER(ctypes.c_uint32 * 32)))
-
-
-class StripProduct(ctypes.Structure):
-    _fields_ = (
-        ("strips", WeightStrip * 2),
-        ("strip_count", ctypes.c_int),
-        ("columns", ctypes.c_int),
-        ("input", ctypes.c_void_p),
-        ("tokens", ctypes.c_int),
-    )
-
-
-STRIP_KERNEL = ctypes.CFUNCTYPE(None, ctypes.POINTER(StripProduct))
-
-
-def copy_of_table(name):
-    return ffi.new("void *[]", ffi.unpack(ffi.cast("void **", KERNELS[name]), SLOTS))
 
 
 def scalar_without(kind):
@@ -75,8 +52,7 @@ def test_broken_kernels_fall_back_with_a_warning(kind, monkeypatch, caplog):
 @pytest.mark.parametrize("format_name", ["F16", "Q4_K", "per channel"])
 def test_one_wrong_bit_in_the_last_row_and_vector_of_a_tile(format_name, tokens, row):
     table = copy_of_table(list(KERNELS)[-1])
-    with_slots = [name for name, format in FORMATS.items() if format.packed_as == format.index]
-    slot = lib.JM_OP_KINDS + [*with_slots, "per channel"].index(format_name)
+    slot = strip_slot(format_name)
     real = STRIP_KERNEL(int(ffi.cast("uintptr_t", table[slot])))
 
     @STRIP_KERNEL

@@ -37,8 +37,8 @@ def emulate(cpu, *arguments, env=None):
     )
 
 
-def on_arm(*arguments):
-    done = emulate("max", "--pytest", "-q", "-p", "no:cacheprovider", *arguments)
+def on_arm(*arguments, cpu="max"):
+    done = emulate(cpu, "--pytest", "-q", "-p", "no:cacheprovider", *arguments)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
 
@@ -48,6 +48,17 @@ def test_arm_kernels_equal_scalar():
     left_out = "compilation or partition or grid or (matmul and random_products and not 13-float)"
     left_out += " or (extreme_codes and -4-)"
     on_arm("tests/native", "-k", f"not ({left_out})")
+
+
+def test_sme_kernels_run_and_equal_scalar():
+    """Without SME the first file would not be found, which is an error."""
+    on_arm("tests/native/test_sme.py", "tests/native/test_per_channel.py", cpu="sme")
+
+
+@pytest.mark.parametrize("size", [16, 32, 256])
+def test_other_streaming_vector_lengths(size):
+    chosen = "vector_length and not F32 and not BF16"
+    on_arm("tests/native/test_sme.py", "-k", chosen, cpu=f"sme,sme-default-vector-length={size}")
 
 
 def test_every_architecture_has_its_hash_on_arm():
@@ -61,6 +72,7 @@ def test_every_architecture_has_its_hash_on_arm():
         ("neoverse-n1", ["--disable-neon"], "gemma3", "scalar"),
         ("max", [], "llama3", "neon-i8mm"),
         ("neoverse-n1", ["--kv-type", "q8"], "nemotron_h_moe", "neon"),
+        ("sme", ["--policy", "per-channel"], "llama", "sme"),
         ("cortex-a72", [], "llama", "scalar"),
         ("Nehalem", [], "llama-ragged", "scalar"),
     ],

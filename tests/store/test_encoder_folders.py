@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jmodels_cli import JModelsError, Model
-from jmodels_cli.files.safetensors import ENCODER_TYPES
+from jmodels_cli.files.parts import ENCODER_TYPES
 from jmodels_cli.store import hub_cache
 from jmodels_cli.store.convert import convert
 from raw_folder import encoder_folder

@@ -2,136 +2,24 @@
 
 import hashlib
 import json
-import re
 import shutil
 import signal
 import subprocess
-import threading
 import time
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import constants
 
 from jmodels_cli.store.names import HubName
+from mock_hub import REPOSITORIES
 from random_model import as_type, write_model
 from raw_folder import RawFolder
 from raw_gguf import RawGGUF
 from support import COMMAND, assert_refused, invoke, jmodels
 from tiny import TINY
-
-REPOSITORIES = {
-    "acme/many": [
-        "m-BF16.gguf",
-        "m-F16.gguf",
-        "m-Q4_K_M.gguf",
-        "m.Q8_0.gguf",
-        "m-UD-Q4_K_XL.gguf",
-        "mmproj-Q5_0.gguf",
-    ],
-    "acme/eight": ["m-f16.gguf", "m-q8_0.gguf"],
-    "acme/one": ["model.gguf"],
-    "acme/drafted": [
-        "MTP/x-Q8_0.gguf",
-        "dflash-x-Q4_K_M.gguf",
-        "imatrix_acme.gguf",
-        "mtp-x-Q8_0.gguf",
-        "x-MMPROJ-Q8_0.gguf",
-        "x-MTP-UD-Q4_K_XL.gguf",
-    ],
-    "acme/small": ["m-IQ2_XS.gguf", "m-IQ2_XXS-imatrix.gguf", "m-UD-IQ3_XXS.gguf"],
-    "acme/shards": [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)],
-    "acme/folder": list(RawFolder.make().files),
-    "acme/none": ["README.md"],
-    "acme/floats": ["config.json", "model.safetensors"],
-}
-
-
-class Hub(BaseHTTPRequestHandler):
-    """A file is `server.contents` of its name, or else the tiny model with its name appended."""
-
-    def do_GET(self):
-        server, repository = self.server, re.search(r"acme/\w+", self.path)
-        server.requests.append(self.path)
-        repository = repository and repository[0]
-        if server.failures.get(self.command):
-            self.reply(server.failures[self.command].pop(), b"", {"Retry-After": "0"})
-        elif repository == "acme/gated":
-            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
-        elif repository not in REPOSITORIES:
-            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif self.path.startswith("/api/"):
-            files = [
-                {"type": "file", "path": f, "size": 1, "oid": "0"} for f in REPOSITORIES[repository]
-            ]
-            self.reply(200, json.dumps(files).encode(), {})
-        else:
-            self.send_file(*self.path.partition("/resolve/")[2].split("/", 1))
-
-    do_HEAD = do_GET
-
-    def send_file(self, revision, name):
-        server = self.server
-        commit = server.commit if revision == "main" else revision
-        body = server.contents.get(name) or server.model + f"{name} {commit}".encode()
-        headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Repo-Commit": commit}
-        start, last = re.search(r"(\d+)-(\d*)", self.headers.get("Range", "0-")).groups()
-        if self.command == "GET" and not last:
-            server.downloads.append((name, int(start)))
-            body = body[:-1] + b"?" if server.corrupts else body
-        if server.next_commit and self.command == "GET":
-            server.commit = server.next_commit
-        is_part = (int(start) or last) and server.takes_ranges
-        body = body[int(start) : int(last or len(body)) + 1] if is_part else body
-        self.reply(206 if is_part else 200, body, headers, stalls=server.stall and not last)
-
-    def reply(self, status, body, headers, stalls=False):
-        self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            with suppress(ConnectionError):
-                self.wfile.write(body[:-1000] if stalls else body)
-            self.server.released.wait(60 * stalls)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tiny, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.model, server.requests, server.downloads = tiny().read_bytes(), [], []
-        server.contents, server.failures, server.corrupts, server.takes_ranges = {}, {}, False, True
-        server.commit, server.next_commit = "a" * 40, None
-        server.stall, server.released = False, threading.Event()
-        monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path / "jmodels"))
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", endpoint)
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        for name in "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN":
-            monkeypatch.delenv(name, raising=False)
-        # In this process, the client has already read the environment.
-        address = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        huggingface_hub.close_session()
-        assert huggingface_hub.hf_hub_url("acme/one", "model.gguf").startswith(endpoint)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.released.set()
-        server.shutdown()
-        huggingface_hub.close_session()
 
 
 def chosen(name):
@@ -262,6 +150,14 @@ def offer_folder(hub, tmp_path, **config):
     hub.contents = {path.name: path.read_bytes() for path in model.write(tmp_path / "s").iterdir()}
 
 
+def test_without_links_a_download_is_stored_once_listed_and_deleted(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.file_download.are_symlinks_supported", lambda *_: False)
+    path = pulled("acme/one")
+    assert not path.is_symlink() and not any(tmp_path.glob("hub/*/blobs/*"))
+    assert listed() == [("acme/one:MODEL", "gguf")] and pulled("acme/one") == path
+    assert invoke("rm", "acme/one").returncode == 0 and not any(tmp_path.glob("hub/models--*"))
+
+
 def test_a_download_is_kept_in_a_cache_that_has_no_links(hub, tmp_path):
     offer_folder(hub, tmp_path)
     theirs = fetched_by_another_program("acme/folder", "config.json")
@@ -370,7 +266,7 @@ def test_nor_does_one_of_safetensors(hub, tmp_path):
 
 def test_nor_does_one_that_has_no_room(hub, monkeypatch):
     """A model that is larger than memory needs room for its packed file too."""
-    monkeypatch.setattr("jmodels_cli.store.free_memory", lambda: 1000)
+    monkeypatch.setattr("jmodels_cli.store.resolving.free_memory", lambda: 1000)
     for command, free in (["pull"], 1000), (["run", "-p", "hi"], len(hub.model) + 1000):
         monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
         assert_refused(invoke(*command, "acme/one"), "of disk space")

@@ -96,7 +96,7 @@ def test_the_bytes_are_those_of_this_version(source, cache):
     """If they are meant to change, raise the version with this hash."""
     pack(source)
     [path] = cache.glob("packed/*.weights")
-    digest = hashlib.sha256(path.read_bytes()[packed.HEADER_BYTES :]).hexdigest()[:16]
+    digest = hashlib.sha256(path.read_bytes()[packed.PACKED_HEADER_BYTES :]).hexdigest()[:16]
     assert (packed.VERSION, digest) == (1, "d8d01c06e8cb580e")
 
 
@@ -112,7 +112,7 @@ def overwrite(path, offset, content):
 HARMS = {
     "cut short": lambda path, _: os.truncate(path, path.stat().st_size - 64),
     "emptied": lambda path, _: os.truncate(path, 0),
-    "a weight": lambda path, _: overwrite(path, packed.HEADER_BYTES + 99, b"\x55\xaa"),
+    "a weight": lambda path, _: overwrite(path, packed.PACKED_HEADER_BYTES + 99, b"\x55\xaa"),
     "an expert": lambda path, _: overwrite(path, -99, b"\x55\xaa"),
     "the header": lambda path, _: overwrite(path, 0, b"[[["),
     "its version": lambda path, _: overwrite(path, len('{"version": '), b"7"),

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
@@ -10,10 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
+from jmodels_cli.commands.helpers.completion import complete_model
 from jmodels_cli.commands.helpers.terminal import TEXT, read_text
 from jmodels_cli.options import FLAGS, ISAS, KV_TYPES, NUMBERS, POLICIES, Options
 from jmodels_cli.reporting import log
-from jmodels_cli.system.files import packed_files
+from jmodels_cli.store.cache_folder import packed_files
 
 if TYPE_CHECKING:
     from jmodels_cli.engine.device import Settings
@@ -24,11 +26,21 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+NEED_TEMP = "top_k", "top_p", "min_p", "seed"
+# Other runners take these values for no limit, or for the default.
+_HABITS: dict[str, dict[str, int | None]] = {
+    "max_tokens": dict.fromkeys(["-1", "-2"], sys.maxsize),
+    "ctx_size": {"0": None},
+    "threads": {"-1": None, "0": None},
+    "seed": {"-1": None},
+    "top_k": {"-1": 0},
+}
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def _checked_date(context: click.Context, option: click.Parameter, date: str | None) -> str | None:
-    if date is None:
+    if date is None or context.resilient_parsing:
         return None
     from jmodels_cli.chat.templates import check_date
 
@@ -40,14 +52,6 @@ def _only_one(context: click.Context, option: click.Parameter, given: list[str])
     if len(given) > 1:
         raise click.BadParameter("jmodels applies one adapter at a time")
     return given[0] if given else None
-
-
-date_option = click.option(
-    "--date",
-    metavar="YYYY-MM-DD",
-    callback=_checked_date,
-    help="The date that the chat template sees. Default: today.",
-)
 
 
 class CommaList(click.ParamType):  # type: ignore[type-arg]  # generic only in recent versions
@@ -62,13 +66,31 @@ class CommaList(click.ParamType):  # type: ignore[type-arg]  # generic only in r
         return [self._item_type.convert(item, param, ctx) for item in items]
 
 
+class _Integer(click.IntRange):
+    def __init__(self, least: int, most: int | None, habits: dict[str, int | None]) -> None:
+        super().__init__(least, most)
+        self._habits = habits
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return self._habits[value] if value in self._habits else super().convert(value, param, ctx)
+
+
+def number_type(name: str) -> "click.ParamType[Any]":
+    kind, _, least, most, _ = NUMBERS[name]
+    if kind is float:
+        return click.FloatRange(least, most)
+    return _Integer(int(least), None if most == math.inf else int(most), _HABITS.get(name, {}))
+
+
+def model_argument(*names: str, **settings: Any) -> Callable[[Command], Command]:
+    return click.argument(*names or ["model"], shell_complete=complete_model, **settings)
+
+
 def number_option(
-    name: str, *short: str, lists: bool = False, **changes: Any
+    name: str, *others: str, lists: bool = False, **changes: Any
 ) -> Callable[[Command], Command]:
     """Makes the option that options.py declares. With `lists`, it takes values as in 1,2."""
-    kind, default, least, most, text = NUMBERS[name]
-    span: Any = click.IntRange if kind is int else click.FloatRange
-    one = span(least, None if most == math.inf else most)
+    (kind, default, _, _, text), one = NUMBERS[name], number_type(name)
     settings: dict[str, Any] = {
         "type": CommaList(one) if lists else one,
         "metavar": ("N" if kind is int else "X") + ",..." * lists,
@@ -76,7 +98,11 @@ def number_option(
         "show_default": True,
         "help": text,
     }
-    return click.option(*short, f"--{name.replace('_', '-')}", **settings | changes)
+    return click.option(name, flag_of(name), *others, **settings | changes)
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def policy_option(kind: "click.ParamType[Any]") -> Callable[[Command], Command]:
@@ -152,6 +178,33 @@ def chosen_adapter(compute: dict[str, Any], base: "GGUFFile") -> "Adapter | None
     return open_adapter(compute["lora"], compute["lora_scale"], base)
 
 
+def _read_template(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+    if path is None or context.resilient_parsing:
+        return None
+    from jmodels_cli.chat.templates import read_template
+
+    return read_template(path)
+
+
+template_options = together(
+    [
+        click.option(
+            "--chat-template",
+            "template",
+            metavar="FILE",
+            type=click.Path(),
+            callback=_read_template,
+            help="Use this Jinja template, or the one in this tokenizer_config.json.",
+        ),
+        click.option(
+            "--date",
+            metavar="YYYY-MM-DD",
+            callback=_checked_date,
+            help="The date that the chat template sees. Default: today.",
+        ),
+    ]
+)
+
 speculation_options = together(
     [
         click.option(
@@ -174,7 +227,8 @@ _OPTIONS = [
         "--stop", type=TEXT, multiple=True, help="Stop before this text. May be repeated."
     ),
     click.option("--ignore-eos", is_flag=True, help="Go on past the end of the turn."),
-    *map(number_option, ("temp", "top_k", "top_p", "min_p", "repeat_penalty")),
+    number_option("temp", "--temperature"),
+    *map(number_option, ("top_k", "top_p", "min_p", "repeat_penalty")),
     *map(number_option, ("presence_penalty", "frequency_penalty", "seed")),
     click.option(
         "--recommended",
@@ -227,4 +281,8 @@ def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel"
     for key, value in loaded.recommended.items() if is_recommended else ():
         if source(key) == click.core.ParameterSource.DEFAULT:
             generation[key] = value
+    typed = [key for key in NEED_TEMP if source(key) == click.core.ParameterSource.COMMANDLINE]
+    if typed and not generation["temp"]:
+        names = " and ".join(map(flag_of, typed))
+        log.warning("without --temp the likeliest token wins, so %s will do nothing", names)
     return loaded, cast(Options, generation)

@@ -12,7 +12,7 @@ import click
 
 from jmodels_cli.errors import JModelsError, one_line
 from jmodels_cli.reporting import log
-from jmodels_cli.system.files import stdin_has_unread_bytes
+from jmodels_cli.system.streams import is_terminal, stdin_has_unread_bytes
 
 if TYPE_CHECKING:
     from jmodels_cli.chat.replies import Part
@@ -42,7 +42,7 @@ TEXT = _Text()
 
 
 def stdin_is_piped() -> bool:
-    return sys.stdin is not None and not sys.stdin.isatty()
+    return sys.stdin is not None and not is_terminal(sys.stdin)
 
 
 def read_text(path: str) -> str:
@@ -87,7 +87,9 @@ def gather_prompt(text: str | None, prompt: str | None, files: Sequence[str], ra
         raise click.UsageError("give the prompt once: as PROMPT or with --prompt")
     documents = read_inputs(files, use_stdin=prompt is None)
     if not any(documents) and text is None and prompt is None:
-        raise click.UsageError("there is no prompt; give PROMPT, --prompt, --file or piped text")
+        raise click.UsageError(
+            "there is no prompt; give PROMPT, --prompt, --file or piped text, or use `jmodels chat`"
+        )
     parts = [part for part in (*documents, text, prompt) if part]
     if not raw:
         parts[:-1] = [part.rstrip("\n") + "\n\n" for part in parts[:-1]]
@@ -146,10 +148,16 @@ class ReplyPrinter:
             click.secho(harmless(piece), dim=True, nl=False, err=True)
             self._thinking_line_is_open = True
 
-    def finish(self) -> None:
+    def finish(self, ends_line: bool = True) -> None:
         """Ends an open line of thinking. On a terminal, the answer's own line feed does that."""
         if self._thinking_line_is_open and not sys.stdout.isatty():
             click.echo(err=True)
+        click.echo(nl=ends_line)
+
+
+def show_exactly(text: str) -> None:
+    is_seen = sys.stdout.isatty()
+    click.echo((harmless(text) if is_seen else text).encode(), nl=is_seen and text[-1:] != "\n")
 
 
 def show_ending(result: "Result", max_tokens: int, ctx_size: int, quiet: bool) -> None:
@@ -163,7 +171,7 @@ def show_ending(result: "Result", max_tokens: int, ctx_size: int, quiet: bool) -
     if cause := {"length": limit, "abort": "it was interrupted"}.get(result.finish_reason):
         # The log shows a notice only once, and each reply needs its own.
         click.echo(f"Note: stopped after {count} tokens: {cause}", err=True)
-    click.echo(_closing_line(result), err=True)
+    click.secho(_closing_line(result), dim=True, err=True)
 
 
 def _closing_line(result: "Result") -> str:

@@ -20,21 +20,15 @@ from jmodels_cli.architectures import build_network
 from jmodels_cli.engine.native import Bytes
 from jmodels_cli.errors import JModelsError, one_line
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.files.safetensors import (
-    COMPANION_FILES,
-    MALFORMED,
-    SourceTensor,
-    check_companion,
-    neighbouring_pairs,
-    read_tensors,
-    weight_files,
-)
+from jmodels_cli.files.parts import COMPANION_FILES, check_companion, weight_files
+from jmodels_cli.files.safetensors import MALFORMED, SourceTensor, neighbouring_pairs, read_tensors
 from jmodels_cli.options import CONVERT_TYPES
+from jmodels_cli.store.cache_folder import converted_folder
 from jmodels_cli.store.convert.encoders import tensor_name
 from jmodels_cli.store.convert.keys import Config, add_vocabulary, overrides
 from jmodels_cli.store.convert.tensor_types import Mix, file_type
 from jmodels_cli.store.convert.writing import PlannedTensor, write_file, write_header
-from jmodels_cli.system.files import converted_folder, replacing
+from jmodels_cli.system.files import replacing
 from jmodels_cli.tokenizer import Tokenizer
 
 # This goes into a cached file's name. Raise it when every source would convert to a better file.
@@ -56,6 +50,7 @@ def convert(folder: Path, out: Path, type_name: str, name: str) -> None:
         # Only a file that will load gets the name.
         file = GGUFFile(temporary)
         build_network(file).check_tokenizer(Tokenizer(file.metadata))
+        del file  # Windows cannot rename a file that is mapped.
 
 
 def convert_header(

@@ -8,7 +8,7 @@ from typing import Any
 from gguf import GGUFWriter, PoolingType, TokenType
 
 from jmodels_cli.errors import JModelsError, check_integer
-from jmodels_cli.files.safetensors import MODULES_FILE, load_json, read_json
+from jmodels_cli.files.parts import MODULES_FILE, load_json, read_json
 from jmodels_cli.tokenizer.scheme import SPACE
 
 # sentence-transformers has had two ways of writing each.

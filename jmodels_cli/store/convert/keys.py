@@ -16,7 +16,7 @@ from jmodels_cli.engine.native import MAX_HEAD
 from jmodels_cli.errors import JModelsError, check_integer
 from jmodels_cli.files.gguf_file import MAX_STRINGS
 from jmodels_cli.files.metadata import MAX_SIZE
-from jmodels_cli.files.safetensors import ENCODER_TYPES, check_companion, read_json
+from jmodels_cli.files.parts import ENCODER_TYPES, check_companion, read_json
 from jmodels_cli.store.convert import encoders
 from jmodels_cli.tokenizer.bpe import BYTE_PIECE, DIGIT, GPT2_WORDS, SPLITTERS
 from jmodels_cli.tokenizer.scheme import SPACE

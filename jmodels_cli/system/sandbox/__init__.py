@@ -6,11 +6,10 @@ llguidance's compiler. Only the operating system can stop those, by ending their
 
 import json
 import os
-import signal
-import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from pathlib import Path
 from typing import Any, Literal
@@ -68,27 +67,28 @@ class Sandbox:
 
 class _Worker:
     def __init__(self, task: str) -> None:
-        self._socket, theirs = socket.socketpair()
         # -S makes Python start sooner, but it must then be told where an editable install is.
         paths = [*map(str, sys.path), str(Path(__file__).parents[3])]
-        with theirs:
-            for end in self._socket, theirs:
-                end.settimeout(None)  # The program may have set a default time-out.
-            self._process = subprocess.Popen(
-                [sys.executable, "-S", "-c", _START, task, *paths],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C in a terminal is meant for the parent alone.
-            )
-        self.stop = weakref.finalize(self, _stop, self._process, self._socket, os.getpid())
+        self._process = subprocess.Popen(
+            [sys.executable, "-S", "-c", _START, task, *paths],
+            bufsize=0,  # A forked child would write a buffer out again as it closes it.
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            # Ctrl-C in a terminal is meant for the parent alone.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+        self.stop = weakref.finalize(self, _stop, self._process, os.getpid())
 
     def ask(self, request: str) -> Any:
-        self._socket.sendall(request.encode())
-        line = bytearray()
+        assert self._process.stdin and self._process.stdout
+        start, unsent, line = time.monotonic(), memoryview(request.encode()), bytearray()
+        while unsent:
+            unsent = unsent[self._process.stdin.write(unsent) :]
         while not line.endswith(b"\n"):
-            if not (piece := self._socket.recv(1 << 16)):
-                raise SandboxError(_cause_of_death(self._process.wait()))
+            if not (piece := self._process.stdout.read(1 << 16)):
+                raise SandboxError(_cause_of_death(self._process.wait(), time.monotonic() - start))
             line += piece
         reply = json.loads(line)
         if "failure" in reply:
@@ -96,16 +96,17 @@ class _Worker:
         return reply["result"]
 
 
-def _cause_of_death(status: int) -> str:
-    if status == -signal.SIGALRM:
+def _cause_of_death(status: int, seconds: float) -> str:
+    if seconds >= MAX_SECONDS:
         return f"it ran for more than {MAX_SECONDS} seconds"
-    if status < 0:
+    if status not in range(256):  # It is a signal, or one of Windows' exceptions.
         return "it is nested too deeply, or needs too much memory"
     return f"{sys.executable} ended with status {status}"
 
 
-def _stop(process: "subprocess.Popen[bytes]", connection: socket.socket, owner: int) -> None:
-    connection.close()
+def _stop(process: "subprocess.Popen[bytes]", owner: int) -> None:
+    for pipe in filter(None, [process.stdin, process.stdout]):
+        pipe.close()
     if os.getpid() == owner:
         process.kill()
         process.wait()

@@ -4,14 +4,13 @@ Each line on stdin is JSON that gives limits and arguments, and each line on std
 A prompt waits for this process to start, so it imports little.
 """
 
+import faulthandler
 import json
 import re
-import resource
-import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timezone
 from functools import cache
 from pathlib import Path
@@ -22,6 +21,11 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+if sys.platform == "win32":
+    from jmodels_cli.system.windows import Job
+else:
+    import resource
+
 MAX_REASON = 300
 # What a template may write grows with what it is given.
 BASE_CHARACTERS, CHARACTERS_PER_CHARACTER = 1 << 18, 16
@@ -31,15 +35,17 @@ STACK_BYTES = 1536 << 10
 
 def serve(task: str) -> None:
     tasks: dict[str, Callable[..., object]] = {"templates": _render, "schemas": _try_grammar}
-    # The alarm must end this process, even if its parent ignored or blocked that signal.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    limit_memory = _memory_limiter()
     for line in sys.stdin.buffer:
         (seconds, memory), arguments = json.loads(line)
         try:
-            with _limited(seconds, memory):
-                reply = json.dumps({"result": tasks[task](*arguments)})
+            # This watchdog is a thread in C, so it ends even a step that holds the GIL.
+            faulthandler.dump_traceback_later(seconds, exit=True)
+            limit_memory(memory)
+            reply = json.dumps({"result": tasks[task](*arguments)})
+            # After a failure the parent stops us, so the limits stay on until then.
+            faulthandler.cancel_dump_traceback_later()
+            limit_memory(None)
         except MemoryError:
             reply = json.dumps({"failure": f"it took more than {memory >> 20} MiB"})
         except Exception as error:  # A template can raise whatever Python can.
@@ -47,20 +53,22 @@ def serve(task: str) -> None:
         print(reply, flush=True)
 
 
-@contextmanager
-def _limited(seconds: float, memory: int) -> Iterator[None]:
-    """Limits time, and on Linux also memory. A lower limit that is already set stays."""
+def _memory_limiter() -> Callable[[int | None], None]:
+    """Returns a function that allows so many more bytes, or with None lifts that limit. A lower one
+    that was already set stays. On macOS it does nothing."""
+    if sys.platform == "win32":
+        return Job().limit
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    with suppress(OSError):
-        held = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
-        if soft == resource.RLIM_INFINITY or held + memory < soft:
-            resource.setrlimit(resource.RLIMIT_AS, (held + memory, hard))
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    yield
-    # After a failure the parent stops us, so the limits stay on until then.
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    if resource.getrlimit(resource.RLIMIT_AS)[0] != soft:
-        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+
+    def limit(more_bytes: int | None) -> None:
+        with suppress(OSError):
+            held = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
+            most = held + (more_bytes or 0)
+            is_lower = more_bytes is not None and (soft == resource.RLIM_INFINITY or most < soft)
+            resource.setrlimit(resource.RLIMIT_AS, (most if is_lower else soft, hard))
+
+    return limit
 
 
 def _try_grammar(grammar: str) -> None:
@@ -126,13 +134,17 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 def _strftime(date: str | None, pattern: str) -> str:
     """Formats the present time, or else midnight UTC on `date`. Names are always English, because
     this process never sets a locale."""
-    if date is None:
-        return datetime.now().strftime(pattern)
-    midnight = datetime.fromisoformat(date).replace(tzinfo=timezone.utc)
+    now = datetime.now().astimezone()
+    moment = datetime.fromisoformat(date).replace(tzinfo=timezone.utc) if date else now
     # The C library would take these three from the machine's zone.
-    fixed = {"s": str(int(midnight.timestamp())), "z": "+0000", "Z": "UTC"}
-    pattern = re.sub(r"%[-_^#+\d]*[EO]?(.)", lambda field: fixed.get(field[1], field[0]), pattern)
-    return midnight.strftime(pattern)
+    fixed = {"s": str(int(moment.timestamp()))} | ({"z": "+0000", "Z": "UTC"} if date else {})
+
+    def spelled(field: re.Match[str]) -> str:
+        if field[1] == "-" and field[2] in "dHIjmMS":  # Windows has no such flag.
+            return str(int(moment.strftime(f"%{field[2]}")))
+        return fixed.get(field[2], field[0])
+
+    return moment.strftime(re.sub(r"%([-_^#+\d]*)[EO]?(.)", spelled, pattern))
 
 
 def _refuse(reason: object) -> NoReturn:

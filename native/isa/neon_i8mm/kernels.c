@@ -33,5 +33,15 @@ enum {
 
 const jm_kernels jm_neon_i8mm_kernels = {SHARED_KERNELS};
 
+/* SME's tables are here because they share nearly all of these kernels. */
+#ifdef BUILDS_SME
+#include "../sme/strips.h"
+
+const jm_kernels jm_sme_kernels = {SHARED_KERNELS, SME_FLOAT_KERNELS,
+                                   .strips[PER_CHANNEL_SLOT] = multiply_sme_per_channel};
+const jm_kernels jm_sme2_kernels = {SHARED_KERNELS, SME_FLOAT_KERNELS,
+                                    .strips[PER_CHANNEL_SLOT] = multiply_sme2_per_channel};
+#endif
+
 END_TARGET
 #endif

@@ -18,21 +18,35 @@ INLINE vfloat vf_min(vfloat a, vfloat b) { return a < b ? a : b; }
 
 INLINE vfloat vf_zero_where_less(vfloat a, vfloat b, vfloat value) { return a < b ? 0 : value; }
 
-INLINE vfloat vf_fma(vfloat a, vfloat b, vfloat c) {
 #if defined(__x86_64__) && !defined(__FMA__)
-    /* libm's fmaf is a call, and a very slow one on a CPU without the instruction. In double the
-     * product is exact, and rounding the sum twice goes wrong only if the first rounding lands
-     * halfway between two floats. That place is known, except among the subnormals. */
-    double sum = (double)a * b + c;
+/* An inexact sum becomes whichever neighbour is odd, and so never lies halfway between floats. */
+__attribute__((unused)) OUTLINE double odd_sum(double a, double b) {
+    double sum = a + b;
+    const double share = sum - a, error = (a - (sum - share)) + (b - share);
+    uint64_t bits;
+    memcpy(&bits, &sum, sizeof bits);
+    if (error != 0 && bits % 2 == 0)
+        bits += (error > 0) == (sum > 0) ? 1 : -1;
+    memcpy(&sum, &bits, sizeof sum);
+    return sum;
+}
+
+/* libm's fmaf is a call, a very slow one on a CPU without the instruction, and a wrong one in some
+ * of Windows' libraries. In double the product is exact, and rounding the sum twice goes wrong only
+ * if the first rounding lands halfway between two floats. That place is known, except among the
+ * subnormals. */
+INLINE vfloat vf_fma(vfloat a, vfloat b, vfloat c) {
+    const double product = (double)a * b;
+    const double sum = product + c;
     uint64_t bits;
     memcpy(&bits, &sum, sizeof bits);
     bool halfway = (bits & 0x1FFFFFFF) == 0x10000000;
     bool subnormal = (bits << 1) - 1 < (uint64_t)(1023 - 126) << 53;
-    if (__builtin_expect(!halfway && !subnormal, 1))
-        return (float)sum;
-#endif
-    return fmaf(a, b, c);
+    return (float)(__builtin_expect(halfway || subnormal, 0) ? odd_sum(product, c) : sum);
 }
+#else
+INLINE vfloat vf_fma(vfloat a, vfloat b, vfloat c) { return fmaf(a, b, c); }
+#endif
 
 INLINE vfloat vf_lanes_down(vfloat value, int count) { return value; }
 

@@ -13,8 +13,8 @@ from fuzzing.mutations import mutated_bytes, mutated_json, several
 from fuzzing.seeds import model_path
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.generation.loaded_model import LoadedModel
+from jmodels_cli.store.cache_folder import PACKED_HEADER_BYTES
 from jmodels_cli.store.library import items
-from jmodels_cli.store.packed import HEADER_BYTES
 from support import assert_same_bits, invoke
 from tiny import PROMPT
 
@@ -54,8 +54,8 @@ def packed(random, folder):
     [path] = folder.glob("packed/*.weights")
     content, step = path.read_bytes(), random.randrange(4)
     if step == 0:
-        header = json.dumps(mutated_json(random, json.loads(content[:HEADER_BYTES])))
-        path.write_bytes(header.encode().ljust(HEADER_BYTES) + content[HEADER_BYTES:])
+        header = json.dumps(mutated_json(random, json.loads(content[:PACKED_HEADER_BYTES])))
+        path.write_bytes(header.encode().ljust(PACKED_HEADER_BYTES) + content[PACKED_HEADER_BYTES:])
     elif step == 1:
         stamp = path.with_suffix(".stamp")
         stamp.write_bytes(mutated_bytes(random, stamp.read_bytes()))

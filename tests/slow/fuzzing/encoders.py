@@ -7,7 +7,7 @@ import numpy as np
 
 from fuzzing.gguf_files import MODEL_KEYS, TOKENIZER_KEYS, mutate_key, mutate_tensor
 from fuzzing.mutations import TEXTS, mutated_json, several
-from jmodels_cli.files.safetensors import ENCODER_TYPES
+from jmodels_cli.files.parts import ENCODER_TYPES
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.options import POLICIES
 from jmodels_cli.serving.job import Service

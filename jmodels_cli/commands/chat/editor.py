@@ -1,0 +1,72 @@
+"""The line editor of `chat`, with its history and Tab completion."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import click
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
+
+from jmodels_cli.commands.chat.conversation import COMMANDS, SETTABLE
+from jmodels_cli.store.cache_folder import cache_folder
+
+
+def typed_entries() -> Iterator[str]:
+    """Yields each entry until Ctrl-D. A paste is one entry, however many lines it has."""
+    keys, history = KeyBindings(), _history_file()
+
+    @keys.add("escape", "enter")
+    def break_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    session = PromptSession[str](
+        ">>> ",
+        history=FileHistory(history) if history else None,
+        key_bindings=keys,
+        completer=_Completer(),
+        complete_style=CompleteStyle.READLINE_LIKE,
+        output=create_output(sys.stdout if sys.stdout.isatty() else sys.stderr),
+    )
+    click.secho("/help lists the commands.", dim=True, err=True)
+    with suppress(EOFError):
+        while True:
+            try:
+                entry = session.prompt()
+            except KeyboardInterrupt:
+                continue
+            yield entry
+
+
+class _Completer(Completer):
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
+        command, space, typed = document.text_before_cursor.partition(" ")
+        if not space:
+            typed, words = command, [f"/{name}" for name in COMMANDS] if command else []
+        elif command in ("/file", "/save", "/load"):
+            paths = PathCompleter(expanduser=True).get_completions(Document(typed), event)
+            return (
+                Completion(p.text + "/" * p.display_text.endswith("/"), 0, p.display) for p in paths
+            )
+        else:
+            words = {"/set": [*SETTABLE], "/think": ["on", "off"]}.get(command, [])
+        return (Completion(word, -len(typed)) for word in words if word.startswith(typed))
+
+
+def _history_file() -> Path | None:
+    """Returns None if the history cannot be written, or if a file of the user's has its name."""
+    path = cache_folder() / "chat_history"
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch(0o600)
+        with path.open("r+b") as file:
+            if file.read(3) in (b"", b"\n# "):  # prompt_toolkit starts each entry this way.
+                return path
+    return None

@@ -1,0 +1,72 @@
+"""Which files make up a model: the shards of a GGUF file, or those in a folder from transformers.
+
+`list` and shell completion import it, so it needs no NumPy.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from jmodels_cli.errors import JModelsError
+from jmodels_cli.system.files import check_regular
+
+MAX_JSON_BYTES = 128 << 20
+SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+INDEX_FILE = "model.safetensors.index.json"
+MODULES_FILE = "modules.json"  # sentence-transformers lists here what follows the model.
+POOLING_FILES = MODULES_FILE, "sentence_bert_config.json", "1_Pooling/config.json"
+ENCODER_TYPES = "bert", "roberta", "xlm-roberta"
+COMPANION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX_FILE,
+    *POOLING_FILES,
+)
+
+
+def shard_names(name: str) -> list[str]:
+    """Returns the names of all the shards in a file's set, or its own name if it is whole."""
+    if not (match := SHARD_NAME.fullmatch(name)):
+        return [name]
+    return [f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf" for n in range(max(1, int(match[2])))]
+
+
+def check_companion(path: Path) -> None:
+    """Refuses one of the files beside the weights, if it would be unsafe to read whole."""
+    check_regular(path)
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise JModelsError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes")
+
+
+def load_json(path: Path) -> Any:
+    try:
+        check_companion(path)
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise JModelsError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise JModelsError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    if not isinstance(value := load_json(path), dict):
+        raise JModelsError(f"{path} must hold a JSON object")
+    return value
+
+
+def weight_files(folder: Path) -> list[str]:
+    weight_map = read_json(folder / INDEX_FILE, optional=True).get("weight_map", {})
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(name, str) and name.isprintable() for name in weight_map.values()
+    ):
+        raise JModelsError(
+            f"the weight_map in {folder / INDEX_FILE} must name a file for each tensor"
+        )
+    return sorted({Path(name).name for name in weight_map.values()}) or ["model.safetensors"]

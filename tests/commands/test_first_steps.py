@@ -1,0 +1,133 @@
+"""What a newcomer types first: wrong names, other runners' habits, and Tab in a shell."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jmodels_cli import Model
+from support import assert_refused, invoke, jmodels, require
+
+SHORT = ["-n", 6, "--ignore-eos"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("llama3.2", "bartowski/Llama-3.2-3B-Instruct-GGUF"),
+        ("llama3.2:1b", "bartowski/Llama-3.2-1B-Instruct-GGUF"),
+        ("models/smol-q8_0.gguf", "models/Smol-Q8_0.gguf"),
+        ("modles/Smol-Q8_0", "models/Smol-Q8_0.gguf"),
+        ("many", "acme/many:Q4_K_M"),
+        ("many:q4_k_m", "acme/many:Q4_K_M"),
+        ("acme/manyy", "acme/many:Q4_K_M"),
+    ],
+)
+def test_a_wrong_name_gets_a_suggestion(hub, tiny, tmp_path, monkeypatch, typed, meant):
+    monkeypatch.chdir(tmp_path)
+    Path("models").mkdir()
+    shutil.copy(tiny(), "models/Smol-Q8_0.gguf")
+    invoke("pull", "acme/many")
+    assert_refused(invoke("run", typed, "hi"), f"did you mean {meant}?")
+
+
+@pytest.mark.parametrize("typed", ["zebra.gguf", "a" * 5000, "~nobody-at-all/x.gguf", "x:y:z"])
+def test_a_name_that_is_near_nothing_gets_none(hub, typed):
+    done = invoke("run", typed, "hi")
+    assert_refused(done)
+    assert "did you mean" not in done.stderr
+
+
+def test_list_says_how_to_get_a_model_and_imports_no_numpy(hub):
+    done = invoke("list")
+    assert (done.returncode, done.stdout) == (0, "") and "jmodels pull " in done.stderr
+    invoke("pack", "acme/many")
+    done = jmodels("list", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "acme/many" in done.stdout and "click" in done.stderr and "numpy" not in done.stderr
+
+
+def test_other_runners_spellings_work(tiny):
+    def answer(*options):
+        return json.loads(invoke("run", tiny(), "hi", "--json", "--ignore-eos", *options).stdout)
+
+    ours = answer("-n", 6, "--temp", 1, "--seed", 1)["token_ids"]
+    habits = "--temperature", 1, "--seed", 1, "-c", 0, "-t", -1, "--top-k", -1
+    assert answer("-n", 6, *habits)["token_ids"] == ours
+    endless = answer("-n", -1, "-c", 80)
+    assert endless["prompt_tokens"] + len(endless["token_ids"]) == 80
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["ls"], "jmodels list"),
+        (["run", "-m", "a.gguf", "-p", "hi"], "first argument"),
+        (["run", "a.gguf", "hi", "-ngl", 99], "CPU alone"),
+        (["serve", "a.gguf", "--cache-type-k=q8_0"], "--kv-type"),
+    ],
+)
+def test_the_rest_get_a_hint(arguments, advice):
+    done = invoke(*arguments)
+    assert done.returncode == 2 and advice in done.stderr
+
+
+def test_a_sampling_option_that_does_nothing_says_so(tiny):
+    notice = "--top-p and --seed will do nothing"
+    arguments = "run", tiny(), "hi", *SHORT, "--top-p", 0.5, "--seed", 1
+    assert notice in invoke(*arguments).stderr
+    assert "nothing" not in invoke(*arguments, "--temp", 1).stderr
+
+
+def test_a_template_of_ones_own_and_the_prompt_that_it_makes(tiny, tmp_path):
+    template = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}\n{% endfor %}> "
+    (saved := tmp_path / "t.jinja").write_text(template, "utf-8-sig", newline="\r\n")
+    (config := tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": template})
+    )
+    prompt = "[user]\n{{ é }}\n> "
+    with Model.load(tiny(), chat_template=saved) as model:
+        expected = model.generate(prompt, max_tokens=6, ignore_eos=True).result().text
+        assert model.chat("{{ é }}", max_tokens=6, ignore_eos=True).result().text == expected
+    for path in saved, config:
+        arguments = "run", tiny(), "{{ é }}", "--chat-template", path
+        assert invoke(*arguments, "--show-prompt").stdout == prompt
+        assert invoke(*arguments, *SHORT).stdout == expected + "\n"
+    piped = invoke("chat", tiny(), "--chat-template", saved, *SHORT, stdin="{{ é }}".encode())
+    assert piped.stdout == expected + "\n"
+
+
+@pytest.mark.parametrize("content", [None, b"", b"\xff", b"{% if", b"{}"])
+def test_a_bad_template_costs_one_line(tiny, tmp_path, content):
+    path = tmp_path / ("t.json" if content == b"{}" else "t.jinja")
+    if content is not None:
+        path.write_bytes(content)
+    assert_refused(invoke("run", tiny(), "hi", "--chat-template", path))
+
+
+def test_bench_names_each_file_with_its_quantization(tiny, tmp_path):
+    files = shutil.copy(tiny(kind="Q4_0"), tmp_path / "one.gguf"), tiny()
+    arguments = "bench", *files, "-p", 4, "-n", 0, "-r", 1
+    rows = json.loads(invoke(*arguments, "-o", "json").stdout)
+    assert [row["model_quantization"] for row in rows] == ["Q4_0", "Q8_0"]
+    labels = [line.split("|")[1].strip() for line in invoke(*arguments).stdout.splitlines()[2:]]
+    assert labels == ["one Q4_0", "llama-Q8_0"]
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [("run acme", "acme/many:Q4_K_M"), ("chat acme/many : Q", "Q4_K_M"), ("ru", "run")],
+)
+def test_bash_completes_commands_and_models(hub, words, offered):
+    """Bash hands over a word that has a colon in three pieces."""
+    require(shutil.which("bash") and sys.platform == "linux", "needs a recent bash")
+    invoke("pull", "acme/many")
+    script = f"""eval "$(_JMODELS_COMPLETE=bash_source jmodels)"
+        COMP_WORDS=(jmodels {words}) COMP_CWORD={len(words.split())}
+        _jmodels_completion jmodels; echo "${{COMPREPLY[@]}}" """
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    output = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path})
+    assert output.decode().split() == [offered]

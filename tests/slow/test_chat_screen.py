@@ -1,0 +1,105 @@
+"""What `chat` leaves on the screen of a real terminal, which is tmux's."""
+
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+
+import pytest
+
+from scripted import saying
+from support import COMMAND, invoke, require
+
+WORDS = "Seven silver swans swam silently seaward, and nobody saw where they landed. "
+REPLY = ["# Title\n\n", "Some **bo", "ld** `List<T>`. ", WORDS, "\n\n- one\n- two\n\n"]
+REPLY += ["```py\n", "x = 1  # *a*\n", "```"]
+
+
+class Screen:
+    def __init__(self, socket, arguments):
+        self._tmux = ["tmux", "-u", "-S", socket, "-f", "/dev/null"]
+        command = shlex.join([*COMMAND, "chat", *map(str, arguments)])
+        self.tmux("new-session", "-d", "-x", 60, "-y", 24, f"{command}; echo status $?; sleep 60")
+        self.wait_for(">>>")
+
+    def tmux(self, *arguments):
+        return subprocess.check_output([*self._tmux, *map(str, arguments)]).decode()
+
+    def text(self, *options):
+        return self.tmux("capture-pane", "-p", "-S", "-", *options)
+
+    def wait_for(self, text, count=1):
+        for _ in range(3000):
+            if (seen := self.text("-J")).count(text) >= count:
+                return self.text()
+            time.sleep(0.02)
+        pytest.fail(f"{text!r} never came:\n{seen}")
+
+    def enter(self, line):
+        prompts = self.text("-J").count(">>>")
+        self.tmux("send-keys", line, "Enter")
+        return self.wait_for(">>>", prompts + 1)
+
+
+@pytest.fixture
+def screen():
+    def start(*arguments):
+        started.append(Screen(f"{folder}/socket", arguments))
+        return started[-1]
+
+    require(shutil.which("tmux"), "needs tmux")
+    started = []
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        yield start
+        for each in started:
+            each.tmux("kill-server")
+
+
+def test_markdown_is_drawn_and_wraps_at_words_after_a_resize(tmp_path, screen):
+    path = saying(tmp_path / "m", *REPLY)
+    assert invoke("chat", path, stdin=b"hi").stdout == "".join(REPLY) + "\n"
+    terminal = screen(path)
+    for width in 60, 31:
+        terminal.tmux("resize-window", "-x", width)
+        reply = terminal.enter("hi").rpartition(">>> hi\n")[2].partition("prefill")[0]
+        expected = f"Title Some bold List<T>. {WORDS} • one • two x = 1 # *a*"
+        assert reply.split() == expected.split()
+        assert width - 10 < max(map(len, reply.splitlines())) <= width
+    styled = terminal.text("-e")
+    assert "\x1b[1mbold" in styled and "\x1b[2m" in styled.partition("prefill")[0][-20:]
+
+
+def test_a_full_context_and_ctrl_c_leave_the_chat_going(tiny, screen):
+    terminal = screen(tiny("gemma3-deep"), "--ignore-eos", "-n", 20, "-c", 150)
+    for turn in range(6):
+        seen = terminal.enter(f"the rain {turn}")
+    assert "the context is full, so" in seen and "Error" not in seen
+    terminal.tmux("send-keys", "half a line", "C-c")
+    terminal.wait_for(">>>", 8)
+    terminal.tmux("send-keys", "/exit", "Enter")
+    assert terminal.wait_for("status 0").count("prefill") == 6
+
+
+def test_a_resize_and_ctrl_c_in_the_middle_of_a_reply(tmp_path, screen):
+    # The last piece leads back to the first, so this reply never ends.
+    path = saying(tmp_path / "m", "again and again ", "<|go|>", keys={"llama.context_length": 1 << 20})
+    terminal = screen(path, "-n", -1)
+    terminal.tmux("send-keys", "hi", "Enter")
+    terminal.wait_for("again", 20)
+    terminal.tmux("resize-window", "-x", 40, ";", "send-keys", "C-c")
+    terminal.wait_for("it was interrupted")
+    terminal.wait_for(">>>", 1)
+    terminal.tmux("send-keys", "/undo", "Enter")
+    assert "Traceback" not in terminal.wait_for("took back")
+
+
+def test_tab_completes_commands_and_paths(tiny, tmp_path, screen):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder" / "notes.txt").write_text("mine")
+    terminal = screen(tiny())
+    for keys, completed in ("/fi", "/file"), (f" {tmp_path}/f", "/folder/"), ("n", "notes.txt"):
+        terminal.tmux("send-keys", keys, "Tab")
+        terminal.wait_for(completed)
+    terminal.tmux("send-keys", "Enter")
+    terminal.wait_for("notes.txt goes with your next message")
