@@ -52,7 +52,7 @@ def _is_model(path: Path) -> bool:
 
 def _near_download(name: str) -> str | None:
     """Finds a name that `list` shows by its words, or else by its spelling."""
-    known = {_letters(listed): listed for listed in model_names()}
+    known = {_letters(key): full for full in model_names() for key in (full, full.split(":")[0])}
     words = [_letters(word) for word in name.removesuffix(":latest").split(":")]
     holding = [key for key in known if len(words[0]) > 2 and all(word in key for word in words)]
     near = sorted(holding, key=len) or get_close_matches(_letters(name), known, 1, 0.9)

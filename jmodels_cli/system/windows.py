@@ -74,7 +74,7 @@ def drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
     import numpy as np
 
     address = np.frombuffer(mapping, np.uint8).ctypes.data
-    _kernel.VirtualUnlock(c_void_p(address + start), c_size_t(size))
+    _kernel.VirtualUnlock(c_void_p(address + int(start)), c_size_t(size))
 
 
 def unread_stdin_bytes() -> int:

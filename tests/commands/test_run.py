@@ -198,7 +198,7 @@ def test_an_unknown_architecture_or_tokenizer(tmp_path, key):
 
 
 @pytest.mark.parametrize(
-    "arguments", [[], ["a", "-p", "b"], ["a", "--raw", "--system", "s"], ["a", "-t", "0"]]
+    "arguments", [[], ["a", "-p", "b"], ["a", "--raw", "--system", "s"], ["a", "-t", "-2"]]
 )
 def test_wrong_usage(tiny, arguments):
     assert invoke("run", tiny(), *arguments).returncode == 2

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from scripted import saying
+from scripted import model_with, saying
 from support import COMMAND, invoke, require
 
 WORDS = "Seven silver swans swam silently seaward, and nobody saw where they landed. "
@@ -82,14 +82,13 @@ def test_a_full_context_and_ctrl_c_leave_the_chat_going(tiny, screen):
 
 
 def test_a_resize_and_ctrl_c_in_the_middle_of_a_reply(tmp_path, screen):
-    # The last piece leads back to the first, so this reply never ends.
-    path = saying(tmp_path / "m", "again and again ", "<|go|>", keys={"llama.context_length": 1 << 20})
-    terminal = screen(path, "-n", -1)
+    path = model_with(tmp_path / "m", keys={"llama.context_length": 1 << 20})
+    terminal = screen(path, "-n", -1, "--ignore-eos", "--temp", 1)
     terminal.tmux("send-keys", "hi", "Enter")
-    terminal.wait_for("again", 20)
+    terminal.wait_for("e", 100)
     terminal.tmux("resize-window", "-x", 40, ";", "send-keys", "C-c")
     terminal.wait_for("it was interrupted")
-    terminal.wait_for(">>>", 1)
+    terminal.wait_for("\n>>>", 2)
     terminal.tmux("send-keys", "/undo", "Enter")
     assert "Traceback" not in terminal.wait_for("took back")
 

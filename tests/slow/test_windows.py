@@ -54,7 +54,8 @@ def succeeded(*arguments, stdin=b""):
 @contextmanager
 def started(*arguments):
     command = [*WINDOWS, *map(str, arguments)]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, **streams) as process:
         try:
             yield process
         finally:

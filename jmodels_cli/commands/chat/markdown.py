@@ -4,6 +4,7 @@ Only the block that is still growing is ever drawn again, from its first changed
 would redraw the whole reply, and cannot once that is taller than the screen.
 """
 
+import os
 import sys
 import time
 from typing import ClassVar, NamedTuple
@@ -94,7 +95,9 @@ class _Stream:
         self._text, self.is_spaced = rest, True
 
     def _draw(self, text: str, is_final: bool) -> None:
-        width, height = self._console.size
+        # rich would believe $COLUMNS, which does not follow a resize.
+        width, height = os.get_terminal_size(self._console.file.fileno())
+        width, height = (width, height) if width and height else self._console.size
         old, new = self._shown, self._render(text, width)
         same = next(
             (n for n, pair in enumerate(zip(old, new, strict=False)) if len({*pair}) > 1), None
