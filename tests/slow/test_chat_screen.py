@@ -1,5 +1,6 @@
 """What `chat` leaves on the screen of a real terminal, which is tmux's."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,8 +13,8 @@ from scripted import model_with, saying
 from support import COMMAND, invoke, require
 
 WORDS = "Seven silver swans swam silently seaward, and nobody saw where they landed. "
-REPLY = ["# Title\n\n", "Some **bo", "ld** `List<T>`. ", WORDS, "\n\n- one\n- two\n\n"]
-REPLY += ["```py\n", "x = 1  # *a*\n", "```"]
+REPLY = ["# Title\n\n", "Some **bo", "ld** `List<T>`. ", WORDS, "\n\n- one\n"]
+REPLY += ["  ```py\n", "if x:\n    y  # *a*\n", "```\n", "- **two**"]  # A model indents like this.
 
 
 class Screen:
@@ -63,11 +64,12 @@ def test_markdown_is_drawn_and_wraps_at_words_after_a_resize(tmp_path, screen):
     for width in 60, 31:
         terminal.tmux("resize-window", "-x", width)
         reply = terminal.enter("hi").rpartition(">>> hi\n")[2].partition("prefill")[0]
-        expected = f"Title Some bold List<T>. {WORDS} • one • two x = 1 # *a*"
+        expected = f"Title Some bold List<T>. {WORDS} • one if x: y # *a* • two"
         assert reply.split() == expected.split()
+        assert "   if x:\n       y" in reply
         assert width - 10 < max(map(len, reply.splitlines())) <= width
     styled = terminal.text("-e")
-    assert "\x1b[1mbold" in styled and "\x1b[2m" in styled.partition("prefill")[0][-20:]
+    assert "\x1b[1mbold" in styled and re.search(r"[\[;]2m(\x1b\[\d+m)*prefill", styled)
 
 
 def test_a_full_context_and_ctrl_c_leave_the_chat_going(tiny, screen):

@@ -8,7 +8,6 @@ import click
 
 from jmodels_cli.commands.helpers import options as generating
 from jmodels_cli.commands.helpers.options import compute_options, model_argument, template_options
-from jmodels_cli.commands.helpers.terminal import read_lines
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.system.streams import is_terminal
 

@@ -5,7 +5,9 @@ would redraw the whole reply, and cannot once that is taller than the screen.
 """
 
 import os
+import re
 import sys
+import textwrap
 import time
 from typing import ClassVar, NamedTuple
 
@@ -26,6 +28,20 @@ REST = 20
 # With these rules on, text such as `List<T>` or `[1]: source` would vanish.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _PARSER.disable(["entity", "image", "reference"])
+_FENCED = re.compile(r"^(( *)(```+|~~~+)[^`\n]*\n)(.*?)(?:^ *(\3) *$|\Z)", re.MULTILINE | re.DOTALL)
+
+
+def _parse(text: str) -> list[Token]:
+    """Models often indent a fence in a list, and not its code. CommonMark would end the block
+    there, and then take all later code for prose and all prose for code."""
+
+    def aligned(match: re.Match[str]) -> str:
+        opening, indent, _, code, closing = match.groups("")
+        if any(line.strip() and not line.startswith(indent) for line in code.split("\n")):
+            code = textwrap.indent(code, indent)
+        return opening + code + (closing and indent + closing) if indent else match[0]
+
+    return _PARSER.parse(_FENCED.sub(aligned, text))
 
 
 def can_redraw() -> bool:
@@ -77,7 +93,7 @@ class _Stream:
             return
         # Until a block's first line is whole, it could still turn out to continue the last.
         lines = self._text.split("\n")
-        tokens = _PARSER.parse("\n".join(lines[:-1]))
+        tokens = _parse("\n".join(lines[:-1]))
         starts = [token.map[0] for token in tokens if token.map and not token.level]
         if len(starts) > 1:
             self._end_block("\n".join(lines[: starts[-1]]), "\n".join(lines[starts[-1] :]))
@@ -160,7 +176,7 @@ class _Markdown(Markdown):
 
     def __init__(self, text: str, style: str) -> None:
         super().__init__("", style=style, hyperlinks=False)
-        self.parsed: list[Token] = _PARSER.parse(text)
+        self.parsed: list[Token] = _parse(text)
         for token in (child for block in self.parsed for child in block.children or ()):
             if token.type == "softbreak":  # A model means its line breaks, as in a poem.
                 token.type = "hardbreak"
