@@ -30,7 +30,7 @@ def on_all_cores(compile_one: Callable[[str], str], sources: list[str]) -> list[
 
 class Build(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        name = super().get_ext_filename(fullname)
+        name: str = super().get_ext_filename(fullname)  # type: ignore[no-untyped-call]
         return name.replace(".abi3.so", ".pyd") if FOR_WINDOWS else name
 
     def build_extension(self, extension: Extension) -> None:
@@ -66,14 +66,15 @@ class Build(build_ext):
         flags = [flag for flag in extension.extra_compile_args if flag != "-pthread"]
         flags += [f"-I{path}" for path in (*extension.include_dirs, python / "include")]
         flags += ["-DMS_WIN64", *os.environ.get("CPPFLAGS", "").split()]
+        sources = list(map(str, extension.sources))
 
         def compile_one(source: str) -> str:
-            target = str(folder / f"{extension.sources.index(source)}.obj")
+            target = str(folder / f"{sources.index(source)}.obj")
             subprocess.run([*clang, *flags, "-c", source, "-o", target], check=True)
             return target
 
         folder.mkdir(parents=True, exist_ok=True)
-        inputs = [*on_all_cores(compile_one, extension.sources), f"{python}/libs/python3.lib"]
+        inputs = [*on_all_cores(compile_one, sources), f"{python}/libs/python3.lib"]
         # The linker leaves files beside its output, which must not get into the wheel.
         linked, target = folder / "_native.dll", Path(self.get_ext_fullpath(extension.name))
         subprocess.run([*clang, "-shared", "-O2", "-s", *inputs, "-o", linked], check=True)

@@ -35,7 +35,8 @@ class _Commands(click.Group):
     def main(self, *arguments: Any, **settings: Any) -> Any:
         """On Windows, click would expand `*`, `~` and `$NAME` in a prompt."""
         write_utf8_to_pipes()
-        return super().main(*arguments, **settings | {"windows_expand_args": False})
+        settings["windows_expand_args"] = False
+        return super().main(*arguments, **settings)
 
     def resolve_command(
         self, context: click.Context, args: list[str]

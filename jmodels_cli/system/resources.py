@@ -43,7 +43,7 @@ def map_zeros(size: int) -> memoryview:
         mapping = mmap.mmap(-1, max(size + slack, 1), access=_PRIVATE)
     except (OSError, OverflowError):
         raise OutOfMemoryError(f"out of memory: the system refused {mebibytes(size)}") from None
-    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
+    if slack and sys.platform == "linux":
         start = -addressof(c_char.from_buffer(mapping)) % HUGE_PAGE
         with suppress(OSError):  # A kernel may be built without huge pages.
             mapping.madvise(mmap.MADV_HUGEPAGE, start, size)

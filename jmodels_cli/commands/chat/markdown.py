@@ -130,7 +130,7 @@ class _Stream:
         self._console.file.flush()
 
     def _render(self, text: str, width: int) -> list[_Line]:
-        console, lines = self._console, []
+        console, lines = self._console, list[_Line]()
         options = console.options.update_width(width)
         for segments in console.render_lines(_Markdown(text, self._style), options, pad=False):
             line = Text.assemble(*((part.text, part.style or "") for part in segments))
