@@ -43,6 +43,9 @@ _FUNCTION = {
 # Gemma 4's template ends the model's turn after a result if text came with the call, and does not
 # open it again.
 _UNOPENED_TURN = re.compile(r"<turn\|>\n(?!<\|turn>)")
+# These are looked up after the escaping, and an odd vocabulary may have a control token within one.
+_KNOWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "id", "type"}
+_KNOWN_KEYS |= {"function", "name", "arguments", "description", "parameters", "properties"}
 
 
 def check_date(date: object) -> str | None:
@@ -345,17 +348,20 @@ class ChatFormat:
         """The system and the assistant may use marks such as `<think>` in what they say."""
         may_use_marks = message["role"] in ("system", "assistant")
         return {
-            self._protected(str(key), True): self._protected(
+            self._protected_key(key, True): self._protected(
                 value, hides_marks=not may_use_marks or key == "tool_calls"
             )
             for key, value in message.items()
         }
 
+    def _protected_key(self, key: object, hides_marks: bool) -> Any:
+        return key if key in _KNOWN_KEYS else self._protected(str(key), hides_marks)
+
     def _protected(self, value: object, hides_marks: bool) -> Any:
         """Returns a value in JSON's types, with no text that could become a control token."""
         if isinstance(value, Mapping):
             return {
-                self._protected(str(key), hides_marks): self._protected(item, hides_marks)
+                self._protected_key(key, hides_marks): self._protected(item, hides_marks)
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):

@@ -8,7 +8,7 @@ from jmodels_cli.chat.templates import Chat, ChatFormat, Context
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.tokenizer import Tokenizer
-from scripted import USER_DEFINED, model_with
+from scripted import CONTROL, USER_DEFINED, model_with
 from support import PROJECT, vocabulary_file
 
 BOS, TURN_START, TURN_END = 1, 3, 4
@@ -97,3 +97,11 @@ def test_ordinary_user_defined_tokens_are_still_found_in_a_users_text(tmp_path):
 
 def test_the_docs_show_the_generic_form_as_it_is():
     assert TOOLS_TEXT.format(tools="[…]") in (PROJECT / "docs" / "tools.md").read_text("utf-8")
+
+
+def test_a_control_token_within_the_keys_of_a_message(tmp_path):
+    specials = dict.fromkeys(["ro", "tent", "func"], CONTROL)
+    metadata = GGUFFile(model_with(tmp_path / "m", specials=specials)).metadata
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    text, _ = ChatFormat(metadata, Tokenizer(metadata), Context(999)).render(Chat([*HELLO, call]))
+    assert "Hello" in text and '"name": "f"' in text
