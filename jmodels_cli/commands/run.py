@@ -71,6 +71,9 @@ def run(
         raise click.UsageError(
             "--system, --think and --chat-template need the chat template, which --raw turns off"
         )
+    from jmodels_cli.store.resolving import parse_name
+
+    parse_name(model)  # A wrong name is the first thing to mend, before any missing prompt.
     whole_prompt = gather_prompt(text, prompt, files, raw)
     if show_prompt:
         show_exactly(_rendered(model, whole_prompt, raw, system, think, options))

@@ -60,7 +60,7 @@ def open_repository(name: HubName) -> Repository:
     try:
         return Repository(name.repository)
     except HubError as error:
-        raise HubError(f"{error}{_guess(name.repository)}") from None
+        raise HubError(str(error).removesuffix(".") + _guess(name.repository)) from None
 
 
 def _guess(model: ModelName) -> str:

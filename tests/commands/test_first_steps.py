@@ -42,6 +42,10 @@ def test_a_name_that_is_near_nothing_gets_none(hub, typed):
     assert "did you mean" not in done.stderr
 
 
+def test_a_wrong_name_comes_before_a_missing_prompt(hub):
+    assert_refused(invoke("run", "llama3.2"), "did you mean bartowski/")
+
+
 def test_list_says_how_to_get_a_model_and_imports_no_numpy(hub):
     done = invoke("list")
     assert (done.returncode, done.stdout) == (0, "") and "jmodels pull " in done.stderr
