@@ -89,12 +89,17 @@ class Metadata:
             raise JModelsError(f"{self._label(key)} must be an array of {count or 'some'} numbers")
         return value
 
+    def floats(self, key: str, count: int, default: float) -> NDArray[np.float32]:
+        """Returns an array as `numbers` does, with infinity for what float32 cannot hold."""
+        with np.errstate(all="ignore"):
+            return self.numbers(key, count, default).astype(np.float32)
+
     def integers(self, key: str, count: int | None, default: int | None = None) -> NDArray[Any]:
         """Returns an array as `numbers` does, but of whole numbers or flags."""
         value = self.numbers(key, count, default)
         if value.dtype.kind == "f" and len(value):
             raise JModelsError(f"{self._label(key)} must be an array of whole numbers")
-        return value
+        return value.astype(np.uint8) if value.dtype.kind == "b" else value  # Flags index as masks.
 
     def _scalar(self, key: str, default: object) -> object:
         value = self._get(key, default)

@@ -118,7 +118,7 @@ class SentencePiece(Merging):
 
     def __init__(self, keys: Metadata, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._ranks = (-keys.numbers("scores", len(vocabulary), 0).astype("f")).data
+        self._ranks = (-keys.floats("scores", len(vocabulary), 0)).data
         self.adds_space = keys.flag("add_space_prefix", True)
 
     def decode(self, token: int) -> bytes:

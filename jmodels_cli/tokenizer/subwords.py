@@ -120,9 +120,9 @@ class Unigram(_Subwords):
         self._vocabulary = vocabulary
         self._ids, self._unknown = self._piece_ids(), self._unknown_token(3)
         self._longest = min(max(map(len, self._ids), default=1), LONGEST_PIECE)
-        scores = keys.numbers("scores", len(vocabulary), 0).astype(np.float64)
-        if not np.isfinite(scores).all():
+        if not np.isfinite(stored := keys.floats("scores", len(vocabulary), 0)).all():
             raise JModelsError("the scores of the model's tokens are not finite")
+        scores = stored.astype(np.float64)
         scores[self._unknown] = scores[list(self._ids.values())].min(initial=0) - UNKNOWN_PENALTY
         self._scores = scores.data
         self._lowers = keys.flag("normalizer.lowercase", False)

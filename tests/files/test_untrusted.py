@@ -90,6 +90,16 @@ def test_floats_where_whole_numbers_belong(tiny, tmp_path, name, key):
         Model.load(model.write(tmp_path / "m"))
 
 
+@pytest.mark.parametrize(("key", "item"), [("suppress_tokens", True), ("scores", 1e300)])
+@pytest.mark.filterwarnings("error")
+def test_an_array_of_an_odd_type(tiny, tmp_path, key, item):
+    model = RawGGUF.read(tiny())
+    count = len(model.keys[TOKENS]) if key == "scores" else 4
+    model.keys[f"tokenizer.ggml.{key}"] = np.full(count, item)
+    with Model.load(model.write(tmp_path / "m")) as loaded:
+        assert len(loaded.generate("hi", max_tokens=2, ignore_eos=True).result().token_ids) == 2
+
+
 def test_a_context_that_is_only_claimed_costs_nothing(run, tiny, tmp_path):
     keyed("llama.context_length", np.uint32(1 << 30))(model := RawGGUF.read(tiny()))
     assert run(model.write(tmp_path / "m")).stdout == run(tiny()).stdout != ""

@@ -8,6 +8,8 @@
 
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#undef _mm512_madd_epi16 /* SIMDe 0.7 gives this alias the masked form's arguments. */
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 
 /* SIMDe 0.7 lacks these conversions, so each is its AVX2 form, twice. */
 #define HALF(whole, index) simde_mm512_extracti64x4_epi64((simde__m512i)(whole), index)
