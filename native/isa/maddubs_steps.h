@@ -64,7 +64,9 @@ INLINE vint add_quad(const quant_format *format, vint sums, vbytes codes, const 
         sums = (vint)((vhalves)sums + (vhalves)maddubs(codes, input));
     }
     /* Without this, gcc reorders the chain of additions into a tree, and runs out of registers. */
+#ifndef JM_SIMULATED
     __asm__("" : "+v"(sums));
+#endif
     return sums;
 }
 

@@ -9,6 +9,7 @@ from jmodels_cli.engine.native import KERNELS
 from support import PROJECT, require
 
 FLAGS = "-std=gnu11 -O1 -ffp-contract=off -mavx2 -mfma -mf16c -Wno-psabi -shared -fPIC"
+FLAGS += " -D_GNU_SOURCE="
 
 
 def test_simulated_kernels_equal_scalar(tmp_path):
@@ -26,6 +27,7 @@ def test_simulated_kernels_equal_scalar(tmp_path):
                 "-include",
                 "tests/native/simde_shim.h",
                 f"native/isa/{isa}/kernels.c",
+                "native/runtime/memory.c",  # Every table has one of its functions.
                 "-o",
                 tmp_path / f"{isa}.so",
             ],
