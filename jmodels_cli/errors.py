@@ -31,6 +31,10 @@ def first_line(error: object) -> str:
     return next((line for line in str(error).splitlines() if line), type(error).__name__)
 
 
+def mebibytes(size: int) -> str:
+    return f"{size / (1 << 20):,.1f} MiB"
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Returns the end of a message that names the nearest, if any is near."""
     from difflib import get_close_matches

@@ -19,6 +19,24 @@ log = logging.getLogger("jmodels")
 log.addFilter(_as_one_line)
 
 
+class _Notices(logging.Handler):
+    """Shows each notice once, because some commands load the same model several times."""
+
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self._show, self._shown = show, set[str]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            self._show(message)
+
+
+def show_notices(show: Callable[[str], None]) -> None:
+    log.handlers = [_Notices(show)]
+    log.setLevel(logging.WARNING)
+
+
 def log_line(text: str) -> None:
     """Adds a line to a server's log. A server goes on though its terminal has gone."""
     with suppress(OSError):
@@ -42,7 +60,3 @@ def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int
 
     with tqdm(desc=label, total=total, unit=unit, unit_scale=True, delay=0.7, leave=False) as bar:
         yield bar.update
-
-
-def mebibytes(size: int) -> str:
-    return f"{size / (1 << 20):,.1f} MiB"

@@ -23,12 +23,12 @@ from jmodels_cli.architectures import (
 from jmodels_cli.architectures.layers.network import HiddenRows, Join, Network
 from jmodels_cli.engine.program import buffer_bytes
 from jmodels_cli.engine.weights import DEFAULT_NUMERICS, Numerics
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, mebibytes
 from jmodels_cli.files.adapters import Adapter, is_adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.options import DEFAULT_BATCH_SIZE
-from jmodels_cli.reporting import log, mebibytes
+from jmodels_cli.reporting import log
 
 BUILDERS = {
     **dict.fromkeys(("bert", "nomic-bert"), bert.build),

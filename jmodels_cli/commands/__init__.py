@@ -1,7 +1,6 @@
 """The command line. A command imports the engine only when it runs, which keeps --help quick."""
 
 import gc
-import logging
 import os
 import sys
 from collections import Counter
@@ -24,8 +23,8 @@ from jmodels_cli.commands import (
     verify,
 )
 from jmodels_cli.commands.helpers.habits import hint
+from jmodels_cli.commands.helpers.terminal import note
 from jmodels_cli.errors import JModelsError, one_line
-from jmodels_cli.reporting import log
 from jmodels_cli.system.streams import write_utf8_to_pipes
 
 INTERRUPTED = 130
@@ -53,8 +52,9 @@ class _Commands(click.Group):
 
     def invoke(self, context: click.Context) -> Any:
         """Runs a command, and turns each failure that a user can cause into one line."""
-        log.handlers = [_Notices()]
-        log.setLevel(logging.WARNING)
+        from jmodels_cli.reporting import show_notices
+
+        show_notices(lambda message: click.echo(f"Note: {message}", err=True))
         try:
             return super().invoke(context)
         except (click.UsageError, JModelsError) as error:
@@ -82,20 +82,7 @@ def _note_repeats(context: click.Context, args: list[str]) -> None:
         takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
         if count > 1 and takes_one and not values.get("quiet"):
             name = next((flag for flag in option.opts if flag.startswith("--")), option.opts[0])
-            log.warning("%s was given %d times, and only the last value is used", name, count)
-
-
-class _Notices(logging.Handler):
-    """Shows each notice once, because some commands load the same model several times."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._shown: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._shown:
-            self._shown.add(message)
-            click.echo(f"Note: {message}", err=True)
+            note(f"{name} was given {count} times, and only the last value is used")
 
 
 @click.group(

@@ -15,8 +15,7 @@ from jmodels_cli.commands.helpers.options import (
     compute_options,
     model_argument,
 )
-from jmodels_cli.errors import one_line
-from jmodels_cli.reporting import mebibytes
+from jmodels_cli.errors import mebibytes, one_line
 
 Row = dict[str, Any]
 WIDTHS = {

@@ -1,7 +1,6 @@
 """The `embed` and `rerank` commands, which take a text from each line."""
 
 import json
-import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -18,9 +17,8 @@ from jmodels_cli.commands.helpers.options import (
     model_argument,
     together,
 )
+from jmodels_cli.commands.helpers.terminal import be_quiet, note
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.reporting import log, progress
-from jmodels_cli.system.files import replacing
 
 if TYPE_CHECKING:
     from jmodels_cli.engine.native import Floats
@@ -149,6 +147,8 @@ def _lines(files: Iterable[str]) -> Iterator[Named]:
 
 
 def _counted(label: str, items: Iterable[Named], total: int | None) -> Iterator[Named]:
+    from jmodels_cli.reporting import progress
+
     with progress(label, total, "text") as advance:
         for item in items:
             yield item
@@ -159,7 +159,7 @@ def _load(name: str, task: str, quiet: bool, **options: Any) -> "LoadedModel":
     from jmodels_cli.generation.loaded_model import LoadedModel
 
     if quiet:
-        log.setLevel(logging.ERROR)
+        be_quiet()
     return LoadedModel.load(name, speculate=False, task=task, **options)
 
 
@@ -175,6 +175,8 @@ def _save(vectors: Iterable["Floats"], width: int, output: Path) -> int:
     """NumPy leaves room in a header for the number of rows to grow, so it is written again last."""
     from numpy.lib.format import write_array_header_1_0
 
+    from jmodels_cli.system.files import replacing
+
     header = {"descr": "<f4", "fortran_order": False}
     with replacing(output) as temporary, temporary.open("wb") as file:
         write_array_header_1_0(file, header | {"shape": (0, width)})
@@ -186,5 +188,5 @@ def _save(vectors: Iterable["Floats"], width: int, output: Path) -> int:
 
 def _finish(files: tuple[str, ...], count: int) -> None:
     if not count:
-        log.warning("the input has no texts")
+        note("the input has no texts")
     terminal.note_unused_stdin(files)

@@ -12,8 +12,7 @@ from jmodels_cli.commands.helpers.options import (
     json_option,
     model_argument,
 )
-from jmodels_cli.errors import one_line
-from jmodels_cli.reporting import mebibytes
+from jmodels_cli.errors import mebibytes, one_line
 
 
 @click.command()

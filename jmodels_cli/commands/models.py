@@ -7,9 +7,8 @@ from pathlib import Path
 import click
 
 from jmodels_cli.commands.helpers.options import json_option, model_argument, policy_option
-from jmodels_cli.errors import JModelsError, one_line
+from jmodels_cli.errors import JModelsError, mebibytes, one_line
 from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE, POLICIES
-from jmodels_cli.reporting import mebibytes
 
 
 @click.command()

@@ -21,11 +21,11 @@ from jmodels_cli.commands.helpers.terminal import (
     ReplyPrinter,
     file_option,
     gather_prompt,
+    note,
     show_ending,
     show_exactly,
 )
 from jmodels_cli.errors import JModelsError, check_text
-from jmodels_cli.reporting import log
 
 if TYPE_CHECKING:
     from jmodels_cli.chat.templates import Chat, ChatFormat
@@ -71,10 +71,17 @@ def run(
         raise click.UsageError(
             "--system, --think and --chat-template need the chat template, which --raw turns off"
         )
-    from jmodels_cli.store.resolving import parse_name
+    try:
+        whole_prompt = gather_prompt(text, prompt, files, raw)
+    except click.UsageError:
+        from jmodels_cli.store.resolving import parse_name
 
-    parse_name(model)  # A wrong name is the first thing to mend, before any missing prompt.
-    whole_prompt = gather_prompt(text, prompt, files, raw)
+        parse_name(model)  # A wrong name is the first thing to mend.
+        raise
+    if not raw:
+        from jmodels_cli.system.sandbox import started_early
+
+        click.get_current_context().with_resource(started_early("templates"))
     if show_prompt:
         show_exactly(_rendered(model, whole_prompt, raw, system, think, options))
         return
@@ -88,9 +95,9 @@ def run(
         start = loaded.chat_format.encode(chat) if chat else loaded.plain_prompt(whole_prompt, raw)
         generation = Generation(loaded, start, chosen)
         if not (chat or raw):
-            log.warning("the model has no chat template, so it continues the prompt")
+            note("the model has no chat template, so it continues the prompt")
             if think is not None:
-                log.warning("--think and --no-think change nothing without a chat template")
+                note("--think and --no-think change nothing without a chat template")
 
         printer = ReplyPrinter(quiet)
         generation.prefill()

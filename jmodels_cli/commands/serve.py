@@ -13,9 +13,9 @@ from jmodels_cli.commands.helpers.options import (
     speculation_options,
     template_options,
 )
+from jmodels_cli.commands.helpers.terminal import note
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.options import DEFAULT_PARALLEL, MOST_PARALLEL
-from jmodels_cli.reporting import log
 
 
 def serving_options(command: Command) -> Command:
@@ -137,7 +137,7 @@ def serve(
     ):
         address, port = listener.getsockname()[:2]
         if not (api_key or access.is_loopback(address)):
-            log.warning("anyone who can reach %s can use this server; set --api-key", address)
+            note(f"anyone who can reach {address} can use this server; set --api-key")
         host = f"[{address}]" if ":" in address else address
         click.echo(f"listening on http://{host}:{port}", err=True)
         server.serve(catalog, settings, listener)

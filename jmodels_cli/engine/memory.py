@@ -13,8 +13,7 @@ from typing import Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 from jmodels_cli.engine._native import ffi, lib
-from jmodels_cli.errors import OutOfMemoryError
-from jmodels_cli.reporting import mebibytes
+from jmodels_cli.errors import OutOfMemoryError, mebibytes
 from jmodels_cli.system import forks
 from jmodels_cli.system.resources import free_memory, map_zeros, physical_memory
 

@@ -20,9 +20,8 @@ from jmodels_cli.engine.memory import HEADROOM
 from jmodels_cli.engine.native import PAGE, DefaultFloatMode, Floats, round_up
 from jmodels_cli.engine.program import Program, Segment, buffer_bytes
 from jmodels_cli.engine.weights import Store
-from jmodels_cli.errors import JModelsError, OutOfMemoryError, check_text
+from jmodels_cli.errors import JModelsError, OutOfMemoryError, check_text, mebibytes
 from jmodels_cli.files.metadata import Metadata
-from jmodels_cli.reporting import mebibytes
 from jmodels_cli.system import forks
 from jmodels_cli.tokenizer import ContextError, Tokenizer, most_counted
 

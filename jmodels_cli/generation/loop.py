@@ -19,7 +19,7 @@ from jmodels_cli.engine.memory import RESERVE
 from jmodels_cli.engine.native import DefaultFloatMode, Floats
 from jmodels_cli.engine.program import Segment
 from jmodels_cli.engine.softmax import Distribution
-from jmodels_cli.errors import OutOfMemoryError
+from jmodels_cli.errors import OutOfMemoryError, mebibytes
 from jmodels_cli.generation.constraints import Guide
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.prompt_cache import shared_length
@@ -28,7 +28,7 @@ from jmodels_cli.generation.sampling import Sampler, log_probabilities
 from jmodels_cli.generation.scheduler import Request
 from jmodels_cli.generation.speculation import Controller
 from jmodels_cli.options import Options, checked_options
-from jmodels_cli.reporting import log, mebibytes, progress
+from jmodels_cli.reporting import log, progress
 
 
 class Generation(Iterator[Part]):

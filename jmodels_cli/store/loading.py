@@ -10,9 +10,9 @@ from jmodels_cli.engine.device import Device
 from jmodels_cli.engine.memory import HEADROOM
 from jmodels_cli.engine.native import map_in
 from jmodels_cli.engine.weights import Layout, MappedStore, Store, Weights, in_background
-from jmodels_cli.errors import JModelsError, OutOfMemoryError
+from jmodels_cli.errors import JModelsError, OutOfMemoryError, mebibytes
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.reporting import log, mebibytes
+from jmodels_cli.reporting import log
 from jmodels_cli.store.cache_folder import PACKED_HEADER_BYTES
 from jmodels_cli.store.packed import OpenFile, PackedFile
 from jmodels_cli.system.files import map_file, read_at

@@ -23,9 +23,9 @@ import numpy as np
 
 from jmodels_cli.engine.native import Bytes
 from jmodels_cli.engine.weights import NUMERICS_VERSION, Piece, Weights, in_background
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, mebibytes
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.reporting import log, mebibytes
+from jmodels_cli.reporting import log
 from jmodels_cli.store.cache_folder import (
     PACKED_HEADER_BYTES,
     packed_folder,

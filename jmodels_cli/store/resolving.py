@@ -7,11 +7,11 @@ from typing import Literal
 from jmodels_cli.architectures import build_network, is_draft_head
 from jmodels_cli.architectures.layers.network import Network, require_task
 from jmodels_cli.engine.weights import DEFAULT_NUMERICS, Numerics
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, mebibytes
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
-from jmodels_cli.reporting import log, mebibytes
+from jmodels_cli.reporting import log
 from jmodels_cli.store import hub_cache
 from jmodels_cli.store.cache_folder import converted_folder, packed_folder
 from jmodels_cli.store.hub import HubError, Repository

@@ -11,8 +11,7 @@ from contextlib import suppress
 from ctypes import addressof, c_char
 from pathlib import Path
 
-from jmodels_cli.errors import OutOfMemoryError
-from jmodels_cli.reporting import mebibytes
+from jmodels_cli.errors import OutOfMemoryError, mebibytes
 
 if sys.platform == "win32":
     from jmodels_cli.system import windows

@@ -1,6 +1,5 @@
 """The options that several commands share."""
 
-import logging
 import math
 import sys
 from collections.abc import Callable
@@ -12,10 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import click
 
 from jmodels_cli.commands.helpers.completion import complete_model
-from jmodels_cli.commands.helpers.terminal import TEXT, read_text
+from jmodels_cli.commands.helpers.terminal import TEXT, be_quiet, note, read_text
 from jmodels_cli.options import FLAGS, ISAS, KV_TYPES, NUMBERS, POLICIES, Options
-from jmodels_cli.reporting import log
-from jmodels_cli.store.cache_folder import packed_files
 
 if TYPE_CHECKING:
     from jmodels_cli.engine.device import Settings
@@ -258,9 +255,10 @@ def generation_options(command: Command) -> Command:
 def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel", Options]:
     """Returns the model, and those of the options that are for generating."""
     from jmodels_cli.engine.memory import MemoryAccount
+    from jmodels_cli.store.cache_folder import packed_files
 
     if quiet:
-        log.setLevel(logging.ERROR)
+        be_quiet()
     schema = options["json_schema"]
     if schema is not None:
         is_inline = schema.lstrip().startswith("{")
@@ -284,5 +282,5 @@ def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel"
     typed = [key for key in NEED_TEMP if source(key) == click.core.ParameterSource.COMMANDLINE]
     if typed and not generation["temp"]:
         names = " and ".join(map(flag_of, typed))
-        log.warning("without --temp the likeliest token wins, so %s will do nothing", names)
+        note(f"without --temp the likeliest token wins, so {names} will do nothing")
     return loaded, cast(Options, generation)

@@ -11,7 +11,6 @@ from typing import IO, TYPE_CHECKING
 import click
 
 from jmodels_cli.errors import JModelsError, one_line
-from jmodels_cli.reporting import log
 from jmodels_cli.system.streams import is_terminal, stdin_has_unread_bytes
 
 if TYPE_CHECKING:
@@ -39,6 +38,18 @@ class _Text(click.ParamType):  # type: ignore[type-arg]  # Only recent versions 
 
 
 TEXT = _Text()
+
+
+def note(message: str) -> None:
+    from jmodels_cli.reporting import log  # `logging` would be a tenth of the time of --help.
+
+    log.warning("%s", message)
+
+
+def be_quiet() -> None:
+    from jmodels_cli.reporting import log
+
+    log.setLevel("ERROR")
 
 
 def stdin_is_piped() -> bool:
@@ -110,7 +121,7 @@ def read_inputs(files: Sequence[str], use_stdin: bool) -> list[str]:
     def note_what_was_missed() -> None:
         for path, text in zip(files, texts, strict=True):
             if not text:
-                log.warning("%s is empty", source_name(path))
+                note(f"{source_name(path)} is empty")
         note_unused_stdin(files)
 
     return texts
@@ -118,7 +129,7 @@ def read_inputs(files: Sequence[str], use_stdin: bool) -> list[str]:
 
 def note_unused_stdin(files: Sequence[str]) -> None:
     if not any(map(_is_stdin, files)) and stdin_has_unread_bytes():
-        log.warning("the text on stdin was not used; --file - reads it")
+        note("the text on stdin was not used; --file - reads it")
 
 
 def _is_stdin(path: str) -> bool:

@@ -11,6 +11,8 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +26,8 @@ _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from jmodels_cli.system.sandbox.worker import serve; serve(sys.argv[1])"
 )
+_early: dict[str, "_Worker"] = {}
+Task = Literal["templates", "schemas"]
 
 
 class SandboxError(Exception):
@@ -34,7 +38,7 @@ class Sandbox:
     """A process for one of the tasks in worker.py. It starts on first use, and again after a
     failure. Arguments and results must be of JSON's types."""
 
-    def __init__(self, task: Literal["templates", "schemas"]) -> None:
+    def __init__(self, task: Task) -> None:
         self._task = task
         self.after_fork()
         forks.register(self)
@@ -54,7 +58,7 @@ class Sandbox:
             # A worker that fails or is interrupted is not used again.
             worker, self._worker = self._worker, None
             try:
-                worker = worker or _Worker(self._task)
+                worker = worker or _early.pop(self._task, None) or _Worker(self._task)
                 result = worker.ask(f"[{limits}, {given}]\n")
                 self._worker = worker
                 return result
@@ -63,6 +67,19 @@ class Sandbox:
             finally:
                 if worker and not self._worker:
                     worker.stop()
+
+
+@contextmanager
+def started_early(task: Task) -> Iterator[None]:
+    """Starts a process for the first sandbox that needs one. It then gets ready on another core
+    while this one is busy with imports."""
+    with suppress(OSError):  # The sandbox will try again, and report it.
+        _early[task] = _Worker(task)
+    try:
+        yield
+    finally:
+        if unused := _early.pop(task, None):
+            unused.stop()
 
 
 class _Worker:
