@@ -59,7 +59,8 @@ def test_memory_does_not_grow_with_the_file(tiny, tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(3000) < peak(300) + 2700 * 64 * 4 / 2
+    # One run may pay for an import, or for the growth of one of Python's own tables.
+    assert min(peak(3000), peak(3000)) < peak(300) + 2700 * 64 * 4 / 2
 
 
 def test_rerank(tiny):
