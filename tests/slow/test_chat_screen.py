@@ -30,17 +30,19 @@ class Screen:
     def text(self, *options):
         return self.tmux("capture-pane", "-p", "-S", "-", *options)
 
-    def wait_for(self, text, count=1):
+    def wait_for(self, text, count=1, then_prompt=False):
         for _ in range(3000):
-            if (seen := self.text("-J")).count(text) >= count:
+            seen = self.text("-J")
+            if seen.count(text) >= count and (not then_prompt or seen.rstrip().endswith(">>>")):
                 return self.text()
             time.sleep(0.02)
         pytest.fail(f"{text!r} never came:\n{seen}")
 
     def enter(self, line):
-        prompts = self.text("-J").count(">>>")
+        """It counts speed lines, because a resize may leave a second copy of the prompt."""
+        replies = self.text("-J").count("prefill")
         self.tmux("send-keys", line, "Enter")
-        return self.wait_for(">>>", prompts + 1)
+        return self.wait_for("prefill", replies + 1, then_prompt=True)
 
 
 @pytest.fixture
@@ -63,8 +65,8 @@ def test_markdown_is_drawn_and_wraps_at_words_after_a_resize(tmp_path, screen):
     terminal = screen(path)
     for width in 60, 31:
         terminal.tmux("resize-window", "-x", width)
-        reply = terminal.enter("hi").rpartition(">>> hi\n")[2].partition("prefill")[0]
-        expected = f"Title Some bold List<T>. {WORDS} • one if x: y # *a* • two"
+        reply = terminal.enter("hi").rpartition("Title")[2].partition("prefill")[0]
+        expected = f"Some bold List<T>. {WORDS} • one if x: y # *a* • two"
         assert reply.split() == expected.split()
         assert "   if x:\n       y" in reply
         assert width - 10 < max(map(len, reply.splitlines())) <= width
@@ -78,7 +80,7 @@ def test_a_full_context_and_ctrl_c_leave_the_chat_going(tiny, screen):
         seen = terminal.enter(f"the rain {turn}")
     assert "the context is full, so" in seen and "Error" not in seen
     terminal.tmux("send-keys", "half a line", "C-c")
-    terminal.wait_for(">>>", 8)
+    terminal.wait_for("half a line", then_prompt=True)
     terminal.tmux("send-keys", "/exit", "Enter")
     assert terminal.wait_for("status 0").count("prefill") == 6
 
@@ -89,8 +91,7 @@ def test_a_resize_and_ctrl_c_in_the_middle_of_a_reply(tmp_path, screen):
     terminal.tmux("send-keys", "hi", "Enter")
     terminal.wait_for("e", 100)
     terminal.tmux("resize-window", "-x", 40, ";", "send-keys", "C-c")
-    terminal.wait_for("it was interrupted")
-    terminal.wait_for("\n>>>", 2)
+    terminal.wait_for("it was interrupted", then_prompt=True)
     terminal.tmux("send-keys", "/undo", "Enter")
     assert "Traceback" not in terminal.wait_for("took back")
 
@@ -99,6 +100,7 @@ def test_tab_completes_commands_and_paths(tiny, tmp_path, screen):
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder" / "notes.txt").write_text("mine")
     terminal = screen(tiny())
+    terminal.tmux("resize-window", "-x", 500)  # The editor would break the path across lines.
     for keys, completed in ("/fi", "/file"), (f" {tmp_path}/f", "/folder/"), ("n", "notes.txt"):
         terminal.tmux("send-keys", keys, "Tab")
         terminal.wait_for(completed)
