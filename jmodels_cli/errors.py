@@ -69,13 +69,20 @@ def check_flag(name: str, value: object) -> bool:
 
 
 def check_text(name: str, value: object) -> str:
+    """Returns the text to use in place of `value`."""
     if not isinstance(value, str):
         raise JModelsError(f"{name} must be a string, not {type(value).__name__}")
+    return well_formed(value)
+
+
+def well_formed(text: str) -> str:
+    """Replaces half of a surrogate pair with U+FFFD, and joins a whole one. JavaScript leaves a
+    half where it cuts a string inside an emoji."""
     try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise JModelsError(f"{name} is not valid UTF-8 at character {error.start}") from None
-    return value
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
 
 
 def _span(least: float, most: float) -> str:
