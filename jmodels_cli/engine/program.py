@@ -151,10 +151,11 @@ class Calls:
         self._scratch_bytes = round_up(lib.jm_scratch_bytes(rows), 4096)
         self._scratch = allocate(self._scratch_bytes * threads)
         self._partials = allocate(0)
-        self._alive: object = None
+        self._alive: object = None  # A cffi struct does not hold the arrays that it points to.
 
     def make(self, segments: list[Segment], threads: int) -> Any:
-        """Returns a jm_call, which is valid until the next one is made."""
+        """Returns a jm_call, which is valid until the next one is made. The sequences must keep
+        their pages and states until it has run."""
         rows: list[tuple[int, int, int, int]] = []
         wanted: list[int] = []
         for index, segment in enumerate(segments):

@@ -3,6 +3,9 @@
 Each request keeps its own thread, and hands its next segment in here. Whichever thread finds the
 program free takes everyone's rows through one pass, so a lone request pays for no hand-over. Logits
 do not depend on the batch, so nothing here can change an answer. Nothing else commits a sequence.
+
+A sequence has one owner at a time. `run` borrows it, and never returns or raises while a pass on
+any thread still holds its rows.
 """
 
 import math
@@ -103,7 +106,8 @@ class Scheduler:
         self._waiting: list[Request] = []  # These wait for memory, in order of arrival.
         self._prefills: dict[Request, Tokens] = {}
         self._queue: list[_Ticket] = []
-        self._leader: _Ticket | None = None
+        self._leader: _Ticket | None = None  # Its thread is running a pass.
+        self._in_pass: dict[_Ticket, Segment] = {}
         self._expected: set[Request] = set()
         self._deadline = self._patience = 0.0
 
@@ -204,13 +208,7 @@ class Scheduler:
                         member.failure = (type(error), str(error)) if len(batch) == 1 else None
                 self._finish_pass(batch, outputs, time.perf_counter() - start)
         finally:
-            # Ctrl-C may come anywhere, and the others must be able to go on.
-            request.idle_since = time.monotonic()
-            with self._changed:
-                if ticket in self._queue or self._leader is ticket:
-                    self._queue = [t for t in self._queue if t.left and t is not ticket]
-                    self._leader = None if self._leader is ticket else self._leader
-                    self._changed.notify_all()
+            self._leave(ticket)
         if ticket.failure:
             raise ticket.failure[0](ticket.failure[1])
         self._check(request)
@@ -230,6 +228,30 @@ class Scheduler:
         draft.sequence.commit(count, of_draft=True)
         for _ in range(min(len(draft.tokens) - count, len(request.hidden))):
             request.hidden.pop()
+
+    def _leave(self, ticket: _Ticket) -> None:
+        """Gives the sequence back to its request, once C has stopped writing to it. Ctrl-C may come
+        anywhere, and the other requests must be able to go on."""
+        interrupt = None
+        while True:
+            try:
+                with self._changed:
+                    if ticket in self._queue or self._leader is ticket:
+                        self._queue = [t for t in self._queue if t.left and t is not ticket]
+                        if self._leader is ticket:
+                            self._end_pass()
+                        self._changed.notify_all()
+                    self._changed.wait_for(lambda: ticket not in self._in_pass)
+                break
+            except KeyboardInterrupt as error:
+                interrupt = error
+        ticket.request.idle_since = time.monotonic()
+        if interrupt:
+            raise interrupt
+
+    def _end_pass(self) -> None:
+        self._in_pass = {}
+        self._leader = None
 
     def _grow(self, segment: Segment) -> None:
         """The system would grant more pages than it has, and kill the process as they fill."""
@@ -271,7 +293,8 @@ class Scheduler:
                 # The last of those expected to arrive finds nobody missing, and leads.
                 if not self._expected or (left := self._deadline - time.monotonic()) <= 0:
                     self._leader = ticket
-                    return self._next_batch(ticket)
+                    self._in_pass = self._next_batch(ticket)
+                    return self._in_pass
                 self._changed.wait(left)
 
     def _next_batch(self, leader: _Ticket) -> dict[_Ticket, Segment]:
@@ -303,7 +326,7 @@ class Scheduler:
             hidden = (outputs or {}).get(HIDDEN, ())
             for ticket, part in batch.items():
                 end_hidden = first_hidden + len(part.tokens if len(hidden) == rows else part.wanted)
-                # A request that left during the pass may have given its sequence to the cache.
+                # A request that has left the queue is only waiting for the pass to end.
                 if outputs and ticket in self._queue:
                     ticket.advance(part, outputs["logits"][first : first + len(part.wanted)])
                     request = ticket.request
@@ -314,5 +337,5 @@ class Scheduler:
             self._queue = [ticket for ticket in self._queue if ticket.left]
             self._patience = PATIENCE * seconds
             self._deadline = time.monotonic() + min(self._patience, LONGEST_WAIT_SECONDS)
-            self._leader = None
+            self._end_pass()
             self._changed.notify_all()

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -149,6 +150,34 @@ def test_ctrl_c_in_the_thread_that_runs_the_batch_spares_the_others(tiny, passes
             while not other.done():
                 model.generate([6], **options).result()
         assert other.result().logprobs == model.generate([5], **options).result().logprobs
+
+
+@pytest.mark.parametrize("ending", ["abort", "close the model"])
+def test_nobody_leaves_a_pass_that_holds_their_rows(tiny, costs, passes, monkeypatch, ending):
+    """A request that left would free the states of its draft, which C is writing."""
+    forward, streams, readers, still_inside = Program.run, {}, {}, []
+
+    def ending_the_other(self, segments, *arguments, **options):
+        if sum(segment.kind == "draft" for segment in segments) == 2 and not still_inside:
+            [other] = streams.keys() - {threading.get_ident()}
+            streams[other].abort() if ending == "abort" else model.close()
+            still_inside.append(not readers[other].wait(0.3))
+        return forward(self, segments, *arguments, **options)
+
+    def answer(token):
+        readers[threading.get_ident()] = left = threading.Event()
+        stream = model.generate([token] * 20, max_tokens=2000, ignore_eos=True)
+        streams[threading.get_ident()] = stream
+        start.wait()
+        with suppress(JModelsError):
+            stream.result()
+        left.set()
+
+    monkeypatch.setattr(Program, "run", ending_the_other)
+    start = threading.Barrier(2)
+    with Model.load(tiny("lfm2"), draft=tiny("lfm2")) as model, ThreadPoolExecutor(2) as threads:
+        list(threads.map(answer, [9, 10]))
+    assert still_inside == [True]
 
 
 def test_the_prompts_own_log_probabilities(tiny):
