@@ -7,12 +7,14 @@ import shutil
 import stat
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO, Literal
 
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
+from jmodels_cli.reporting import log
+from jmodels_cli.system import permissions
 
 if sys.platform == "win32":
     from jmodels_cli.system import windows
@@ -111,29 +113,91 @@ def lock(file: IO[Any], wait: bool) -> bool:
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
+def replacing(
+    path: Path,
+    mode: int = 0o666,
+    durable: bool = True,
+    *,
+    sources: Sequence[Path] = (),
+    overwrite: bool = True,
+) -> Iterator[Path]:
     """Yields a temporary name to write to, which becomes `path` if all goes well. Unless it is
-    `durable`, a power cut may leave it damaged."""
-    temporary = path.parent / _PARTIAL.format(uuid.uuid4().hex)
+    `durable`, a power cut may leave it damaged.
+
+    A symbolic link stays, and its target is replaced. A file that was there keeps its permissions,
+    and a new one gets `mode`. If it is made from `sources`, it is no more public than they are, and
+    never takes the place of one.
+    """
     try:
-        if path.exists():
-            check_regular(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove_partial_files(path.parent)
+        originals = [source.stat() for source in sources]
+        exists = check_writable(path, originals, overwrite)
+        target = _link_target(path)
+        if not path.is_symlink():  # A link's missing folder may be a disk that is not mounted.
+            target.parent.mkdir(parents=True, exist_ok=True)
+        remove_partial_files(target.parent)
+        readers = permissions.Readers.of(sources, target)
+        for original in originals:
+            mode &= original.st_mode | 0o600
+        temporary = target.parent / _PARTIAL.format(uuid.uuid4().hex)
         try:
-            temporary.touch(mode)
+            if exists:
+                permissions.create_for(temporary, target)
+            else:
+                permissions.create(temporary, mode, readers)
             with open_renamable(temporary, "r+b") as held:
                 with suppress(OSError):  # Some file systems have no locks.
                     lock(held, wait=True)
                 yield temporary
                 if durable:
                     os.fsync(held.fileno())
-                temporary.replace(path)
+                # The file may have come or changed during a long write.
+                if check_writable(target, originals, overwrite):
+                    permissions.inherit(held.fileno(), target, readers)
+                    _mention_hard_links(target)
+                elif not overwrite:
+                    target.touch(0o600, exist_ok=False)  # Of two writers, only one gets the name.
+                temporary.replace(target)
         finally:
             with suppress(OSError):  # Windows keeps a file that a traceback still maps.
                 temporary.unlink()
     except OSError as error:
         raise JModelsError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def check_writable(
+    path: Path, sources: Sequence[os.stat_result] = (), overwrite: bool = True
+) -> bool:
+    """Refuses a file that must not be replaced, and says whether there is one."""
+    try:
+        about = path.stat()
+    except FileNotFoundError:
+        return False
+    check_regular(path)
+    if any(os.path.samestat(about, source) for source in sources):
+        raise JModelsError(f"{path} is the source itself, or a part of it; choose another name")
+    if not overwrite:
+        raise JModelsError(f"{path} exists; choose another name, or give --force to replace it")
+    if not os.access(path, os.W_OK):
+        raise JModelsError(f"cannot write {path}: it is read-only")
+    return True
+
+
+def _link_target(path: Path) -> Path:
+    """Follows links, but not one such as /dev/stdout. A rename would take the file away from under
+    that stream, with all that it held."""
+    target = path
+    while (folder := Path(os.path.realpath(target.parent))) != Path("/dev/fd").resolve():
+        if not target.is_symlink():
+            return folder / target.name
+        target = folder / target.readlink()
+    raise JModelsError(f"{path} is not a regular file")
+
+
+def _mention_hard_links(path: Path) -> None:
+    """Only a write in place could reach a file's other names. That would tear it after a crash, and
+    change the backups that are made of hard links."""
+    if path.stat().st_nlink > 1:
+        log.warning("%s has other hard links, which keep the old contents", path)
 
 
 def remove_partial_files(folder: Path) -> None:

@@ -12,11 +12,13 @@ import threading
 import time
 import winreg
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 assert sys.platform == "win32"  # On other systems, mypy stops here.
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+_security = ctypes.WinDLL("advapi32")
 _kernel.CreateFileW.restype = _kernel.CreateJobObjectW.restype = c_void_p
 _THIS_PROCESS = _INVALID_HANDLE = c_void_p(-1)
 _seeking = threading.Lock()
@@ -54,6 +56,16 @@ def change_time(file: IO[bytes]) -> int:
         _handle(file.fileno()), basic_information, times, ctypes.sizeof(times)
     )
     return int(times[3])
+
+
+def copy_access_list(source: Path, target: Path) -> None:
+    """It does nothing on a file system that has no such lists."""
+    access_list = 4
+    size = c_uint32()
+    _security.GetFileSecurityW(str(source), access_list, None, 0, byref(size))
+    descriptor = ctypes.create_string_buffer(size.value)
+    if _security.GetFileSecurityW(str(source), access_list, descriptor, size, byref(size)):
+        _security.SetFileSecurityW(str(target), access_list, descriptor)
 
 
 def read_at(file: IO[bytes], memory: memoryview, offset: int) -> int:

@@ -75,7 +75,8 @@ def test_a_stopped_download_goes_on_from_where_it_was(hub, tmp_path, ending):
     assert hub.downloads[0][1] == 0 < hub.downloads[1][1]
 
 
-def test_a_download_that_fills_the_disk(hub):
+def test_a_download_that_fills_the_disk(hub, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # The limit would cut those files short.
     assert_refused(jmodels("pull", "acme/one", limits={"RLIMIT_FSIZE": 70_000}), "too large")
     assert listed() == [("acme/one", "incomplete")]
     assert pulled("acme/one").read_bytes().startswith(hub.model)

@@ -12,7 +12,6 @@ from jmodels_cli.system.files import replacing
 from raw_folder import RawFolder
 from support import assert_refused, invoke, jmodels
 
-SMALL_DISK = {"RLIMIT_FSIZE": 20_000}
 # The command, with a signal to itself after the fourth call of a method that writes.
 STOPPED = """
 import gguf, importlib, itertools, os, sys, zipfile
@@ -40,6 +39,12 @@ def cache(tmp_path, monkeypatch):
 def stopped(method, number, *arguments):
     command = [sys.executable, "-c", STOPPED, *method.rsplit(".", 1), int(number), *arguments]
     return subprocess.run(list(map(str, command)), capture_output=True, check=False).returncode
+
+
+def on_a_small_disk(*arguments):
+    """Python would cut its own bytecode files short there, and fail on them later."""
+    limits = {"RLIMIT_FSIZE": 20_000}
+    return jmodels(*arguments, limits=limits, env={"PYTHONDONTWRITEBYTECODE": "1"})
 
 
 def visible(folder):
@@ -83,14 +88,14 @@ def test_packing_that_is_stopped(tiny, cache, number, status):
 
 
 def test_a_full_disk_leaves_no_packed_file(tiny):
-    assert_refused(jmodels("pack", tiny(), limits=SMALL_DISK), "cannot write")
+    assert_refused(on_a_small_disk("pack", tiny()), "cannot write")
     assert invoke("list", "--json").stdout == "[]\n"
 
 
 def test_a_full_disk_keeps_the_file_that_was_there(tmp_path):
     source, out = RawFolder.make().write(tmp_path / "source"), tmp_path / "out.gguf"
     out.write_bytes(b"an earlier model")
-    assert_refused(jmodels("convert", source, out, limits=SMALL_DISK), "cannot write")
+    assert_refused(on_a_small_disk("convert", source, out), "cannot write")
     assert (out.read_bytes(), sorted(tmp_path.iterdir())) == (
         b"an earlier model",
         [out, source],
@@ -108,7 +113,7 @@ def test_a_conversion_replaces_neither_a_pipe_nor_a_link(tmp_path):
 
 
 def test_a_full_disk_costs_a_prompt_only_its_saving(tiny, cache):
-    done = jmodels("run", tiny(), "-p", "x " * 300, "-n", 1, "-q", limits=SMALL_DISK)
+    done = on_a_small_disk("run", tiny(), "-p", "x " * 300, "-n", 1, "-q")
     assert (done.returncode, done.stderr, list((cache / "prompts").iterdir())) == (0, "", [])
 
 
