@@ -12,6 +12,7 @@ from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.templates import Chat, Prompt, check_date, read_template
 from jmodels_cli.chat.tools import Tool, ToolChoice
 from jmodels_cli.errors import JModelsError, check_flag, check_integer
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.loop import Generation, run_together
 from jmodels_cli.generation.result import Result
@@ -120,25 +121,24 @@ class Model:
         `draft` names a small model that guesses its tokens, which changes only the speed.
         `lora` names a GGUF adapter or a PEFT folder, and `chat_template` a Jinja file."""
         refuse_unknown(unknown, cls.load.__kwdefaults__ or ())
-        loaded = LoadedModel.load(
-            model,
-            policy,
-            ctx_size,
-            kv_memory,
+        options = LoadOptions(
+            policy=policy,
             kv_type=kv_type,
-            template=None if chat_template is None else read_template(chat_template),
-            date=date,
-            draft=draft,
+            ctx_size=ctx_size,
             lora=lora,
             lora_scale=lora_scale,
+            template=None if chat_template is None else read_template(chat_template),
+            date=check_date(date),
             isa=isa,
+            disable_neon=disable_neon,
+            disable_avx2=disable_avx2,
             threads=threads,
             decode_threads=decode_threads,
             batch_size=batch_size,
-            disable_neon=disable_neon,
-            disable_avx2=disable_avx2,
+            kv_memory=kv_memory,
+            draft=draft,
         )
-        return cls(loaded)
+        return cls(LoadedModel.load(model, options))
 
     def close(self) -> None:
         """Stops the threads and frees the weights."""
@@ -194,8 +194,8 @@ class Model:
             for row in (range(count) if rows is None else rows)
         ]
         wanted = sorted(set(picked))
-        result = np.empty((len(wanted), self._loaded.vocabulary_size), np.float32)
-        for index, logits in enumerate(self._loaded.logits(tokens, wanted)):
+        result = np.empty((len(wanted), self._loaded.weights.network.vocabulary_size), np.float32)
+        for index, logits in enumerate(self._loaded.generator.logits(tokens, wanted)):
             result[index] = logits
         return result if picked == wanted else result[np.searchsorted(wanted, picked)]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from jmodels_cli.commands.helpers.options import compute_options, model_argument
+from jmodels_cli.commands.helpers.options import compute_options, load_options, model_argument
 from jmodels_cli.commands.serve import public_name, require_extra, serving_options
 from jmodels_cli.errors import JModelsError
 
@@ -67,7 +67,7 @@ def batch(
 
         execute = Cluster(address, workers).execute
     options |= {name: options[name] and _location(options[name]) for name in ("draft", "lora")}
-    worker = WorkerOptions(_location(model), public_name(model), parallel, options)
+    worker = WorkerOptions(_location(model), public_name(model), parallel, load_options(options))
     done = run_job(source, output, worker, execute)
     summary = (
         f"{output} has {done.rows} rows, {done.new_rows} of them new; {done.errors} are errors"

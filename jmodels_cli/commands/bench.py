@@ -3,21 +3,24 @@ import json
 import sys
 from collections.abc import Callable, Iterable
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from jmodels_cli.commands.helpers.options import (
     CommaList,
     Command,
-    chosen_adapter,
-    chosen_settings,
     compute_options,
+    load_options,
     model_argument,
 )
 from jmodels_cli.errors import mebibytes, one_line
 
+if TYPE_CHECKING:
+    from jmodels_cli.generation.load_options import LoadOptions
+
 Row = dict[str, Any]
+LISTED = "isa", "threads", "batch_size", "policy", "kv_type"
 WIDTHS = {
     "model": 6,
     "size": 11,
@@ -92,7 +95,6 @@ def bench(
       jmodels bench model-Q4_K_M.gguf model-Q8_0.gguf
       jmodels bench model.gguf --isa scalar,auto -p 64 -n 16
     """
-    from jmodels_cli.engine.weights import Numerics
     from jmodels_cli.measure import bench as measure
     from jmodels_cli.store.resolving import open_model
 
@@ -104,20 +106,25 @@ def bench(
         ]
     if not tests:
         raise click.UsageError("-p and -n are both 0, which leaves nothing to measure")
-    listed = "isa", "threads", "batch_size"
-    variants = [
-        chosen_settings(compute | dict(zip(listed, values, strict=True)))
-        for values in product(*(compute[name] or [None] for name in listed))
-    ]
-    choices = [Numerics(*pair) for pair in product(compute["policy"], compute["kv_type"])]
-    files = [(name, open_model(name)) for name in (model, *others)]
-    adapters = [chosen_adapter(compute, file) for _, file in files]
-    names = [measure.names_of(name, file) for name, file in files]
-    settings = tests, choices, variants, repetitions, compute["ctx_size"], profile
+
+    def combinations(*names: str) -> list["LoadOptions"]:
+        """Returns options for each combination of the values that these options list."""
+        first = {name: (compute[name] or [None])[0] for name in LISTED}
+        return [
+            load_options(compute | first | dict(zip(names, values, strict=True)))
+            for values in product(*(compute[name] or [None] for name in names))
+        ]
+
+    variants = [options.settings() for options in combinations("isa", "threads", "batch_size")]
+    choices = combinations("policy", "kv_type")
+    files = [open_model(name) for name in (model, *others)]
+    for file in files:
+        choices[0].adapter(file)  # One that does not fit is refused before any row is measured.
+    names = list(map(measure.names_of, (model, *others), files))
     rows = (
         row | named
-        for (_, file), adapter, named in zip(files, adapters, names, strict=True)
-        for row in measure.bench(file, adapter, *settings)
+        for file, named in zip(files, names, strict=True)
+        for row in measure.bench(file, tests, choices, variants, repetitions, profile)
     )
     if output == "json":
         click.echo(json.dumps(list(rows), indent=2))

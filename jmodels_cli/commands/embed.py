@@ -14,6 +14,7 @@ from jmodels_cli.commands.helpers.options import (
     Command,
     compute_options,
     json_option,
+    load_options,
     model_argument,
     together,
 )
@@ -160,7 +161,7 @@ def _load(name: str, task: str, quiet: bool, **options: Any) -> "LoadedModel":
 
     if quiet:
         be_quiet()
-    return LoadedModel.load(name, speculate=False, task=task, **options)
+    return LoadedModel.load(name, load_options(options | {"speculate": False}), task)
 
 
 def _print(vectors: Iterable["Floats"]) -> int:

@@ -1,15 +1,12 @@
 import json
-from functools import partial
 from typing import Any
 
 import click
 
 from jmodels_cli.commands.helpers.options import (
-    chosen_adapter,
-    chosen_numerics,
-    chosen_settings,
     compute_options,
     json_option,
+    load_options,
     model_argument,
 )
 from jmodels_cli.errors import mebibytes, one_line
@@ -32,15 +29,15 @@ def info(model: str | None, as_json: bool, **compute: Any) -> None:
     """
     from jmodels_cli.measure.describe import describe_machine, describe_name
 
-    facts = describe_machine(chosen_settings(compute))
+    options = load_options(compute)
+    facts = describe_machine(options.settings())
     lines = [
         ("CPU", f"{facts['cpu']} ({facts['machine']})"),
         ("Kernels", f"{facts['isa']} (this CPU runs {', '.join(facts['available_isas'])})"),
         ("Threads", f"{facts['threads']} for prefill, {facts['decode_threads']} for decode"),
     ]
     if model is not None:
-        adapter_for = partial(chosen_adapter, compute)
-        facts |= describe_name(model, chosen_numerics(compute), compute["ctx_size"], adapter_for)
+        facts |= describe_name(model, options)
         lines += _model_lines(facts) if "path" in facts else []
         lines += _offer_lines(facts) if "quantizations" in facts else []
     click.echo(

@@ -1,16 +1,15 @@
 """The `perplexity` command."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from jmodels_cli.commands.helpers.options import (
-    chosen_adapter,
-    chosen_numerics,
-    chosen_settings,
     compute_options,
     json_option,
+    load_options,
     model_argument,
 )
 from jmodels_cli.commands.helpers.terminal import file_option, read_inputs
@@ -52,23 +51,20 @@ def perplexity(
       jmodels perplexity model.gguf -f text.txt --against dequantize
       jmodels perplexity model-Q4_K_M.gguf -f text.txt --against model-F16.gguf
     """
-    from jmodels_cli.engine.weights import Numerics
     from jmodels_cli.measure import perplexity as measure
     from jmodels_cli.store.resolving import open_model
 
     if not (documents := read_inputs(files, use_stdin=True)):
         raise click.UsageError("there is no text; give --file or piped text")
-    text, settings = "".join(documents).removesuffix("\n"), chosen_settings(compute)
-    file = open_model(model)
-    adapter = chosen_adapter(compute, file)
-    models = [(file, adapter, chosen_numerics(compute))]
+    text = "".join(documents).removesuffix("\n")
+    options = load_options(compute | {"ctx_size": compute["ctx_size"] or DEFAULT_WINDOW})
+    models = [(open_model(model), options)]
     if against in POLICIES:
-        models.append((file, adapter, Numerics(against)))
+        models.append((models[0][0], replace(options, policy=against, kv_type="f16")))
     elif against is not None:
-        models.append((open_model(against), None, Numerics("precise")))
-    report = measure.perplexity(
-        models, settings, text, compute["ctx_size"] or DEFAULT_WINDOW, chunks
-    )
+        exact = replace(options, policy="precise", kv_type="f16", lora=None, lora_scale=None)
+        models.append((open_model(against), exact))
+    report = measure.perplexity(models, text, chunks)
 
     lines = ["perplexity {perplexity:.4f} +/- {standard_error:.4f} over {tokens} tokens"]
     if against is not None:

@@ -8,10 +8,13 @@ import click
 from jmodels_cli.commands.helpers.options import (
     Command,
     compute_options,
+    load_options,
     model_argument,
     number_option,
+    prompt_cache_option,
     speculation_options,
     template_options,
+    together,
 )
 from jmodels_cli.commands.helpers.terminal import note
 from jmodels_cli.errors import JModelsError
@@ -29,7 +32,8 @@ def serving_options(command: Command) -> Command:
         help="The number of requests that a model works on at once.",
     )
     memory = number_option("kv_memory", metavar="MIB")
-    return parallel(memory(speculation_options(template_options(command))))
+    shared = [parallel, memory, speculation_options, prompt_cache_option, template_options]
+    return together(shared)(command)
 
 
 def require_extra(extra: str, *modules: str) -> None:
@@ -132,7 +136,7 @@ def serve(
     with (
         server.listen(host, port) as listener,
         closing(
-            Catalog(dict(zip(names, models, strict=True)), parse_special, **options)
+            Catalog(dict(zip(names, models, strict=True)), parse_special, load_options(options))
         ) as catalog,
     ):
         address, port = listener.getsockname()[:2]

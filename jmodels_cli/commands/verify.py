@@ -6,11 +6,9 @@ from typing import Any
 import click
 
 from jmodels_cli.commands.helpers.options import (
-    chosen_adapter,
-    chosen_numerics,
-    chosen_settings,
     compute_options,
     json_option,
+    load_options,
     model_argument,
 )
 from jmodels_cli.errors import JModelsError
@@ -50,18 +48,17 @@ def verify(
     Example:
       jmodels verify model.gguf --prompt-tokens 600
     """
-    from jmodels_cli.engine.device import Device
-    from jmodels_cli.generation.loaded_model import LoadedModel
+    from jmodels_cli.generation.loaded_model import ModelWeights
     from jmodels_cli.measure import verify as check
     from jmodels_cli.store.resolving import open_model
 
-    count, device, runs = prompt_tokens or PROMPT_TOKENS, Device(chosen_settings(compute)), []
-    needs = chosen_numerics(compute), compute["ctx_size"], count + decode_tokens
-    file = open_model(model)
-    with closing(
-        LoadedModel(file, device, *needs, adapter=chosen_adapter(compute, file), task=None)
-    ) as loaded:
-        for run in check.verify(loaded, count, decode_tokens, with_pages=prompt_tokens is None):
+    options = load_options(compute)
+    count = prompt_tokens or PROMPT_TOKENS
+    runs = []
+    with closing(options.new_device()) as device:
+        weights = ModelWeights.load(open_model(model), options, device, None, count + decode_tokens)
+        with_pages = prompt_tokens is None
+        for run in check.verify(weights, device, count, decode_tokens, with_pages):
             runs.append(run)
             if not as_json:
                 how = f"{run.isa:12}threads {run.threads:<4}batch {run.batch_size:<5}"

@@ -1,6 +1,5 @@
 """The machine as programs see it: one instruction set, one thread pool and one memory account."""
 
-import inspect
 import os
 import platform
 import threading
@@ -25,6 +24,11 @@ ALL_CORES_DECODE_UP_TO = 16
 
 class AbortedError(Exception):
     """Nobody wants the result any more."""
+
+
+def never() -> bool:
+    """Stands for `cancelled` where nothing can cancel."""
+    return False
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,6 @@ class Settings:
         )
 
 
-SETTING_NAMES = frozenset(inspect.signature(Settings.choose).parameters)
-
-
 class Device:
     """Programs that share a device take turns on its threads."""
 
@@ -89,7 +90,7 @@ class Device:
     def threads_for(self, rows: int) -> int:
         return self.settings.decode_threads if rows <= DECODE_ROWS else self.settings.threads
 
-    def run(self, isa: str, ops: Any, call: Any, cancelled: Callable[[], bool] = bool) -> None:
+    def run(self, isa: str, ops: Any, call: Any, cancelled: Callable[[], bool] = never) -> None:
         """Makes the native call. A long one ends early on Ctrl-C, or once `cancelled()` is true."""
         with self._lock:
             if self._is_closed:

@@ -56,7 +56,7 @@ class CacheLayout:
     """Layers with the same window share pages, and so a page table."""
 
     def __init__(self, quantized: bool = False) -> None:
-        self._quantized = quantized
+        self.quantized = quantized
         self.page_bytes: dict[int, int] = {}  # The keys are windows, in the order of the tables.
         self.partial_floats = 0
         self.state_bytes = 0
@@ -66,7 +66,7 @@ class CacheLayout:
         taken = self.page_bytes.setdefault(heads.window, 0)
         table = list(self.page_bytes).index(heads.window)
         offset = 0 if heads.bidirectional else taken
-        layer = LayerCache(**asdict(heads), table=table, offset=offset, quantized=self._quantized)
+        layer = LayerCache(**asdict(heads), table=table, offset=offset, quantized=self.quantized)
         self.page_bytes[heads.window] = max(taken, offset + layer.page_bytes)
         return layer
 

@@ -37,9 +37,9 @@ class Cache(Holder, Protocol):
 
 class MemoryAccount:
     def __init__(self) -> None:
-        self.caches: WeakSet[Cache] = WeakSet()
+        self._caches: WeakSet[Cache] = WeakSet()
         self.kv_limit: int | None = None  # It bounds the sum of all reservations, in bytes.
-        self.unload: Callable[[], bool] = bool  # It closes an idle model, if there is one.
+        self.unload: Callable[[], bool] | None = None  # It closes an idle model, if there is one.
         self._weights: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self._prefaulted: tuple[memoryview, Callable[[], None]] | None = None  # The call stops it.
         self.after_fork()
@@ -48,6 +48,10 @@ class MemoryAccount:
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # The garbage collector may close a stream at any time.
         self.reservations: dict[Holder, int] = {}
+
+    def add_cache(self, cache: Cache) -> None:
+        with self._lock:
+            self._caches.add(cache)
 
     def reserve(self, holder: Holder, size: int) -> bool:
         """Promises a request the bytes that it may come to hold, if they fit beside the promises to
@@ -71,7 +75,8 @@ class MemoryAccount:
         """Evicts cache entries, and then idle models, until `size` more bytes leave headroom. It
         says whether they fit without touching the reserve."""
         while size + HEADROOM > (free := self._free()):
-            if not (any(cache.evict() for cache in list(self.caches)) or self.unload()):
+            has_evicted = any(cache.evict() for cache in self._all_caches())
+            if not has_evicted and not (self.unload and self.unload()):
                 break
         return size + RESERVE <= free
 
@@ -79,9 +84,18 @@ class MemoryAccount:
         """Says whether something that could be done without fits beside all that is promised."""
         return size + HEADROOM + self._promised() <= self._free()
 
+    def unpromised(self) -> int:
+        """Returns what could still be promised, with the prompt caches emptied for it."""
+        with self._lock:
+            return self._free() + self._held() - sum(self.reservations.values()) - HEADROOM
+
+    def caches_outweigh_free(self) -> bool:
+        """Other programs cannot ask for memory back, so the caches leave as much as they hold."""
+        return held_bytes(self._all_caches()) > self._free()
+
     def obtainable(self) -> int:
         """Returns the bytes that would be free with no request running, and no idle model."""
-        idle = 0 if self.unload is bool else sum(self._weights.values())
+        idle = self._weight_bytes() if self.unload else 0
         return self._free() + self._held() + idle
 
     def could_hold_weights(self, size: int) -> bool:
@@ -95,7 +109,8 @@ class MemoryAccount:
         if memory is None or len(memory) < size:
             memory = None
             memory = self._map_if_it_fits(size)
-        self._weights[memory.obj] = size
+        with self._lock:
+            self._weights[memory.obj] = size
         return memory[:size]
 
     def prefault(self, file_size: int) -> None:
@@ -125,9 +140,12 @@ class MemoryAccount:
         return memory
 
     def _map_if_it_fits(self, size: int) -> memoryview:
-        """The system would grant more than it has, and kill the process as it loads."""
+        """The system would grant more than it has, and kill the process as it loads. Running
+        requests keep their headroom too, without which they would stop short of their promises."""
         promised = self._promised()
         self.make_room(size + promised)
+        if self.reservations:
+            promised += HEADROOM
         if size > (free := max(0, self._free() - promised)):
             raise OutOfMemoryError(
                 f"the model needs {mebibytes(size)} of memory, and {mebibytes(free)} is available; "
@@ -138,14 +156,24 @@ class MemoryAccount:
     def _promised(self) -> int:
         """Returns what running requests have been promised, and have not used yet."""
         with self._lock:
-            return max(0, sum(self.reservations.values()) - held_bytes(self.reservations))
+            return max(0, sum(self.reservations.values()) - held_bytes([*self.reservations]))
 
     def _free(self) -> int:
         """Where the system does not say what is in use, what this account holds still counts."""
-        return min(free_memory(), physical_memory() - sum(self._weights.values()) - self._held())
+        return min(free_memory(), physical_memory() - self._weight_bytes() - self._held())
 
     def _held(self, *others: Holder) -> int:
-        return held_bytes([*self.reservations, *self.caches, *others])
+        return held_bytes([*self.reservations, *self._all_caches(), *others])
+
+    # A weak container that another thread adds to cannot be iterated.
+
+    def _all_caches(self) -> list[Cache]:
+        with self._lock:
+            return list(self._caches)
+
+    def _weight_bytes(self) -> int:
+        with self._lock:
+            return sum(self._weights.values())
 
 
 def held_bytes(holders: Iterable[Holder]) -> int:

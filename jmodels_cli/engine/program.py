@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.engine.device import DECODE_ROWS, Device
+from jmodels_cli.engine.device import DECODE_ROWS, Device, never
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.kv_cache import CacheLayout, LayerCache, Sequence
 from jmodels_cli.engine.native import (
@@ -73,7 +73,7 @@ class Program:
     def run(
         self,
         segments: list[Segment],
-        cancelled: Callable[[], bool] = bool,
+        cancelled: Callable[[], bool] = never,
         inputs: Mapping[str, Floats] | None = None,
     ) -> dict[str, Floats]:
         """Makes one forward pass. Inputs have a row for each token, and outputs for each wanted,

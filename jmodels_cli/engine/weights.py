@@ -6,7 +6,6 @@ matter whether it was just filled or is mapped from a file.
 """
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
@@ -42,8 +41,6 @@ PIECE_BYTES = 8 << 20
 # A per-channel row sums in int32.
 MAX_PER_CHANNEL_COLUMNS = (1 << 31) // (127 * 127)
 CACHE_LINE = 64
-# Version 0.1.0 ran these as float32, so what it stored for a file that has them no longer holds.
-ONCE_DEQUANTIZED = re.compile("IQ[123]_.*|TQ.*|NVFP4")
 
 Rows = range | NDArray[np.intp]  # They ascend.
 Store = Mapping["Matrix", Bytes]
@@ -56,7 +53,6 @@ class Numerics:
     policy: str = "packed"
     kv_type: str = "f16"
     rope_factors: str | None = None  # LongRoPE picks this tensor by the context size.
-    has_low_bits: bool = False  # The file has a type that is ONCE_DEQUANTIZED.
     adapter: str | None = None  # This is a hash of a LoRA adapter and its scale.
 
     def __post_init__(self) -> None:
@@ -66,13 +62,6 @@ class Numerics:
             raise JModelsError(
                 f"unknown KV type {self.kv_type!r}; choose from {', '.join(KV_TYPES)}"
             )
-
-    @property
-    def key(self) -> list[str]:
-        """What stored results are tied to."""
-        low_bits = "low-bits" if self.has_low_bits and self.int8_activations else None
-        cache = f"kv-{self.kv_type}" if self.int8_cache else None
-        return [self.policy, *filter(None, [self.rope_factors, low_bits, self.adapter, cache])]
 
     @property
     def int8_cache(self) -> bool:

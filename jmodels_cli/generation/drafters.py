@@ -186,6 +186,10 @@ class ModelDrafter:
             outputs = self.model.run(branch, [token], list(outputs.get(HIDDEN, ())))
             self._written.append(token)
 
+    def forget(self) -> None:
+        """Drops the sequence, which a step that failed may have left behind the tokens."""
+        self._sequence = None
+
     def _settled_sequence(self, tokens: list[int]) -> Sequence | None:
         """Keeps the guesses that were right, or starts afresh where that is cheaper."""
         model, sequence = self.model, self._sequence

@@ -27,8 +27,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.engine.kv_cache import CacheLayout, Sequence
-from jmodels_cli.engine.memory import MemoryAccount, held_bytes
-from jmodels_cli.engine.native import Bytes
+from jmodels_cli.engine.memory import MemoryAccount
+from jmodels_cli.engine.native import PAGE, Bytes
 from jmodels_cli.engine.weights import NUMERICS_VERSION
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.store.cache_folder import (
@@ -39,11 +39,12 @@ from jmodels_cli.store.cache_folder import (
 from jmodels_cli.system import forks
 from jmodels_cli.system.files import replacing
 
-MOST_ENTRIES = 64
-MOST_OLD_BYTES = 512 << 20  # The newest entry is kept beside these, whatever its size.
+# Entries of less than a page take a page's memory and save little time, so few are kept.
+MOST_SHORT_ENTRIES = 64
+MOST_ENTRIES = 512  # Every request is compared with each entry.
 LEAST_FRESH_TOKENS = 256  # A prompt that computed fewer is not worth a file.
 MOST_SNAPSHOTS = 16
-ENTRY_FORMAT = "0.1.0"  # This is the first release that wrote entries as they are now.
+ENTRY_FORMAT = "0.1.0"  # It is part of every key, so it changes only with the format.
 
 Tokens = NDArray[np.int32]
 
@@ -71,9 +72,8 @@ class PromptCache(ABC):
         """Says how far before a prompt's end later prompts should be able to start. It is empty if
         so few newly computed tokens are not worth keeping."""
 
-    def evict(self) -> bool:
-        """Drops the entry in memory that was used longest ago, and says whether there was one."""
-        return False
+    def close(self) -> None:  # noqa: B027 (only a cache in memory holds anything)
+        """Frees the entries that are in memory."""
 
     def snapshot_lengths(self, start: int, shared: int, end: int) -> list[int]:
         """Says where a prefill should stop for a snapshot, in ascending order. Windows and
@@ -101,34 +101,43 @@ class MemoryCache(PromptCache):
     def __init__(self, layout: CacheLayout, memory: MemoryAccount) -> None:
         super().__init__(layout, memory)
         self._entries: dict[Sequence, Tokens] = {}  # The one used longest ago comes first.
+        self._is_closed = False
         self.after_fork()
         forks.register(self)
-        memory.caches.add(self)
+        memory.add_cache(self)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # The garbage collector may close a stream at any time.
 
     def find(self, prompt: Tokens) -> tuple[Sequence, int]:
         with self._lock:
-            shared = {old: shared_length(seen, prompt[:-1]) for old, seen in self._entries.items()}
+            entries = list(self._entries.items())
+            shared = {old: shared_length(seen, prompt[:-1]) for old, seen in entries}
             usable = {old: self._layout.reusable(old.length, size) for old, size in shared.items()}
             best = max(usable, key=usable.__getitem__, default=None)
             if best is None or not usable[best]:
                 return Sequence(self._layout), max(shared.values(), default=0)
-            self._entries[best] = self._entries.pop(best)
+            self._entries[best] = self._entries.pop(best, dict(entries)[best])
         return best.fork(usable[best]), max(shared.values())
 
     def keep(self, tokens: Tokens, snapshots: list[Sequence]) -> None:
         with self._lock:
+            if self._is_closed:
+                return
             for new in snapshots:
                 self._entries = {
                     old: seen
-                    for old, seen in self._entries.items()
+                    for old, seen in list(self._entries.items())
                     if not self._replaces(new, tokens, old, seen)
                 } | {new: tokens[: new.length]}
-            budget = MOST_OLD_BYTES + self._layout.size(len(tokens))
-            while len(self._entries) > MOST_ENTRIES or held_bytes([self]) > budget:
-                self.evict()
+            self._limit_count()
+        while len(self._entries) > len(snapshots) and self._memory.caches_outweigh_free():
+            self.evict()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._entries = {}
 
     def distances(self, fresh_tokens: int) -> tuple[int, ...]:
         # These are for going on, for the same prompt again, for a template that drops its last few
@@ -136,6 +145,7 @@ class MemoryCache(PromptCache):
         return (0, 1, 8, 64, 256, 1024) if fresh_tokens else ()
 
     def evict(self) -> bool:
+        """Drops the entry that was used longest ago, and says whether there was one."""
         with self._lock:
             oldest = next(iter(self._entries), None)
             return oldest is not None and self._entries.pop(oldest, None) is not None
@@ -143,6 +153,15 @@ class MemoryCache(PromptCache):
     def allocations(self) -> list[Bytes]:
         """A snapshot never writes its second state, which therefore takes no memory."""
         return [m for old in list(self._entries) for m in (old.states[0], *old.pages.values())]
+
+    def _limit_count(self) -> None:
+        """Short entries go first, so that no number of small requests evicts a conversation."""
+        short = [entry for entry in list(self._entries) if entry.length < PAGE]
+        for entry in short[:-MOST_SHORT_ENTRIES]:
+            self._entries.pop(entry, None)
+        while len(self._entries) > MOST_ENTRIES:
+            older_half = list(self._entries)[: MOST_ENTRIES // 2]
+            self._entries.pop(min(older_half, key=lambda entry: entry.length), None)
 
     def _replaces(self, new: Sequence, tokens: Tokens, old: Sequence, seen: Tokens) -> bool:
         as_useful = new.length == old.length or self._layout.reusable(new.length, 1) == 1

@@ -176,12 +176,20 @@ class Scheduler:
             self._deadline = max(self._deadline, time.monotonic() + self._patience)
 
     def make_room_for_draft(self, sequence: Sequence, rows: int) -> bool:
-        """A recurrent model needs a state for each row, which is more than it was promised."""
-        size = (rows + 1 - len(sequence.states)) * sequence.layout.state_bytes
-        if size > 0:
-            if not self._memory.has_spare(size):
-                return False
-            sequence.hold_states(rows)
+        """Says whether a draft fits. It may need a new page, and on a recurrent model a state for
+        each row, which is more than the request was promised."""
+        size = max(0, rows + 1 - len(sequence.states)) * sequence.layout.state_bytes
+        if not sequence.has_room(rows) and sequence.has_room(1):
+            size += sequence.layout.growth(rows)
+        if not size:
+            return True
+        if not self._memory.has_spare(size):
+            return False
+        try:
+            sequence.reserve(rows)
+            sequence.hold_states(max(rows, len(sequence.states) - 1))
+        except OutOfMemoryError:
+            return False
         return True
 
     def run(self, request: Request, segment: Segment) -> list[Floats]:

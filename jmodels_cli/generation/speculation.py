@@ -14,7 +14,7 @@ from operator import mul
 
 import numpy as np
 
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, OutOfMemoryError
 from jmodels_cli.generation.drafters import DraftModel, Guess, ModelDrafter, PromptLookup
 from jmodels_cli.generation.sampling import Sampler
 from jmodels_cli.generation.scheduler import Request, Scheduler
@@ -61,7 +61,7 @@ class PassCosts:
 
 @dataclass
 class Record:
-    """How a drafter's recent guesses have fared. Two imagined ones stand in for a lack of any."""
+    """How a drafter's recent guesses have fared. The prior is 1.4 hits in 2 tries."""
 
     tries: float = 0
     hits: float = 0
@@ -208,6 +208,8 @@ class Controller:
                 if len(guesses) == len(costs) - 1 or not (is_timing or would_pay()):
                     break
                 self._scheduler.postpone()
+        except (OutOfMemoryError, MemoryError):
+            drafter.forget()  # It starts afresh once memory allows.
         except JModelsError as error:
             if self._scheduler.program:
                 log.warning("the draft model failed, and is no longer used: %s", error)

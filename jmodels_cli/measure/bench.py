@@ -17,11 +17,11 @@ from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import read_rate
 from jmodels_cli.engine.program import Segment
-from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.generation.loaded_model import LoadedModel
+from jmodels_cli.generation.generator import Generator
+from jmodels_cli.generation.load_options import LoadOptions
+from jmodels_cli.generation.loaded_model import ModelWeights
 from jmodels_cli.generation.scheduler import Request
 from jmodels_cli.measure import fixed_tokens
 from jmodels_cli.measure.describe import parameter_count
@@ -53,8 +53,10 @@ class Test:
 class Trial:
     """A test that is warmed up, and can be timed again and again."""
 
-    def __init__(self, model: LoadedModel, test: Test, profile: bool) -> None:
-        self.model, self.test, self._graph = model, test, model.program.graph
+    def __init__(self, model: Generator, test: Test, profile: bool) -> None:
+        self.model = model
+        self.test = test
+        self._graph = model.program.graph
         self.rates: list[float] = []  # These are in tokens per second.
         self._nanoseconds = np.zeros(len(self._graph.ops), np.int64) if profile else None
         self._seconds = 0.0
@@ -122,12 +124,10 @@ Row = dict[str, Any]
 
 def bench(
     file: GGUFFile,
-    adapter: Adapter | None,
     tests: list[Test],
-    choices: list[Numerics],
+    choices: list[LoadOptions],
     variants: list[Settings],
     repetitions: int,
-    ctx_size: int | None = None,
     profile: bool = False,
 ) -> Iterator[Row]:
     """Within a test, the variants take turns, so that a noisy machine treats them alike."""
@@ -138,13 +138,16 @@ def bench(
     with ExitStack() as stack:
         devices = [stack.enter_context(closing(Device(settings))) for settings in variants]
         loaded = [
-            LoadedModel(file, devices[0], numerics, ctx_size, length, adapter=adapter)
-            for numerics in choices
+            ModelWeights.load(file, options, devices[0], needs_tokens=length) for options in choices
         ]
-        models = [model.on(device) for model in loaded for device in devices]
+        models = {
+            Generator(weights.program(device)): weights.network.numerics
+            for weights in loaded
+            for device in devices
+        }
         facts: Row = {
             "model_filename": str(file.path),
-            "model_type": loaded[0].architecture,
+            "model_type": loaded[0].network.architecture,
             "model_size": file.size,
             "model_n_params": parameter_count(file),
         }
@@ -155,7 +158,7 @@ def bench(
                     trial.sample()
                     advance(1)
             for trial in trials:
-                numerics = trial.model.numerics
+                numerics = models[trial.model]
                 row: Row = {**facts, "policy": numerics.policy, **_rates(trial, trials[0])}
                 if test.n_gen:
                     limit = machine_rate(trial.model.device.settings.decode_threads) / 1e9

@@ -2,7 +2,6 @@
 
 import math
 import platform
-from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile, Preview
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.reporting import progress
 from jmodels_cli.store.hub import HubError
 from jmodels_cli.store.offers import Offer, choose, offers
@@ -44,17 +44,12 @@ def describe_machine(settings: Settings) -> dict[str, Any]:
     }
 
 
-def describe_name(
-    model: str,
-    numerics: Numerics,
-    ctx_size: int | None,
-    adapter_for: Callable[[GGUFFile], Adapter | None],
-) -> dict[str, Any]:
+def describe_name(model: str, options: LoadOptions) -> dict[str, Any]:
     """Describes a model without downloading it. For a repository with no quantization named, it
     adds all that are on offer, and describes the one that the name stands for, if that runs."""
 
     def described(file: GGUFFile) -> dict[str, Any]:
-        return _describe_model(file, numerics, ctx_size, adapter_for(file))
+        return _describe_model(file, options.numerics(), options.ctx_size, options.adapter(file))
 
     name = parse_name(model)
     is_here = isinstance(name, Path) or find_pulled(name)
@@ -70,7 +65,8 @@ def describe_name(
             default = choose(repository, None)
         with progress("reading headers", len(found), "file") as advance:
             while found:  # Each is dropped in turn, since its vocabulary takes up memory.
-                rows.append(_describe_offer(offer := found.pop(), numerics, ctx_size))
+                offer = found.pop()
+                rows.append(_describe_offer(offer, options.numerics(), options.ctx_size))
                 if not facts and offer == default and rows[-1]["runs"]:
                     facts = described(offer.preview)
                 advance(1)

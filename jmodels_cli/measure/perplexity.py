@@ -7,13 +7,12 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.softmax import Distribution
-from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.generation.loaded_model import LoadedModel
+from jmodels_cli.generation.generator import Generator
+from jmodels_cli.generation.load_options import LoadOptions
+from jmodels_cli.generation.loaded_model import ModelWeights
 from jmodels_cli.reporting import progress
 from jmodels_cli.tokenizer import Tokenizer
 
@@ -48,17 +47,16 @@ class _Scores:
 
 
 def perplexity(
-    models: list[tuple[GGUFFile, Adapter | None, Numerics]],
-    settings: Settings,
-    text: str,
-    window: int,
-    chunks: int | None,
+    models: list[tuple[GGUFFile, LoadOptions]], text: str, chunks: int | None
 ) -> dict[str, Any]:
-    """`models` are a file with its adapter and numerics, and then perhaps a reference's.
+    """`models` are a file with its options, and then perhaps a reference's.
 
-    The text is cut into windows, each run from an empty context and scored on its second half.
+    The text is cut into windows of the context's size, each run from an empty context and scored on
+    its second half.
     """
-    tokenizer, *others = (Tokenizer(file.metadata) for file, _, _ in models)
+    _, chosen = models[0]
+    window = chosen.ctx_size or 0
+    tokenizer, *others = (Tokenizer(file.metadata) for file, _ in models)
     if any(other.vocabulary.pieces != tokenizer.vocabulary.pieces for other in others):
         raise JModelsError("--against needs a model with the same vocabulary")
     tokens, bos = tokenizer.encode(text), tokenizer.encode("")
@@ -70,11 +68,12 @@ def perplexity(
         )
     starts, scores = range(0, len(tokens) - window + 1, window)[:chunks], _Scores()
     with ExitStack() as stack:
-        device = stack.enter_context(closing(Device(settings)))
-        loaded = [
-            LoadedModel(file, device, numerics, window, window, reads_text=True, adapter=adapter)
-            for file, adapter, numerics in models
-        ]
+        device = stack.enter_context(closing(chosen.new_device()))
+        loaded = []
+        for file, options in models:
+            weights = ModelWeights.load(file, options, device, needs_tokens=window)
+            weights.network.check_tokenizer(tokenizer)
+            loaded.append(Generator(weights.program(device)))
         advance = stack.enter_context(progress("scoring", len(starts), "window"))
         for start in starts:
             chunk = bos + tokens[start + len(bos) : start + window]
@@ -85,7 +84,7 @@ def perplexity(
     return scores.report() | {"chunks": len(starts), "ctx_size": window}
 
 
-def _predict(model: LoadedModel, chunk: list[int], vocabulary_size: int) -> Iterator[Distribution]:
+def _predict(model: Generator, chunk: list[int], vocabulary_size: int) -> Iterator[Distribution]:
     for logits in model.logits(chunk[:-1], list(range(len(chunk) // 2, len(chunk) - 1))):
         yield Distribution(model.device.kernels, logits[:vocabulary_size])
 

@@ -1,7 +1,7 @@
 """Checks the promise: one hash of the logits, however they are computed.
 
-Each run is a generation, so it goes through the scheduler as `run` does. The first is plain. The
-others start again from the prompt cache, and draft the first one's tokens with a mistake in them.
+Each run goes through the phases of a generation, as `run` does. The first is plain. The others
+start again from the prompt cache, and draft the first one's tokens with a mistake in them.
 """
 
 import hashlib
@@ -11,15 +11,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jmodels_cli.chat.replies import Reply, Syntax
-from jmodels_cli.chat.templates import Context, Prompt
 from jmodels_cli.engine.device import Device, Settings, isas_up_to
-from jmodels_cli.engine.native import PAGE, Floats
+from jmodels_cli.engine.native import PAGE, DefaultFloatMode, Floats
 from jmodels_cli.generation.embedding import Text
-from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.generation.loop import Generation
+from jmodels_cli.generation.generator import Generator
+from jmodels_cli.generation.loaded_model import ModelWeights
+from jmodels_cli.generation.phases import Decode, Prefill, Score
+from jmodels_cli.generation.prompt_cache import MemoryCache
 from jmodels_cli.measure import fixed_tokens
-from jmodels_cli.options import Options
 
 # Attention over this many tokens merges two pages, both in prefill and in decode.
 PAGED_PROMPT_TOKENS = PAGE + 12
@@ -35,20 +34,21 @@ class Run:
 
 
 def verify(
-    model: LoadedModel, prompt_tokens: int, decode_tokens: int, with_pages: bool
+    weights: ModelWeights, device: Device, prompt_tokens: int, decode_tokens: int, with_pages: bool
 ) -> Iterator[Run]:
     """Hashes the logits of each prompt token, and then of each greedy step. `with_pages` adds a
     hash for a prompt that crosses a page, from its last token on, if the context has room."""
-    with_pages &= PAGED_PROMPT_TOKENS + decode_tokens <= model.context.size
-    model.context = Context(model.context.size + 1)  # The last token is picked, and never run.
-    size = model.vocabulary_size
-    kind = _Check if "generate" in model.tasks else _PooledCheck
+    network = weights.network
+    with_pages &= PAGED_PROMPT_TOKENS + decode_tokens <= network.ctx_size
+    size = network.vocabulary_size
+    kind = _Check if "generate" in network.tasks else _PooledCheck
     check = kind(fixed_tokens(prompt_tokens, size), decode_tokens, hashes_prompt=True)
     paged = kind(fixed_tokens(PAGED_PROMPT_TOKENS, size), decode_tokens, hashes_prompt=False)
-    for settings in _variations(model.device.settings):
-        with closing(model.on(Device(settings, model.device.memory))) as twin:
-            hashes = check.hash(twin), paged.hash(twin) if with_pages else None
-        yield Run(settings.isa, settings.threads, settings.batch_size, *hashes)
+    for settings in _variations(device.settings):
+        with closing(Device(settings, device.memory)) as variant, DefaultFloatMode():
+            plain_hash = check.hash(weights, variant)
+            paged_hash = paged.hash(weights, variant) if with_pages else None
+        yield Run(settings.isa, settings.threads, settings.batch_size, plain_hash, paged_hash)
 
 
 def _variations(chosen: Settings) -> list[Settings]:
@@ -69,62 +69,52 @@ class _Check:
     hashes_prompt: bool
     expected: list[int] | None = None
 
-    def hash(self, model: LoadedModel) -> str:
-        digest, scores = hashlib.sha256(), self.hashes_prompt
+    def hash(self, weights: ModelWeights, device: Device) -> str:
+        digest = hashlib.sha256()
+
+        def add(logits: Floats, token: int = 0) -> None:
+            digest.update(logits.astype("<f4", copy=False).tobytes())
+
+        program = weights.program(device)
+        score = add if self.hashes_prompt else None
         if self.expected is None:
-            plain: Options = {"speculate": False, "prompt_cache": False, "prompt_logprobs": scores}
-            self.expected = self._generate(model, 1 + self.steps, plain, digest.update)
-        else:
-            # This one fills the cache, and hashes all of the prompt's rows but the last.
-            watch = digest.update if scores else None
-            self._generate(model, 0 if scores else 1, {"prompt_logprobs": scores}, watch)
-            self._generate(model, 1 + self.steps, {}, digest.update)
+            self.expected = self._generate(Generator(program), score, add)
+            return digest.hexdigest()
+        generator = Generator(program, MemoryCache(program.graph.cache, device.memory))
+        with closing(generator):
+            # This prefill fills the cache, and hashes all of the prompt's rows but the last.
+            with generator.request(len(self.prompt)) as request:
+                Prefill(generator, request, self.prompt, generator.prompt_cache).run(score)
+            self._generate(generator, None, add)
         return digest.hexdigest()
 
     def _generate(
-        self,
-        model: LoadedModel,
-        count: int,
-        options: Options,
-        watch: Callable[[bytes], object] | None,
+        self, generator: Generator, score: Score | None, watch: Callable[[Floats], None]
     ) -> list[int]:
-        options = {**options, "max_tokens": count, "ignore_eos": True}
-        generation = _Greedy(model, Prompt(self.prompt, Syntax()), options)
-        generation.watch, generation.expected = watch, self.expected or []
-        generation.result()
-        return generation.tokens
+        """Takes the largest logit at each step, and returns the prompt with those tokens."""
+        tokens = self.prompt.copy()
+
+        def guess(most: int) -> list[int]:
+            guesses = (self.expected or [])[len(tokens) :][:most]
+            return [*guesses[:-1], int(not guesses[-1])] if len(guesses) > 1 else guesses
+
+        # The last token is picked, and never run.
+        with generator.request(len(tokens) + self.steps + 1) as request:
+            logits = Prefill(generator, request, self.prompt, generator.prompt_cache).run(score)
+            decode = Decode(generator.scheduler, request, tokens, logits)
+            while len(tokens) < request.most_tokens:
+                logits = decode.next_logits(guess)
+                watch(logits)
+                tokens.append(int(logits.argmax()))
+        return tokens
 
 
 class _PooledCheck(_Check):
     """The text and its starts share passes as far as the batch size lets them."""
 
-    def hash(self, model: LoadedModel) -> str:
+    def hash(self, weights: ModelWeights, device: Device) -> str:
         lengths = [len(self.prompt), *range(1, 1 + min(self.steps, len(self.prompt)))]
         texts = [Text(self.prompt[:length], length // 2) for length in lengths]
-        compute = model.embedder.vectors if "embed" in model.tasks else model.embedder.scores
+        embedder = weights.embedder(device)
+        compute = embedder.vectors if "embed" in weights.network.tasks else embedder.scores
         return hashlib.sha256(np.array([*compute(texts)], "<f4").tobytes()).hexdigest()
-
-
-class _Greedy(Generation):
-    """Takes the largest logit, shows every row that it is given to `watch`, and makes no text."""
-
-    watch: Callable[[bytes], object] | None
-    expected: list[int]
-
-    def _guesses(self, most: int) -> list[int]:
-        guesses = self.expected[len(self.tokens) :][:most]
-        return [*guesses[:-1], int(not guesses[-1])] if len(guesses) > 1 else guesses
-
-    def _begin_reply(self, syntax: Syntax, most: int) -> tuple[Reply, set[int]]:
-        return Reply(syntax, []), set()
-
-    def _score(self, logits: Floats, token: int) -> None:
-        if self.watch:
-            self.watch(logits.astype("<f4", copy=False).tobytes())
-
-    def _pick(self, logits: Floats) -> int:
-        self._score(logits, 0)
-        return int(logits.argmax())
-
-    def _read(self, token: int) -> bool:
-        return False

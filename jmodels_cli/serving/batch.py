@@ -12,6 +12,7 @@ from typing import Any
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.parts import shard_names
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import progress
 from jmodels_cli.serving.batch_files import Fingerprint, Input, Line, Output
@@ -25,10 +26,10 @@ class WorkerOptions:
     model: str
     name: str  # Rows call the model by this name.
     parallel: int
-    load_options: dict[str, Any]
+    load_options: LoadOptions
 
-    def loading_with(self, **changes: object) -> "WorkerOptions":
-        return replace(self, load_options=self.load_options | changes)
+    def loading_with(self, **changes: Any) -> "WorkerOptions":
+        return replace(self, load_options=replace(self.load_options, **changes))
 
 
 # An executor loads the model and passes its fingerprint to the check, even if there are no lines.
@@ -43,7 +44,7 @@ def run_job(source: Path, target: Path, options: WorkerOptions, execute: Executo
     if target.exists() and target.samefile(source):
         raise JModelsError(f"{target} is the input itself; choose another --output")
     with closing(Output(target, requests)) as output:
-        options = options.loading_with(date=output.choose_date(options.load_options["date"]))
+        options = options.loading_with(date=output.choose_date(options.load_options.date))
         lines, total = requests.unanswered(output.answered), len(requests.digests)
         rows = execute(options, lambda found: output.check_model(options.name, found), lines)
         with closing(rows), progress("answering", total - output.rows, "request") as advance:
@@ -86,13 +87,13 @@ class Worker:
     """Holds one copy of the model, and answers lines for any number of threads at once."""
 
     def __init__(self, options: WorkerOptions) -> None:
-        self._model = LoadedModel.load(options.model, **options.load_options)
+        self._model = LoadedModel.load(options.model, options.load_options)
         self._service = Service(self._model, options.name)
-        numerics = "+".join(self._model.numerics.key)
-        if template := options.load_options.get("template"):
+        numerics = "+".join(self._model.weights.numerics_key)
+        if template := options.load_options.template:
             numerics += f"+template-{hashlib.sha256(ascii(template).encode()).hexdigest()[:16]}"
-        sha256 = _hash_of(self._model.file)
-        self.fingerprint = Fingerprint(sha256, numerics, options.load_options["date"])
+        sha256 = _hash_of(self._model.weights.file)
+        self.fingerprint = Fingerprint(sha256, numerics, str(options.load_options.date))
 
     def close(self) -> None:
         self._model.close()

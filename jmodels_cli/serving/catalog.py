@@ -1,62 +1,90 @@
 """The models of one server. They share a device, and so its threads and its memory.
 
 Of several, each is loaded when a request first needs it. When memory is short, the one that has
-been idle longest is closed, and a model that still does not fit waits for a busy one.
+been idle longest is closed. A request whose model does not fit beside the busy ones waits for them,
+and later requests wait behind it.
 """
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
 
 from jmodels_cli.architectures.layers.network import Network
-from jmodels_cli.engine.device import SETTING_NAMES, Device, Settings
+from jmodels_cli.engine.device import AbortedError
 from jmodels_cli.engine.native import DefaultFloatMode
-from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
-from jmodels_cli.files.adapters import open_adapter
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import log_line
 from jmodels_cli.serving.job import Service
 from jmodels_cli.serving.protocol import ApiError, Cancellation
 from jmodels_cli.store.resolving import check_usable, open_model
 
+# Nothing announces a client that hangs up, or memory that another process frees.
 POLL_SECONDS = 0.1
+# Two models work at once only if there is room for a context of this length. Otherwise a request
+# could run out of memory that the other model's weights hold.
+USUAL_CONTEXT = 8192
 
 
 @dataclass(eq=False)
 class Entry:
     name: str
+    source: str
+    options: LoadOptions
     tasks: list[str]
     ctx_size: int
-    load: Callable[[], LoadedModel]
+    weight_bytes: int
+    context_bytes: int  # The KV cache of a USUAL_CONTEXT.
     model: LoadedModel | None = None
-    requests: int = 0  # They use it, or wait for it to load.
     last_used: float = 0
+
+    @staticmethod
+    def of(name: str, source: str, options: LoadOptions, network: Network) -> "Entry":
+        context = network.graph.cache.size(min(network.ctx_size, USUAL_CONTEXT))
+        return Entry(
+            name,
+            source,
+            options,
+            network.tasks,
+            network.ctx_size,
+            network.weights.size,
+            context if "generate" in network.tasks else 0,
+        )
+
+
+@dataclass(eq=False)
+class Turn:
+    """A request's place in the line for a model."""
+
+    entry: Entry
+    is_served: bool = False  # Its model stays loaded until it leaves.
+    is_blocked: bool = False  # It waits for other models' memory, so later requests wait too.
+    needs_all_memory: bool = False  # Its model has failed to load beside the busy ones.
 
 
 class Catalog:
-    def __init__(self, models: dict[str, str], parse_special: bool, **options: Any) -> None:
-        """`models` are by their public names, and `options` are those of `LoadedModel.load`."""
+    def __init__(self, models: dict[str, str], parse_special: bool, options: LoadOptions) -> None:
+        """`models` are by their public names."""
         self._parse_special = parse_special
-        self._lock = threading.Lock()  # Nothing else is called under it.
-        self._loading = threading.Lock()  # Two loads at once would count on the same free memory.
-        settings = {key: options.pop(key) for key in SETTING_NAMES & options.keys()}
-        self._device = Device(Settings.choose(**settings))
+        self._changed = threading.Condition()  # No model is loaded or closed under it.
+        self._turns: list[Turn] = []  # In order of arrival.
+        self._loading: Entry | None = None
+        self._device = options.new_device()
         self.entries: list[Entry] = []
-        for name, model in models.items():
-            load = partial(LoadedModel.load, model, device=self._device, **options)
+        for name, source in models.items():
             if len(models) == 1:
-                loaded = load()
-                self.entries.append(Entry(name, loaded.tasks, loaded.context.size, load, loaded))
+                model = LoadedModel.load(source, options, device=self._device)
+                entry = Entry.of(name, source, options, model.weights.network)
+                entry.model = model
             else:
-                network = _checked(name, model, options)
-                self.entries.append(Entry(name, network.tasks, network.ctx_size, load))
+                entry = Entry.of(name, source, options, _checked(name, source, options))
                 self._device.memory.unload = self._unload_one
-            options = options | dict.fromkeys(("draft", "lora", "lora_scale", "template"))
+            self.entries.append(entry)
+            # These are for the first model alone.
+            options = replace(options, draft=None, lora=None, lora_scale=None, template=None)
 
     def close(self) -> None:
         for entry in self.entries:
@@ -83,52 +111,95 @@ class Catalog:
         raise ApiError(message, "model", 404, "model_not_found")
 
     @contextmanager
-    def holding(self, entry: Entry) -> Iterator[None]:
-        """Keeps a model from being unloaded. It never waits."""
-        with self._lock:
-            entry.requests += 1
+    def turn(self, entry: Entry) -> Iterator[Turn]:
+        """Joins the line for a model. It never waits."""
+        turn = Turn(entry)
+        with self._changed:
+            self._turns.append(turn)
         try:
-            yield
+            yield turn
         finally:
-            with self._lock:
-                entry.requests, entry.last_used = entry.requests - 1, time.monotonic()
+            with self._changed:
+                self._turns.remove(turn)
+                entry.last_used = time.monotonic()
+                self._changed.notify_all()
 
-    def service(self, entry: Entry, cancellation: Cancellation) -> Service:
-        """Returns a model that the caller holds, which it first loads if need be."""
-        while not (model := entry.model):
-            cancellation.check()
-            with self._loading:
-                if not entry.model:
-                    entry.model = self._try_loading(entry)
-            while not entry.model and self._loaded() and not self._idle():
+    def service(self, turn: Turn, cancellation: Cancellation) -> Service:
+        """Waits for the turn to come, and loads its model if need be."""
+        entry = turn.entry
+        while True:
+            with self._changed:
                 cancellation.check()
-                time.sleep(POLL_SECONDS)
-        return Service(model, entry.name, self._parse_special)
+                if not self._has_come(turn):
+                    self._changed.wait(POLL_SECONDS)
+                    continue
+                if entry.model:
+                    turn.is_served = True
+                    self._changed.notify_all()
+                    return Service(entry.model, entry.name, self._parse_special)
+                self._loading = entry
+            try:
+                self._load(turn)
+            finally:
+                with self._changed:
+                    self._loading = None
+                    self._changed.notify_all()
 
-    def _try_loading(self, entry: Entry) -> LoadedModel | None:
-        """Returns None if it might fit once the others have gone."""
+    def _has_come(self, turn: Turn) -> bool:
+        """A request for a loaded model may pass one that only waits for a load to finish."""
+        if turn not in self._turns:
+            raise AbortedError
+        earlier = self._turns[: self._turns.index(turn)]
+        waiting = [other for other in earlier if not other.is_served]
+        if any(other.is_blocked for other in waiting):
+            return False
+        # Two loads at once would count on the same free memory.
+        if not turn.entry.model and (waiting or self._loading):
+            return False
+        busy = self._busy() - {turn.entry}
+        turn.is_blocked = bool(busy) and (turn.needs_all_memory or not self._fits(turn.entry))
+        return not turn.is_blocked
+
+    def _fits(self, entry: Entry) -> bool:
+        """Says whether a model has room to work, beside what running requests were promised."""
+        incoming = {entry, self._loading} - {None, *self._loaded()}
+        needed = entry.context_bytes + sum(other.weight_bytes for other in incoming if other)
+        idle = sum(other.weight_bytes for other in self._idle() if other is not entry)
+        return not needed or needed <= self._device.memory.unpromised() + idle
+
+    def _load(self, turn: Turn) -> None:
+        """Leaves the model unloaded if it might fit once the others have gone."""
+        entry = turn.entry
         try:
-            model = entry.load()
+            model = LoadedModel.load(entry.source, entry.options, device=self._device)
         except OutOfMemoryError:
-            if self._unload_one() or self._loaded():
-                return None
-            raise
+            if not self._unload_one():
+                if not self._loaded():
+                    raise
+                turn.needs_all_memory = True
+            return
         except (JModelsError, OSError) as error:
             log_line(f"{entry.name} cannot be loaded: {error}")
             raise ApiError(
                 f"{entry.name} cannot be loaded; see the server's log", status=500
             ) from None
         log_line(f"loaded {entry.name} in {model.load_s:.2f} s")
-        return model
+        entry.last_used = time.monotonic()
+        entry.model = model
 
     def _loaded(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.model]
 
+    def _busy(self) -> set[Entry]:
+        served = {turn.entry for turn in self._turns if turn.is_served}
+        return served | {self._loading} if self._loading else served
+
     def _idle(self) -> list[Entry]:
-        return [entry for entry in self._loaded() if not entry.requests]
+        busy = self._busy()
+        return [entry for entry in self._loaded() if entry not in busy]
 
     def _unload_one(self) -> bool:
-        with self._lock:
+        with self._changed:
             entry = min(self._idle(), key=lambda entry: entry.last_used, default=None)
             if not entry or not (model := entry.model):
                 return False
@@ -138,16 +209,14 @@ class Catalog:
         return True
 
 
-def _checked(name: str, model: str, options: dict[str, Any]) -> Network:
+def _checked(name: str, source: str, options: LoadOptions) -> Network:
     """Downloads and checks a model at the start, so that no request waits for the hub, or is the
     first to meet a mistake."""
     try:
         with DefaultFloatMode():
-            file = open_model(model)
-            adapter = open_adapter(options.get("lora"), options.get("lora_scale"), file)
-            if options.get("draft") and options.get("speculate"):
-                open_model(options["draft"], "draft")
-            numerics = Numerics(**{k: options[k] for k in ("policy", "kv_type") if k in options})
-            return check_usable(file, numerics, options.get("ctx_size"), adapter)
+            file = open_model(source)
+            if options.draft and options.speculate:
+                open_model(options.draft, "draft")
+            return check_usable(file, options.numerics(), options.ctx_size, options.adapter(file))
     except JModelsError as error:
         raise JModelsError(f"{name}: {error}") from None

@@ -51,7 +51,7 @@ class _Replica:
     def start(options: WorkerOptions, lost_loads: int = 0) -> "_Replica":
         actors: Any = ray.remote(_Actor)
         actor = actors.options(
-            num_cpus=options.load_options["threads"],
+            num_cpus=options.load_options.threads,
             max_concurrency=options.parallel,
             scheduling_strategy="SPREAD",
         ).remote()
@@ -69,7 +69,7 @@ class Cluster:
         """Does what `execute_locally` does, on the cluster."""
         self._connect()
         try:
-            count, cpus = self._plan(options.load_options["threads"])
+            count, cpus = self._plan(options.load_options.threads)
             yield from _Dispatcher(options.loading_with(threads=cpus), count).run(check, lines)
         except exceptions.RayTaskError as error:
             raise JModelsError(f"on a worker: {first_line(error.cause)}") from None

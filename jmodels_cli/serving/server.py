@@ -201,10 +201,10 @@ class Endpoint:
             entry = catalog.find(Fields(parsed).take("model") or None, ROUTES[route].TASK)
             with as_api_errors(400):
                 require_task(entry.tasks, ROUTES[route].TASK)
-            with catalog.holding(entry):
+            with catalog.turn(entry) as turn:
                 with as_api_errors(500):
                     service = await loop.run_in_executor(
-                        self._loaders, catalog.service, entry, cancellation
+                        self._loaders, catalog.service, turn, cancellation
                     )
                 job = await asyncio.to_thread(prepare, service, route, parsed, cancellation)
                 request.scope["job"], parsed = job, None

@@ -156,7 +156,7 @@ def test_a_type_that_no_model_stores_its_matrices_in_is_refused(tmp_path):
 def test_what_was_stored_when_a_type_ran_as_float32_is_not_used(tiny):
     def key(kind, **options):
         with Model.load(tiny("gemma3-capped", kind), **options) as model:
-            return model._loaded.numerics.key
+            return model._loaded.weights.numerics_key
 
     assert key("TQ2_0") != key("Q4_0") == ["packed"]
     assert key("TQ2_0", policy="precise") == ["precise"]

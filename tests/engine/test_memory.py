@@ -73,7 +73,7 @@ def test_promises_count_once_and_caches_can_be_reclaimed(monkeypatch):
     monkeypatch.setattr(memory, "HEADROOM", 0)
     monkeypatch.setattr(memory, "RESERVE", 0)
     monkeypatch.setattr(memory, "free_memory", lambda: 200 - memory.held_bytes([running, cache]))
-    account.caches.add(cache)
+    account.add_cache(cache)
     assert account.reserve(running, 150)
     second = Pages()
     assert not account.reserve(second, 51) and account.reserve(second, 50)

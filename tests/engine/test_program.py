@@ -24,7 +24,9 @@ from jmodels_cli.engine.native import PAGE, lib, pad
 from jmodels_cli.engine.program import Program, Segment
 from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.generation.loaded_model import LoadedModel
+from jmodels_cli.generation.generator import Generator
+from jmodels_cli.generation.load_options import LoadOptions
+from jmodels_cli.generation.loaded_model import ModelWeights
 from jmodels_cli.generation.scheduler import Request
 from kernel_rig import STORE, Rig, packed
 from support import assert_same_bits
@@ -33,10 +35,14 @@ from tiny import PROMPT, TINY, random_rows
 SETTINGS = Settings(choose_isa(), 3, 2, 300)
 
 
+def generator_of(path, device):
+    return Generator(ModelWeights.load(GGUFFile(path), LoadOptions(), device).program(device))
+
+
 @pytest.fixture(params=["gemma3", "qwen35moe"])
 def model(tiny, request):
-    with closing(LoadedModel(GGUFFile(tiny(request.param)), Device(SETTINGS))) as model:
-        yield model
+    with closing(Device(SETTINGS)) as device:
+        yield generator_of(tiny(request.param), device)
 
 
 def last_logits(model, tokens, sequence=None):
@@ -91,7 +97,7 @@ def test_inputs_and_outputs_go_by_name():
 
 
 def test_two_models_take_turns_on_one_device(tiny, model):
-    other = LoadedModel(GGUFFile(tiny("lfm2")), model.device)
+    other = generator_of(tiny("lfm2"), model.device)
     expected, found = [last_logits(m, PROMPT[:30]) for m in (model, other)], [[], []]
 
     def work(index, loaded):

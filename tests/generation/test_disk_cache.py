@@ -17,6 +17,7 @@ import pytest
 
 from jmodels_cli import Model
 from jmodels_cli.generation import prompt_cache
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from support import jmodels
 from tiny import PROMPT
@@ -33,7 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 def cached_tokens(path, prompt=DOCUMENT, **options):
     """As a new process would find them. The answer must be the one with no cache."""
-    with Model(LoadedModel.load(path, caches_on_disk=True, **options)) as model:
+    with Model(LoadedModel.load(path, LoadOptions(caches_on_disk=True, **options))) as model:
         result = model.generate(prompt, **QUICK).result()
         assert (
             result.logprobs == model.generate(prompt, **QUICK, prompt_cache=False).result().logprobs
@@ -82,11 +83,14 @@ def test_longropes_choice_is_part_of_the_key(tiny):
     cached_tokens(tiny("phi3", "F32"), PROMPT)
     assert cached_tokens(tiny("phi3", "F32"), PROMPT[:256], ctx_size=300) > 0
     with (
-        closing(LoadedModel.load(tiny("phi3", "F32"), ctx_size=256, caches_on_disk=True)) as short,
-        closing(LoadedModel.load(tiny("phi3", "F32"), caches_on_disk=True)) as long,
+        closing(
+            LoadedModel.load(tiny("phi3", "F32"), LoadOptions(ctx_size=256, caches_on_disk=True))
+        ) as short,
+        closing(LoadedModel.load(tiny("phi3", "F32"), LoadOptions(caches_on_disk=True))) as long,
     ):
         prompt = np.array(PROMPT, np.int32)
-        assert short.prompt_cache.find(prompt)[1] == 0 < long.prompt_cache.find(prompt)[1]
+        assert short.generator.prompt_cache.find(prompt)[1] == 0
+        assert long.generator.prompt_cache.find(prompt)[1] > 0
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from jmodels_cli.engine.native import lib
 from support import PROJECT
 
 
-def test_a_token_of_run_takes_the_five_frames_of_the_tour(tiny, monkeypatch):
+def test_a_token_of_run_takes_the_frames_of_the_tour(tiny, monkeypatch):
     stacks = []
 
     def forward(*arguments):
@@ -28,4 +28,4 @@ def test_a_token_of_run_takes_the_five_frames_of_the_tour(tiny, monkeypatch):
     page = (PROJECT / "docs" / "architecture.md").read_text("utf-8")
     tour = re.findall(r"(?m)^\d\. `(?:\w+\.)?(\w+)` in `(\S+\.py)`", page)
     from_run = stacks[-1][stacks[-1].index("commands/run.py run") :]
-    assert from_run == [f"{file} {name}" for name, file in tour] and len(tour) == 5
+    assert from_run == [f"{file} {name}" for name, file in tour] and tour

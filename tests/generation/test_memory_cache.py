@@ -6,10 +6,15 @@ import numpy as np
 import pytest
 
 from jmodels_cli import Model
+from jmodels_cli.engine import memory
+from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.program import Program
 from jmodels_cli.generation import prompt_cache
 from jmodels_cli.generation.scheduler import Scheduler
-from tiny import PROMPT
+from jmodels_cli.system.resources import free_memory
+from random_model import as_type, write_model
+from support import require
+from tiny import PROMPT, TINY, varied
 
 KINDS = ["llama", "gemma3", "qwen35", "lfm2"]  # attention, windows, and two recurrent models
 PLAIN = {"speculate": False, "prompt_cache": False}
@@ -67,11 +72,37 @@ def test_any_run_of_related_prompts(model):
     assert sum(cached_tokens(model, prompt) for prompt in prompts) > 0
 
 
-def test_old_entries_give_way(model, monkeypatch):
-    monkeypatch.setattr(prompt_cache, "MOST_OLD_BYTES", 0)
+def test_old_entries_leave_other_programs_as_much_as_they_hold(model, monkeypatch):
     cached_tokens(model, PROMPT)
+    monkeypatch.setattr(memory, "HEADROOM", 0)
+    monkeypatch.setattr(memory, "RESERVE", 0)
+    monkeypatch.setattr(memory, "held_bytes", lambda holders: len(holders) << 31)
+    monkeypatch.setattr(memory.MemoryAccount, "_free", lambda _: 1 << 30)
     cached_tokens(model, PROMPT[::-1])
     assert cached_tokens(model, PROMPT) == 0
+
+
+def test_no_number_of_small_requests_evicts_a_conversation(model, monkeypatch):
+    monkeypatch.setattr(prompt_cache, "MOST_ENTRIES", 100)
+    conversation = PROMPT * 3
+    cached_tokens(model, conversation)
+    for token in range(5, 125):
+        model.generate([token] * (20, 140)[token % 2], max_tokens=1).result()
+    assert cached_tokens(model, conversation) == len(conversation) - 1
+    assert len(model._loaded.generator.prompt_cache._entries) <= 100
+
+
+def test_a_large_entry_stays_while_memory_is_free(tmp_path):
+    """Each token takes 512 KiB of cache, so the conversation holds 640 MiB."""
+    shape = varied(TINY["llama"], {}, layers=8, heads=32, kv_heads=32, head_size=512)
+    path = write_model(tmp_path / "wide.gguf", shape, as_type("Q4_0"))
+    require(free_memory() > 3 << 30, "needs 3 GiB of free memory")
+    with Model.load(path) as model:
+        generator = model._loaded.generator
+        conversation = np.array((PROMPT * 5)[:1280], np.int32)
+        generator.prompt_cache.keep(conversation, [Sequence(generator.kv_layout, 1280)])
+        model.generate([7, 8], max_tokens=1).result()
+        assert generator.prompt_cache.find(conversation)[0].length == 1279
 
 
 def test_an_interrupted_reply_leaves_the_cache_sound(model, monkeypatch):

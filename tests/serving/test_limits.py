@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.serving.job import Service
 from jmodels_cli.serving.openai_api import MAX_LOGPROBS
@@ -283,7 +284,7 @@ def test_what_a_stop_cuts_short_never_looks_finished(tiny, signals, seconds, sta
 
 @pytest.fixture(scope="module")
 def service(tiny):
-    with closing(LoadedModel.load(tiny(), threads=1)) as model:
+    with closing(LoadedModel.load(tiny(), LoadOptions(threads=1))) as model:
         yield Service(model, "m")
 
 

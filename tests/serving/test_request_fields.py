@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jmodels_cli import Model
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.serving.job import EFFORTS, Service
 from jmodels_cli.serving.protocol import ApiError, Cancellation, encode_json
@@ -25,7 +26,9 @@ def asker():
     with ExitStack() as models:
 
         def make(path, **settings):
-            model = models.enter_context(closing(LoadedModel.load(path, threads=1, **settings)))
+            model = models.enter_context(
+                closing(LoadedModel.load(path, LoadOptions(threads=1, **settings)))
+            )
 
             def ask(route, **body):
                 job = prepare(Service(model, "m"), route, body, Cancellation())

@@ -2,7 +2,9 @@
 
 import json
 import threading
-from contextlib import closing
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
 
 import numpy as np
 import openai
@@ -12,6 +14,8 @@ from clients import openai_client
 from jmodels_cli import Model
 from jmodels_cli.engine import memory
 from jmodels_cli.errors import OutOfMemoryError
+from jmodels_cli.generation.load_options import LoadOptions
+from jmodels_cli.generation.loop import Generation
 from jmodels_cli.serving.catalog import Catalog
 from jmodels_cli.serving.protocol import ApiError, Cancellation
 from serving import serving
@@ -122,13 +126,19 @@ def catalog(tiny, monkeypatch):
     monkeypatch.setattr(memory, "HEADROOM", 0)
     monkeypatch.setattr(memory, "RESERVE", 0)
     monkeypatch.setattr(memory, "physical_memory", lambda: size * 5 // 2)
-    with closing(Catalog(dict.fromkeys("abc", tiny("bert")), False)) as models:
+    with closing(Catalog(dict.fromkeys("abc", tiny("bert")), False, LoadOptions())) as models:
         yield models
 
 
+@contextmanager
+def using(catalog, name, cancellation=None):
+    with catalog.turn(catalog.find(name)) as turn:
+        yield catalog.service(turn, cancellation or Cancellation()).model
+
+
 def use(catalog, name, cancellation=None):
-    with catalog.holding(entry := catalog.find(name)):
-        return catalog.service(entry, cancellation or Cancellation()).model
+    with using(catalog, name, cancellation) as model:
+        return model
 
 
 def loaded(catalog):
@@ -145,8 +155,8 @@ def test_the_model_that_was_idle_longest_goes(catalog):
 def test_a_model_waits_for_those_in_use(catalog):
     for name in "ab":
         use(catalog, name)
-    with catalog.holding(catalog.find("a")):
-        with catalog.holding(catalog.find("b")):
+    with using(catalog, "a"):
+        with using(catalog, "b"):
             threading.Timer(0.2, (cancellation := Cancellation()).cancel).start()
             with pytest.raises(ApiError):
                 use(catalog, "c", cancellation)
@@ -157,6 +167,50 @@ def test_a_model_waits_for_those_in_use(catalog):
         for thread in waiting:
             thread.join()
     assert loaded(catalog) == "ac"
+
+
+def test_clients_that_loop_on_one_model_do_not_starve_another(catalog, monkeypatch):
+    size, done, served = catalog.entries[0].weight_bytes, threading.Event(), []
+    monkeypatch.setattr(memory, "physical_memory", lambda: size * 3 // 2)
+
+    def loop():
+        while not done.is_set():
+            with using(catalog, "a"):
+                served.append("a")
+                time.sleep(0.01)
+
+    with ThreadPoolExecutor(4) as threads:
+        loops = [threads.submit(loop) for _ in range(3)]
+        try:
+            while len(served) < 9:
+                assert not any(future.done() for future in loops)
+            threads.submit(use, catalog, "b").result(60)
+            count = len(served)
+            while len(served) == count:
+                assert not any(future.done() for future in loops)
+        finally:
+            done.set()
+    assert loaded(catalog) == "a"
+
+
+def test_a_model_that_only_just_fits_waits_for_a_reply(tiny, monkeypatch):
+    def reply(model):
+        options = {"max_tokens": 140, "ignore_eos": True, "speculate": False}
+        return Generation(model, model.plain_prompt([5] * 122), options)
+
+    with closing(Catalog(dict.fromkeys("ab", tiny()), False, LoadOptions())) as catalog:
+        size = catalog.entries[0].weight_bytes
+        context = use(catalog, "a").generator.kv_layout.size(122 + 140)
+        total = memory.RESERVE + size + 2 * context
+        monkeypatch.setattr(memory, "physical_memory", lambda: total)
+        monkeypatch.setattr("jmodels_cli.store.loading.SPARE_DISK", 1 << 60)
+        with ThreadPoolExecutor(1) as thread:
+            with using(catalog, "a") as model:
+                (generation := reply(model)).step()
+                other = thread.submit(use, catalog, "b")
+                assert not wait([other], timeout=0.5).done
+                assert len(generation.result().token_ids) == 140
+            other.result(60)
 
 
 def test_a_model_that_can_never_fit_is_refused(catalog, monkeypatch):

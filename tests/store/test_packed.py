@@ -39,7 +39,7 @@ def pack(*arguments):
 
 def logits(path, is_mapped, **options):
     with Model.load(path, **options) as model:
-        assert isinstance(model._loaded.program.store, MappedStore) == is_mapped
+        assert isinstance(model._loaded.weights.store, MappedStore) == is_mapped
         return model.logits(PROMPT[:20])
 
 
@@ -79,7 +79,7 @@ def test_an_encoder_is_mapped_too(tiny):
         expected = model.embed(TEXTS)
     pack(tiny("bert"))
     with Model.load(tiny("bert")) as model:
-        assert isinstance(model._loaded.program.store, MappedStore)
+        assert isinstance(model._loaded.weights.store, MappedStore)
         assert_same_bits(model.embed(TEXTS), expected)
 
 
@@ -196,7 +196,7 @@ def test_past_the_page_cache_dense_weights_are_held(source, monkeypatch, caplog,
     monkeypatch.setattr(loading, "page_cache_room", lambda: room)
     assert_same_bits(logits(source, True), expected)
     with Model.load(source) as model:
-        store = model._loaded.program.store
+        store = model._loaded.weights.store
         held = {matrix for matrix in store if store[matrix].flags.writeable}
     dense = {matrix for matrix in store if matrix.stack == 1}
     assert held == dense if room == memory.HEADROOM else set() < held < dense

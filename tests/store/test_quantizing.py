@@ -148,7 +148,7 @@ def test_a_folders_own_template_and_sampling_settings_are_kept(tmp_path):
     (folder / "chat_template.jinja").write_text("\N{BYTE ORDER MARK}newer", "utf-8")
     with Model.load(folder) as loaded:
         assert loaded._loaded.recommended == {"temp": 0.6, "top_k": 20, "repeat_penalty": 1.1}
-        assert loaded._loaded.file.metadata.text("tokenizer.chat_template") == "newer"
+        assert loaded._loaded.weights.file.metadata.text("tokenizer.chat_template") == "newer"
 
 
 @pytest.mark.slow

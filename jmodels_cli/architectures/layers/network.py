@@ -12,7 +12,7 @@ import numpy as np
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.native import Floats, pad
 from jmodels_cli.engine.ops import Activation, Projection, Value
-from jmodels_cli.engine.weights import ONCE_DEQUANTIZED, Numerics, Rows, Weights
+from jmodels_cli.engine.weights import Numerics, Rows, Weights
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
@@ -64,10 +64,7 @@ class Network:
         self.architecture = architecture
         self.keys = keys = file.metadata.section(architecture)
         self.adapter = adapter
-        low_bits = any(ONCE_DEQUANTIZED.fullmatch(t.type.name) for t in file.tensors.values())
-        self.numerics = replace(
-            numerics, has_low_bits=low_bits, adapter=adapter.digest if adapter else None
-        )
+        self.numerics = replace(numerics, adapter=adapter.digest if adapter else None)
         self.weights = Weights(file.tensors | (adapter.tensors if adapter else {}), self.numerics)
         self.graph = Graph(numerics.int8_activations, numerics.int8_cache)
         self.top = Layer(self, None)

@@ -15,10 +15,7 @@ from jmodels_cli.commands.helpers.terminal import TEXT, be_quiet, note, read_tex
 from jmodels_cli.options import FLAGS, ISAS, KV_TYPES, NUMBERS, POLICIES, Options
 
 if TYPE_CHECKING:
-    from jmodels_cli.engine.device import Settings
-    from jmodels_cli.engine.weights import Numerics
-    from jmodels_cli.files.adapters import Adapter
-    from jmodels_cli.files.gguf_file import GGUFFile
+    from jmodels_cli.generation.load_options import LoadOptions
     from jmodels_cli.generation.loaded_model import LoadedModel
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -157,22 +154,11 @@ def together(options: list[Callable[[Command], Command]]) -> Callable[[Command],
     return lambda command: reduce(lambda done, option: option(done), reversed(options), command)
 
 
-def chosen_settings(compute: dict[str, Any]) -> "Settings":
-    from jmodels_cli.engine.device import SETTING_NAMES, Settings
+def load_options(given: dict[str, Any]) -> "LoadOptions":
+    """Takes a command's options. The import waits until here, so that `--help` stays quick."""
+    from jmodels_cli.generation.load_options import LoadOptions
 
-    return Settings.choose(**{name: compute[name] for name in SETTING_NAMES})
-
-
-def chosen_numerics(compute: dict[str, Any]) -> "Numerics":
-    from jmodels_cli.engine.weights import Numerics
-
-    return Numerics(compute["policy"], compute["kv_type"])
-
-
-def chosen_adapter(compute: dict[str, Any], base: "GGUFFile") -> "Adapter | None":
-    from jmodels_cli.files.adapters import open_adapter
-
-    return open_adapter(compute["lora"], compute["lora_scale"], base)
+    return LoadOptions(**given)
 
 
 def _read_template(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
@@ -217,6 +203,12 @@ speculation_options = together(
     ]
 )
 
+prompt_cache_option = click.option(
+    "--prompt-cache/--no-prompt-cache",
+    default=FLAGS["prompt_cache"],
+    help="Reuse the work on earlier prompts. It never changes the answer.",
+)
+
 _OPTIONS = [
     number_option("max_tokens", "-n"),
     click.option("--system", type=TEXT, help="Start the conversation with this system message."),
@@ -240,11 +232,7 @@ _OPTIONS = [
         "--think/--no-think", default=None, help="Switch thinking on or off. Default: the model's."
     ),
     speculation_options,
-    click.option(
-        "--prompt-cache/--no-prompt-cache",
-        default=FLAGS["prompt_cache"],
-        help="Reuse the work on earlier prompts. It never changes the answer.",
-    ),
+    prompt_cache_option,
 ]
 
 
@@ -272,9 +260,8 @@ def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel"
 
     generation = {key: options.pop(key) for key in Options.__optional_keys__ & options.keys()}
     is_recommended = options.pop("recommended")
-    loaded = LoadedModel.load(
-        name, memory=memory, speculate=generation["speculate"], task="generate", **options
-    )
+    options["speculate"] = generation["speculate"]
+    loaded = LoadedModel.load(name, load_options(options), "generate", memory=memory)
     source = click.get_current_context().get_parameter_source
     for key, value in loaded.recommended.items() if is_recommended else ():
         if source(key) == click.core.ParameterSource.DEFAULT:

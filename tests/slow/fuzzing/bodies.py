@@ -5,6 +5,7 @@ from functools import cache
 
 from fuzzing.mutations import mutated_bytes, mutated_json, several
 from fuzzing.seeds import model_path, raw_model
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.serving.batch import Worker, WorkerOptions
 from jmodels_cli.serving.batch_files import Line
@@ -17,7 +18,7 @@ from jmodels_cli.serving.protocol import (
 )
 from jmodels_cli.serving.routes import parse_body, prepare
 
-SETTINGS = {"threads": 1, "ctx_size": 3000, "date": "2025-01-01"}
+SETTINGS = LoadOptions(threads=1, ctx_size=3000, date="2025-01-01")
 SIGNS = "", "<function=", "<|tool_call>", "List of tools: "  # Each gives another form of call.
 TEMPLATE = (
     "{% if tools %}SIGN{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role }}"
@@ -156,5 +157,5 @@ def _models(sign):
     model = raw_model("qwen2")
     model.keys["tokenizer.chat_template"] = TEMPLATE.replace("SIGN", sign)
     path = model.write(model_path("qwen2").with_name(f"with-tools-{SIGNS.index(sign)}"))
-    service = Service(LoadedModel.load(path, **SETTINGS), "name")
+    service = Service(LoadedModel.load(path, SETTINGS), "name")
     return service, Worker(WorkerOptions(str(path), "name", 1, SETTINGS))

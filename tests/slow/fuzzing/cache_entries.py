@@ -12,6 +12,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 from fuzzing.mutations import mutated_bytes, mutated_json, several
 from fuzzing.seeds import model_path
 from jmodels_cli import JModelsError, Model
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.store.cache_folder import PACKED_HEADER_BYTES
 from jmodels_cli.store.library import items
@@ -67,7 +68,9 @@ def packed(random, folder):
 
 def _answer(name, folder):
     os.environ["JMODELS_CACHE_DIR"] = str(folder)
-    with Model(LoadedModel.load(model_path(name), caches_on_disk=True, threads=1)) as model:
+    with Model(
+        LoadedModel.load(model_path(name), LoadOptions(caches_on_disk=True, threads=1))
+    ) as model:
         return model.generate(TOKENS, max_tokens=2, logprobs=1).result().logprobs
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from fuzzing.gguf_files import MODEL_KEYS, TOKENIZER_KEYS, mutate_key, mutate_tensor
 from fuzzing.mutations import TEXTS, mutated_json, several
 from jmodels_cli.files.parts import ENCODER_TYPES
+from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.options import POLICIES
 from jmodels_cli.serving.job import Service
@@ -34,7 +35,7 @@ def encoders(random, folder):
 
     texts = [text[:99] for text in random.choices(TEXTS, k=2)] + ["a " * random.choice([1, 200])]
     settings = {"policy": random.choice(POLICIES), "batch_size": random.choice([9, 256])}
-    with closing(LoadedModel.load(path, threads=2, **settings)) as model:
+    with closing(LoadedModel.load(path, LoadOptions(threads=2, **settings))) as model:
         route, body = "/v1/embeddings", {"input": [*texts, [5, 6]], "dimensions": 3}
         if "rerank" in model.tasks:
             route, body = "/v1/rerank", {"query": "the rain", "documents": texts, "top_n": 2}

@@ -1,0 +1,150 @@
+"""The two phases that compute a request's logits. They see tokens, and nothing of text."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+import numpy as np
+
+from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.memory import RESERVE
+from jmodels_cli.engine.native import Floats
+from jmodels_cli.engine.program import Segment
+from jmodels_cli.errors import OutOfMemoryError, mebibytes
+from jmodels_cli.generation.generator import Generator
+from jmodels_cli.generation.prompt_cache import PromptCache, shared_length
+from jmodels_cli.generation.scheduler import Request, Scheduler
+from jmodels_cli.reporting import progress
+
+# It takes a token of the prompt, and the logits that came before it.
+Score = Callable[[Floats, int], None]
+# It returns guesses at the next tokens, and takes the most that a pass has room for.
+Guess = Callable[[int], list[int]]
+
+
+class Prefill:
+    """Computes a prompt, from the longest prefix that the prompt cache has."""
+
+    def __init__(
+        self, generator: Generator, request: Request, prompt: list[int], cache: PromptCache | None
+    ) -> None:
+        self._generator = generator
+        self._request = request
+        self.prompt = prompt
+        self._cache = cache
+        self.cached_tokens = 0
+
+    def run(self, score: Score | None = None) -> Floats:
+        """Returns the logits that follow the prompt. If this raises, the cache may have taken the
+        request's sequence, which must then not go on."""
+        scheduler, request, cache = self._generator.scheduler, self._request, self._cache
+        prompt = np.array(self.prompt, np.int32)
+        scheduler.admit(request)
+        self._check_fits()
+        with scheduler.sharing_prefix(request, prompt) if cache else nullcontext():
+            shared = 0
+            if cache and not score:  # The cache holds no logits to score by.
+                request.sequence, shared = cache.find(prompt)
+            sequence = request.sequence
+            self.cached_tokens = sequence.length
+            stops = cache.snapshot_lengths(sequence.length, shared, len(prompt)) if cache else []
+            snapshots: list[Sequence] = []
+            try:
+                return self._compute(stops, snapshots, score)
+            except BaseException:
+                # A prompt that is cut short keeps what it has, so that a retry gets further.
+                is_worth_it = cache and cache.distances(sequence.length - self.cached_tokens)
+                snapshots = [*snapshots, sequence] if is_worth_it else []
+                raise
+            finally:
+                if cache and snapshots:
+                    cache.keep(prompt, snapshots)
+
+    def _check_fits(self) -> None:
+        """Nobody should wait for minutes to learn that a prompt leaves no reply."""
+        count = len(self.prompt)
+        needed = self._generator.kv_layout.size(count) + RESERVE
+        if needed > (free := self._generator.device.memory.obtainable()):
+            raise OutOfMemoryError(
+                f"a prompt of {count} tokens needs {mebibytes(needed)} of memory, "
+                f"and {mebibytes(free)} is available{memory_hint(self._generator)}"
+            )
+
+    def _compute(self, stops: list[int], snapshots: list[Sequence], score: Score | None) -> Floats:
+        """Adds a snapshot at each of the `stops`, where a batch therefore ends."""
+        scheduler, sequence = self._generator.scheduler, self._request.sequence
+        length = len(self.prompt)
+        with progress("reading the prompt", length - sequence.length, "token") as advance:
+            while True:
+                first = sequence.length
+                end = min(first + scheduler.batch_size, stops[0] if stops else length)
+                tokens = self.prompt[first:end]
+                wanted = [len(tokens) - 1] if end == length else []
+                if score:
+                    wanted = list(range(len(tokens)))
+                rows = scheduler.run(self._request, Segment("prompt", sequence, tokens, wanted))
+                if score:
+                    for row, token in zip(rows, self.prompt[first + 1 : end + 1], strict=False):
+                        score(row, token)
+                advance(len(tokens))
+                if end in stops[:1]:
+                    with suppress(OutOfMemoryError):  # A snapshot only saves time.
+                        snapshots.append(sequence.fork(stops.pop(0)))
+                if end == length:
+                    return rows[-1]
+
+
+class Decode:
+    """Gives the logits that follow a text, as its owner appends a token at a time. A pass over a
+    draft gives those of several steps, for as long as the tokens are the draft's."""
+
+    def __init__(
+        self, scheduler: Scheduler, request: Request, tokens: list[int], logits: Floats
+    ) -> None:
+        """The request's sequence holds the `tokens`, and the `logits` follow them."""
+        self._scheduler = scheduler
+        self._request = request
+        self._tokens = tokens
+        self._rows = deque([logits])  # These are computed, and no token is picked from them yet.
+        self._draft: Segment | None = None  # It has been run, and is not committed yet.
+        self.drafted = 0
+        self.accepted = 0
+
+    def next_logits(self, guess: Guess) -> Floats:
+        if not (self._rows and self._follows_draft()):
+            self._settle_draft()
+            segment = self._next_segment(guess)
+            self._rows = deque(self._scheduler.run(self._request, segment))
+            self._draft = segment if segment.kind == "draft" else None
+        return self._rows.popleft()
+
+    def end(self) -> None:
+        """Leaves the sequence with all that is certain, and nothing of a draft."""
+        self._rows.clear()
+        self._settle_draft()
+        self._request.sequence.hold_states(1)
+
+    def _follows_draft(self) -> bool:
+        picked = self._tokens[self._request.sequence.length :]
+        return not self._draft or self._draft.tokens[: len(picked)] == picked
+
+    def _settle_draft(self) -> None:
+        draft, self._draft = self._draft, None
+        if draft:
+            picked = self._tokens[draft.sequence.length :]
+            right = shared_length(np.array(draft.tokens), np.array(picked))
+            self._scheduler.accept(self._request, draft, right)
+            self.drafted += len(draft.tokens) - 1
+            self.accepted += right - 1
+
+    def _next_segment(self, guess: Guess) -> Segment:
+        sequence, last = self._request.sequence, self._tokens[-1]
+        room = self._request.most_tokens - len(self._tokens)
+        rows = [last, *guess(min(self._scheduler.batch_size, room) - 1)]
+        if len(rows) > 1 and self._scheduler.make_room_for_draft(sequence, len(rows)):
+            return Segment("draft", sequence, rows, list(range(len(rows))))
+        return Segment("token", sequence, [last], [0])
+
+
+def memory_hint(generator: Generator) -> str:
+    return "" if generator.kv_layout.quantized else "; --kv-type q8 takes about half"
