@@ -58,7 +58,7 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     path = facts["path"] if facts["downloaded"] else "not downloaded yet"
     tools = {"own": "tools in its own form", "generic": "tools in the generic form"}
     template = f"{tools.get(facts['tools'])}, {'can' if facts['thinking'] else 'does not'} think"
-    return [
+    lines = [
         ("File", f"{path} ({mebibytes(facts['file_bytes'])})"),
         ("Architecture", f"{facts['architecture']}: {shape}"),
         ("Parameters", f"{facts['parameters']:,}"),
@@ -66,12 +66,16 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Weights", f"{mebibytes(facts['weight_bytes'])} in memory under {facts['policy']}"),
         ("KV cache", f"grows to {mebibytes(facts['kv_bytes'])} at {facts['ctx_size']} tokens"),
         ("Memory", f"{_fit(facts)} the {mebibytes(facts['free_bytes'])} that is free"),
-        *[("", "it can still run from the disk, as `jmodels pack --help` explains")]
-        * (facts["weight_bytes"] > facts["free_bytes"]),
-        ("Use", _use(facts))
-        if facts["pooling"]
-        else ("Template", template if facts["template"] else "none, so it only continues a prompt"),
     ]
+    if facts["weight_bytes"] > facts["free_bytes"]:
+        lines.append(("", "it can still run from the disk, as `jmodels pack --help` explains"))
+    if facts["pooling"]:
+        lines.append(("Use", _use(facts)))
+    elif facts["template"]:
+        lines.append(("Template", template))
+    else:
+        lines.append(("Template", "none, so it only continues a prompt"))
+    return lines
 
 
 def _use(facts: dict[str, Any]) -> str:

@@ -5,7 +5,8 @@
 
 The checksum covers the matrices, and the source's bytes that they came from. Reading both at each
 start would defeat the purpose. So a stamp beside the file holds the size, inode and times that both
-had when they last matched, and since every write changes those, they are read only if it differs.
+had when they last matched, and a sample of the source. Every write changes the stamp, and they are
+read only if it differs.
 """
 
 import hashlib
@@ -22,20 +23,22 @@ from typing import IO, Any
 import numpy as np
 
 from jmodels_cli.engine.native import Bytes
-from jmodels_cli.engine.weights import NUMERICS_VERSION, Piece, Weights, in_background
+from jmodels_cli.engine.weights import Piece, Weights, in_background
 from jmodels_cli.errors import JModelsError, mebibytes
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.reporting import log
 from jmodels_cli.store.cache_folder import (
     PACKED_HEADER_BYTES,
+    packed_files,
     packed_folder,
     packed_header,
     packed_stem,
     stamp_of,
 )
-from jmodels_cli.system import files
+from jmodels_cli.system import files, permissions
 
-# Raise it with any change to a format's packed bytes, or to the pieces that the checksum adds up.
+# Raise it with any change to the bytes that a policy packs, or to the pieces that the checksum adds
+# up. NUMERICS_VERSION is no part of the key, since most changes to the logits leave these alone.
 VERSION = 1
 MOST_THREADS = 8  # They saturate a disk, and each holds a piece in memory.
 
@@ -51,10 +54,13 @@ class PackedFile:
         policy = weights.numerics.policy.replace("precise", "packed")  # They hold weights alike.
         stem = packed_stem(source.paths[0])
         self.path = packed_folder() / f"{stem}-{policy}.weights"
-        self._source, self._threads = source, min(threads, MOST_THREADS)
+        self._source = source
+        self._threads = min(threads, MOST_THREADS)
 
     def open(self, trusts_stamp: bool = True) -> "OpenFile | None":
         """Returns the file if it is sound. One that is not is deleted, with a notice."""
+        for path in packed_files(self._source.paths[0]):  # The source may have become private.
+            permissions.narrow(path, self._source.paths)
         try:
             files.check_regular(self.path)
             opened = OpenFile(self.path)
@@ -84,12 +90,16 @@ class PackedFile:
     def write(self) -> "OpenFile":
         """Of several processes that want the same file, one writes it and the others wait."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        samples = self._samples()
         with self.path.with_suffix(".lock").open("ab") as turn:
             with suppress(OSError):  # Some file systems have no locks.
                 files.lock(turn, wait=True)
             if opened := self.open():
                 return opened
-            with files.replacing(self.path) as temporary, temporary.open("r+b") as file:
+            with (
+                files.replacing(self.path, sources=self._source.paths) as temporary,
+                temporary.open("r+b") as file,
+            ):
                 checksum = self._checksum("packing", partial(_pack_into, file))
                 path = self._source.paths[0]
                 header = self._key() | {"source": str(path.parent.resolve() / path.name)}
@@ -97,11 +107,12 @@ class PackedFile:
                 files.write_at(file, memoryview(text.encode()), 0)
                 file.truncate(self.size)
             opened = OpenFile(self.path)
-            self._write_stamp(self._stamp(opened.file))
+            self._write_stamp(self._stamp(opened.file, samples))
         return opened
 
     def _matches(self, file: IO[bytes], trusts_stamp: bool) -> bool:
-        stamp, header = self._stamp(file), packed_header(file)
+        stamp = self._stamp(file, self._samples())
+        header = packed_header(file)
         if os.fstat(file.fileno()).st_size != self.size or header | self._key() != header:
             return False
         with suppress(OSError):
@@ -121,7 +132,7 @@ class PackedFile:
             shape = matrix.rows, matrix.columns, matrix.stack, matrix.size, matrix.per_channel
             types = at.tensor.type.name, matrix.format.name
             digest.update(ascii((at.tensor.name, types, shape, rows)).encode())
-        return {"version": VERSION, "numerics": NUMERICS_VERSION, "layout": digest.hexdigest()}
+        return {"version": VERSION, "layout": digest.hexdigest()}
 
     def _checksum(self, label: str, bytes_of: Callable[[Piece], list[Bytes]]) -> int:
         """Adds up a CRC for each piece, so that they may come in any order."""
@@ -140,10 +151,13 @@ class PackedFile:
             pass
         return sum(sums)
 
-    def _stamp(self, file: IO[bytes]) -> bytes:
+    def _samples(self) -> list[tuple[int, ...]]:
+        return list(map(files.file_stamp, self._source.paths))
+
+    def _stamp(self, file: IO[bytes], samples: list[tuple[int, ...]]) -> bytes:
         """It leaves out the devices, whose numbers can change when the machine restarts."""
         identities = [*self._source.identity, files.identity_of(file)]
-        return json.dumps([identity[1:] for identity in identities]).encode()
+        return json.dumps([identity[1:] for identity in identities] + samples).encode()
 
     def _write_stamp(self, stamp: bytes) -> None:
         with suppress(OSError):  # One that is missing or torn costs only time.

@@ -7,6 +7,7 @@ import shutil
 import stat
 import sys
 import uuid
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,8 @@ else:
     import fcntl
 
 REPLACES_OPEN_FILES = sys.platform != "win32"
+_SAMPLES = 16
+_SAMPLE_BYTES = 4096
 _PARTIAL = ".jmodels-{}.partial"
 
 
@@ -55,6 +58,23 @@ def identity_of(file: IO[bytes]) -> tuple[int, ...]:
     if sys.platform == "win32":
         changed = windows.change_time(file)
     return about.st_dev, about.st_ino, about.st_size, about.st_mtime_ns, changed
+
+
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Returns what changes with a write to a file, and not with a restart, as its device's number
+    may. FAT and some network file systems keep no ctime, so a few pages are read too."""
+    try:
+        check_regular(path)
+        with path.open("rb") as file:
+            identity = identity_of(file)
+            last = max(0, os.fstat(file.fileno()).st_size - _SAMPLE_BYTES)
+            crc = 0
+            for number in range(_SAMPLES):
+                file.seek(last * number // (_SAMPLES - 1))
+                crc = zlib.crc32(file.read(_SAMPLE_BYTES), crc)
+    except OSError as error:
+        raise JModelsError(f"cannot read {path}: {error.strerror}") from None
+    return *identity[1:], crc
 
 
 def drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.engine import memory, weights
 from jmodels_cli.engine.weights import MappedStore
+from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.store import loading, packed
 from random_model import write_model
 from support import assert_refused, assert_same_bits, invoke, llama_cpp
@@ -92,12 +95,33 @@ def test_any_shard_names_the_packed_file(tiny, tmp_path):
     assert invoke("rm", last).returncode == 0 and last.exists() and listed() == []
 
 
-def test_the_bytes_are_those_of_this_version(source, cache):
-    """If they are meant to change, raise the version with this hash."""
-    pack(source)
+@pytest.mark.parametrize(
+    ("kind", "policy", "expected"),
+    [
+        ("mixed", "packed", "d8d01c06e8cb580e"),
+        ("mixed", "dequantize", "0065814d9cdb766f"),
+        ("Q8_0", "per-channel", "69bcf8993beba771"),
+    ],
+)
+def test_the_bytes_are_those_of_this_version(tiny, cache, kind, policy, expected):
+    """If they are meant to change, raise the version with these hashes."""
+    pack(tiny("qwen35moe", kind), "--policy", policy)
     [path] = cache.glob("packed/*.weights")
     digest = hashlib.sha256(path.read_bytes()[packed.PACKED_HEADER_BYTES :]).hexdigest()[:16]
-    assert (packed.VERSION, digest) == (1, "d8d01c06e8cb580e")
+    assert (packed.VERSION, digest) == (1, expected)
+
+
+def test_a_new_release_with_new_numerics_keeps_it(source):
+    pack(source)
+    program = (
+        "import jmodels_cli, jmodels_cli.engine.weights as weights\n"
+        "jmodels_cli.__version__ = '9.0.0'\n"
+        "weights.NUMERICS_VERSION += 1\n"
+        "from jmodels_cli.commands import main\n"
+        "main()"
+    )
+    command = [sys.executable, "-c", program, "pack", source]
+    assert subprocess.run(command, capture_output=True, check=True).stderr.startswith(b"checked")
 
 
 def overwrite(path, offset, content):
@@ -109,6 +133,10 @@ def overwrite(path, offset, content):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def inside_a_matrix(source):
+    return GGUFFile(source).tensors["blk.0.ffn_down_exps.weight"].offset + 5
+
+
 HARMS = {
     "cut short": lambda path, _: os.truncate(path, path.stat().st_size - 64),
     "emptied": lambda path, _: os.truncate(path, 0),
@@ -117,6 +145,7 @@ HARMS = {
     "the header": lambda path, _: overwrite(path, 0, b"[[["),
     "its version": lambda path, _: overwrite(path, len('{"version": '), b"7"),
     "other weights": lambda _, source: write_model(source, TINY["qwen35moe"], mixed_types(5)),
+    "one weight of the model": lambda _, source: overwrite(source, inside_a_matrix(source), b"U"),
     "another model": lambda _, source: write_model(source, TINY["llama"], mixed_types()),
 }
 
