@@ -65,7 +65,7 @@ def pack(model: str, policy: str) -> None:
 @click.command("list")
 @json_option
 def list_models(as_json: bool) -> None:
-    """List downloads, conversions, packed weights and the prompt cache.
+    """List downloads, conversions, packed weights, the prompt cache and chat history.
 
     \b
     Example:
@@ -98,11 +98,11 @@ def list_models(as_json: bool) -> None:
 @model_argument("names", metavar="MODEL...", nargs=-1, required=True)
 @click.option("--packed", is_flag=True, help="Delete only the packed weights, and keep the model.")
 def rm(names: tuple[str, ...], packed: bool) -> None:
-    """Delete downloads, conversions, packed weights or the prompt cache.
+    """Delete downloads, conversions, packed weights, the prompt cache or chat history.
 
     It takes the names that `jmodels list` shows. A name without :QUANT deletes every quantization
-    of that model. Only files that jmodels wrote are ever deleted, so of a file of your own, only
-    the packed weights go.
+    of that model. Only files that jmodels wrote are ever deleted, so of a file or folder of your
+    own, only its conversions and packed weights go.
 
     \b
     Examples:
@@ -112,9 +112,8 @@ def rm(names: tuple[str, ...], packed: bool) -> None:
     from jmodels_cli.store.library import remove
 
     for name in names:
-        freed, kept = remove(name, packed)
+        what, freed, kept = remove(name, packed)
         remark = f"; {mebibytes(kept)} stays, since other files in the hub's cache share it"
-        what = f"the packed weights of {name}" if packed or Path(name).is_file() else name
         click.echo(f"removed {what}: {mebibytes(freed)}{remark if kept else ''}", err=True)
 
 
@@ -128,11 +127,12 @@ def rm(names: tuple[str, ...], packed: bool) -> None:
     metavar="TYPE",
     help=f"The type of the weights: {', '.join(CONVERT_TYPES)}. Default: {DEFAULT_CONVERT_TYPE}.",
 )
-def convert(source: str, out: Path, type_name: str | None) -> None:
+@click.option("--force", is_flag=True, help="Replace OUT.gguf if it exists.")
+def convert(source: str, out: Path, type_name: str | None, force: bool) -> None:
     """Convert a safetensors model to GGUF, or quantize a GGUF file.
 
     SOURCE is a folder, a Hugging Face name or a GGUF file. The result is a standard file, which
-    llama.cpp can also run.
+    llama.cpp can also run. A file that exists is replaced only with --force, and the source never.
 
     \b
     Examples:
@@ -141,16 +141,27 @@ def convert(source: str, out: Path, type_name: str | None) -> None:
     """
     from jmodels_cli.store import convert as converter
     from jmodels_cli.store.convert.from_gguf import requantize
-    from jmodels_cli.store.resolving import find_source
+    from jmodels_cli.store.resolving import find_source, parse_name
+    from jmodels_cli.system.files import check_writable
 
-    if out.exists() and out.suffix != ".gguf":
+    if out.is_file() and not _may_be_a_model(out):
         raise JModelsError(f"{out} exists and is not a .gguf file; choose another name")
+    if not isinstance(parse_name(source), Path):
+        check_writable(out, overwrite=force)  # The refusal comes before any download.
     path, name, quant = find_source(source, "convert")
     if type_name and quant not in (None, type_name):
         raise click.UsageError(f"{source} and --type {type_name} name different types; give one")
     type_name = type_name or quant or DEFAULT_CONVERT_TYPE
     if path.is_dir():
-        converter.convert(path, out.resolve(), type_name, name)
+        converter.convert(path, out, type_name, name, overwrite=force)
     else:
-        requantize(path, out.resolve(), type_name)
+        requantize(path, out, type_name, overwrite=force)
     click.echo(f"wrote {out}: {mebibytes(out.stat().st_size)}", err=True)
+
+
+def _may_be_a_model(path: Path) -> bool:
+    """An empty file counts, since that is what `mktemp` makes."""
+    if path.suffix == ".gguf":
+        return True
+    with path.open("rb") as file:
+        return file.read(4) in (b"GGUF", b"")

@@ -43,12 +43,26 @@ def stamp_of(path: Path) -> Path:
     return path.with_suffix(".stamp")
 
 
+def remove_packed_file(path: Path) -> None:
+    for part in path, stamp_of(path), path.with_suffix(".lock"):
+        part.unlink(missing_ok=True)
+
+
 def packed_header(file: IO[bytes]) -> dict[str, Any]:
     """Returns nothing for one that is damaged."""
     with suppress(ValueError, RecursionError):
         if isinstance(header := json.loads(file.read(PACKED_HEADER_BYTES)), dict):
             return header
     return {}
+
+
+def chat_history_file() -> Path | None:
+    """Returns None if there is no history, or if a file of the user's has its name."""
+    for path in own_files(cache_folder(), "chat_history"):
+        with suppress(OSError), path.open("rb") as file:
+            if file.read(3) == b"\n# ":  # prompt_toolkit starts each entry this way.
+                return path
+    return None
 
 
 def prompt_cache_folder() -> Path:

@@ -147,7 +147,9 @@ class Repository:
                 if _complete(remote, target):
                     os.fsync(target.fileno())
                     final.parent.mkdir(parents=True, exist_ok=True)
-                    hub_cache.add_to_receipt(self.name, *{final.name} - {remote.etag})
+                    hub_cache.add_to_receipt(
+                        self.name, *{hub_cache.blob_name(final)} - {remote.etag}
+                    )
                     part.replace(final)
                     return
                 target.truncate(0)

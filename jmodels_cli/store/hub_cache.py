@@ -5,6 +5,8 @@ downloaded, one on a line, and only those are ever listed or deleted.
 """
 
 import os
+import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +25,7 @@ from jmodels_cli.store.names import pick_named
 from jmodels_cli.system.files import replacing
 
 RECEIPT = ".jmodels-downloads"
+_IN_SNAPSHOT = re.compile(r".*/models--[^/]+/(snapshots/.+)")
 
 
 def hub_folder() -> Path:
@@ -92,7 +95,7 @@ def _note_file(repository: str) -> Path:
 
 def read_note(repository: str) -> str | None:
     """Returns the note of the quantization that a bare name stands for, which saves a request.
-    Whatever else has the note's name is a file of the user's."""
+    It may lack its line feed. Whatever else has the note's name is a file of the user's."""
     path = _note_file(repository)
     with suppress(OSError, UnicodeError):
         if path.is_file() and not path.is_symlink() and path.stat().st_size < 1024:
@@ -104,7 +107,6 @@ def read_note(repository: str) -> str | None:
 def write_note(repository: str, quant: str) -> None:
     with suppress(JModelsError, OSError):
         if read_note(repository) is not None or not os.path.lexists(_note_file(repository)):
-            add_to_receipt(repository)
             with replacing(_note_file(repository)) as temporary:
                 temporary.write_text(f"{quant}\n", "utf-8")
 
@@ -117,23 +119,21 @@ def remove_note(repository: str) -> None:
 def own_blobs(repository: str) -> set[str]:
     """Returns the names of the blobs that jmodels downloaded, whole or in part."""
     folder = repository_folder(repository)
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return set((folder / RECEIPT).read_text("utf-8", "replace").splitlines())
-    # Version 0.1.0 kept no receipt. It marked each repository that it downloaded from with a note,
-    # which unlike ours has no line feed.
-    note = read_note(repository)
-    return (
-        set()
-        if note is None or note.endswith("\n")
-        else {blob_name(p) for p in folder.glob("blobs/*")}
-    )
+    try:
+        names = set((folder / RECEIPT).read_text("utf-8", "replace").splitlines())
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+    # A receipt may name a file without its revision. That tells which one is ours only if no other
+    # revision has a file of that name.
+    plain = [path for path in folder.glob("snapshots/*/**/*") if not path.is_symlink()]
+    counts = Counter(path.name for path in plain)
+    bare = [path for path in plain if path.name in names and counts[path.name] == 1]
+    return (names - {path.name for path in bare}) | set(map(blob_name, bare))
 
 
 def add_to_receipt(repository: str, *blobs: str) -> None:
-    path = repository_folder(repository) / RECEIPT
-    if blobs := blobs if path.exists() else (*own_blobs(repository), *blobs):
-        with path.open("a", encoding="utf-8") as receipt:
-            receipt.writelines(f"{blob}\n" for blob in blobs)
+    with (repository_folder(repository) / RECEIPT).open("a", encoding="utf-8") as receipt:
+        receipt.writelines(f"{blob}\n" for blob in blobs)
 
 
 def remove_from_receipt(repository: str, blobs: set[str]) -> None:
@@ -151,7 +151,10 @@ def blob_of(path: Path) -> Path:
 
 
 def blob_name(path: Path) -> str:
-    return blob_of(path).name.removesuffix(".incomplete")
+    """In a cache without links, a file goes by its place, which includes its revision."""
+    blob = blob_of(path)
+    place = _IN_SNAPSHOT.fullmatch(blob.as_posix())
+    return place[1] if place else blob.name.removesuffix(".incomplete")
 
 
 def stored_blobs(repository: str) -> set[str]:

@@ -5,28 +5,29 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from jmodels_cli.errors import JModelsError, did_you_mean
 from jmodels_cli.files.parts import shard_names
-from jmodels_cli.options import CONVERT_TYPES
 from jmodels_cli.store import hub_cache, names
 from jmodels_cli.store.cache_folder import (
+    chat_history_file,
     converted_folder,
     packed_files,
     packed_folder,
     packed_header,
     prompt_cache_entries,
-    stamp_of,
+    remove_packed_file,
 )
-from jmodels_cli.system.files import own_files, partial_files
+from jmodels_cli.store.conversions import Conversion, remove_conversion, stored_conversions
+from jmodels_cli.system.files import partial_files
 
 PROMPT_CACHE = "prompt-cache"
 UNFINISHED = "unfinished-packing"
+CHAT_HISTORY = "chat_history"
 
-_CONVERTED = re.compile(rf"(.+)-[0-9a-f]{{16}}-({'|'.join(CONVERT_TYPES)})\.gguf")
 # These are the receipt, and the records that the hub's client keeps beside the files.
 _RECORD = re.compile(
     rf"{re.escape(hub_cache.RECEIPT)}|refs/main|(\.no_exist|trees)/[0-9a-f]{{40}}\b.*"
@@ -34,96 +35,184 @@ _RECORD = re.compile(
 
 
 @dataclass(frozen=True)
+class Model:
+    """What some files belong to."""
+
+    name: str
+    quant: str = ""
+    folder: str = ""  # A conversion was made from this folder of the user's.
+
+
+@dataclass(frozen=True)
 class Item:
-    name: str  # `rm` takes this name.
-    kind: Literal["gguf", "converted", "safetensors", "incomplete", "packed", "prompts"]
+    model: Model
+    kind: Literal["gguf", "converted", "safetensors", "incomplete", "packed", "prompts", "history"]
     paths: list[Path]
+
+    @property
+    def name(self) -> str:
+        """`rm` takes this name."""
+        return f"{self.model.name}:{self.model.quant}" if self.model.quant else self.model.name
 
     @property
     def size(self) -> int:
         return sum(path.stat().st_size for path in {path.resolve() for path in self.paths})
 
 
+class Removed(NamedTuple):
+    what: str
+    freed_bytes: int
+    kept_bytes: int  # They stay because something else in the hub's cache uses them.
+
+
 def items() -> list[Item]:
     """Lists the files that jmodels wrote, and no others."""
-    found = [*_converted(), *_packed()]
+    conversions = stored_conversions()
+    found = [*_converted(conversions), *_packed(conversions)]
     for folder in hub_cache.hub_folder().glob("models--*--*"):
         repository = folder.name.removeprefix("models--").replace("--", "/", 1)
         found += _downloaded(repository)
     if prompts := prompt_cache_entries():
-        found.append(Item(PROMPT_CACHE, "prompts", prompts))
+        found.append(Item(Model(PROMPT_CACHE), "prompts", prompts))
+    if history := chat_history_file():
+        found.append(Item(Model(CHAT_HISTORY), "history", [history]))
     return sorted(found, key=lambda item: (item.name, item.kind))
 
 
 def model_names() -> list[str]:
     """Returns the listed names that commands take as MODEL. A folder's conversion has none."""
-    usable = (item.name for item in items() if item.kind in ("gguf", "safetensors", "converted"))
-    return [name for name in dict.fromkeys(usable) if names.HubName.parse(name)]
+    usable = (item for item in items() if item.kind in ("gguf", "safetensors", "converted"))
+    found = dict.fromkeys(item.name for item in usable if not item.model.folder)
+    return [name for name in found if names.HubName.parse(name)]
 
 
-def remove(name: str, only_packed: bool = False) -> tuple[int, int]:
-    """Deletes the items that have this name. It returns the bytes that were freed, and those that
-    stay because something else in the hub's cache uses them."""
-    chosen = [item for item in items() if _is_named(item, name)]
+def remove(name: str, only_packed: bool = False) -> Removed:
+    """Deletes the items that have this name."""
+    if Path(name).is_dir():
+        _record_conversions(Path(name))
+    found = items()
+    parts = (replace(item, paths=_named_paths(item, name)) for item in found)
+    chosen = [item for item in parts if item.paths]
     if only_packed and not (chosen := [item for item in chosen if item.kind == "packed"]):
         raise JModelsError(f"{name} has no packed weights in `jmodels list`")
     if not chosen:
-        reason = (
-            "is your own file, which jmodels never deletes"
-            if Path(name).exists()
-            else "is not in `jmodels list`, which shows only what jmodels wrote"
-            + did_you_mean(name, (item.name for item in items()))
-        )
-        raise JModelsError(f"{name} {reason}")
+        raise JModelsError(f"{name} {_why_it_stays(name, found)}")
     sizes = {path.resolve(): path.stat().st_size for item in chosen for path in item.paths}
     for item in chosen:
-        blobs = set(map(hub_cache.blob_of, item.paths))
-        for path in item.paths:
-            path.unlink(missing_ok=True)
-            if item.kind == "packed":
-                stamp_of(path).unlink(missing_ok=True)
-                path.with_suffix(".lock").unlink(missing_ok=True)
-        if item.kind in ("gguf", "safetensors", "incomplete"):
-            _tidy(item.name.partition(":")[0], blobs)
+        _delete(item)
     kept = sum(size for path, size in sizes.items() if path.exists())
-    return sum(sizes.values()) - kept, kept
+    what = name
+    if only_packed or (Path(name).is_file() and chosen[0].kind == "packed"):
+        what = f"the packed weights of {name}"
+    elif Path(name).is_dir() and chosen[0].model.folder:
+        what = f"the conversions of {name}"
+    return Removed(what, sum(sizes.values()) - kept, kept)
 
 
-def _is_named(item: Item, name: str) -> bool:
-    if Path(name).is_dir():  # The user's folder stays, and only its conversions go.
-        is_made = item.kind in ("converted", "packed")
-        return is_made and item.name.partition(":")[0] == Path(name).resolve().name
+def _record_conversions(folder: Path) -> None:
+    """Gives a record to those that lack one, if they can be traced to this folder."""
+    from jmodels_cli.store.convert.cached import SourceFolder
+
+    with suppress(JModelsError, OSError):
+        for conversion in SourceFolder(folder, folder.resolve().name).conversions():
+            conversion.save_record()
+
+
+def _delete(item: Item) -> None:
+    blobs = set(map(hub_cache.blob_of, item.paths))
+    for path in item.paths:
+        if item.kind == "packed":
+            remove_packed_file(path)
+        elif item.kind == "converted":
+            remove_conversion(path)
+        else:
+            path.unlink(missing_ok=True)
+    if item.kind in ("gguf", "safetensors", "incomplete"):
+        _tidy(item.model.name, blobs)
+
+
+def _why_it_stays(name: str, found: list[Item]) -> str:
+    if Path(name).is_dir():
+        reason = "is your own folder, which jmodels never deletes, and has no known conversion"
+        for item in found:
+            if item.model.name == Path(name).resolve().name and not item.model.folder:
+                return f"{reason}; {item.name} in `jmodels list` may be of this folder or another"
+        return reason
     if Path(name).exists():
-        first_shard = Path(name).with_name(shard_names(Path(name).name)[0])
-        return bool({*item.paths} & {*packed_files(first_shard)})
-    if item.kind == "packed" and Path(item.name).is_absolute():
-        return Path(item.name) == Path(name).absolute()  # Its source has gone.
-    parsed = names.HubName.parse(name)
-    owner, _, quant = name.partition(":")
-    owner, quant = parsed.repository if parsed else owner, quant.upper()
-    if item.name.partition(":")[0] != owner:
+        return "is your own file, which jmodels never deletes"
+    reason = "is not in `jmodels list`, which shows only what jmodels wrote"
+    model = _split(name)[0]
+    if folders := sorted({item.name for item in found if Path(item.model.folder).name == model}):
+        return f"{reason}; did you mean {' or '.join(folders)}?"
+    is_listed = any(item.model.name == model for item in found)
+    if not is_listed and names.HubName.parse(name) and hub_cache.stored_blobs(model):
+        return f"{reason}; other programs may use its files in {hub_cache.repository_folder(model)}"
+    return reason + did_you_mean(name, (item.name for item in found))
+
+
+def _named_paths(item: Item, name: str) -> list[Path]:
+    """Returns those of an item's files that a name stands for."""
+    path = Path(name)
+    real_path = os.path.realpath(name)
+    if item.name in (PROMPT_CACHE, UNFINISHED, CHAT_HISTORY):
+        return item.paths if item.name == name else []
+    if path.is_dir():  # The user's folder stays, and only its conversions go.
+        return item.paths if item.model.folder == real_path else []
+    if path.exists():
+        packed = packed_files(path.with_name(shard_names(path.name)[0]))
+        return [file for file in item.paths if file in packed]
+    if item.kind == "packed" and not item.model.quant:  # Its source has gone.
+        return item.paths if item.name in (name, str(path.absolute()), real_path) else []
+    if name == item.model.name or real_path == item.model.folder:
+        return item.paths
+    model, quant = _split(name)
+    is_folder = Path(model).name != model and os.path.realpath(model) == item.model.folder
+    if model != item.model.name and not is_folder:
+        return []
+    if quant in ("", item.model.quant):
+        return item.paths
+    return [file for file in item.paths if _has_label(item, file, quant)]
+
+
+def _has_label(item: Item, file: Path, label: str) -> bool:
+    """A label such as BASE-Q8_0 picks one of several models that share a quantization."""
+    model = _source_of(file) if item.kind == "packed" else file
+    if model is None or item.kind == "converted":
         return False
-    sources = map(_source_of, item.paths) if item.kind == "packed" else item.paths
-    files = [path.as_posix() for path in sources if path]
-    by_label = item.kind in ("gguf", "packed") and names.pick_named(files, [quant])
-    return not quant or item.name == f"{owner}:{quant}" or bool(by_label)
+    return bool(names.pick_named([model.as_posix()], [label]))
 
 
-def _converted() -> Iterator[Item]:
-    by_name = defaultdict(list)
-    for path in own_files(converted_folder(), _CONVERTED.pattern):
-        by_name[_name_of(path)].append(path)
-    return (Item(name, "converted", paths) for name, paths in by_name.items())
+def _split(name: str) -> tuple[str, str]:
+    """Returns a name's model, and its quantization if it has one."""
+    if parsed := names.HubName.parse(name):
+        return parsed.repository, parsed.quant or ""
+    model, colon, quant = name.rpartition(":")
+    return (model, quant.upper()) if colon else (name, "")
 
 
-def _packed() -> Iterator[Item]:
+def _converted(conversions: list[Conversion]) -> Iterator[Item]:
+    by_model = defaultdict(list)
+    for conversion in conversions:
+        by_model[_converted_model(conversion, conversions)].append(conversion.path)
+    return (Item(model, "converted", paths) for model, paths in by_model.items())
+
+
+def _converted_model(conversion: Conversion, conversions: list[Conversion]) -> Model:
+    """A folder goes by its whole path where its name alone would not tell it from another."""
+    folders = {other.folder for other in conversions if other.name == conversion.name}
+    name = conversion.folder if conversion.folder and len(folders) > 1 else conversion.name
+    return Model(name, conversion.type_name, conversion.folder)
+
+
+def _packed(conversions: list[Conversion]) -> Iterator[Item]:
     """Packed weights go by the name of their model, so that they are deleted with it."""
-    by_name = defaultdict(list)
+    by_model = defaultdict(list)
     for path in packed_files():
-        by_name[_name_of(source) if (source := _source_of(path)) else path.stem].append(path)
+        source = _source_of(path)
+        by_model[_model_of(source, conversions) if source else Model(path.stem)].append(path)
     if parts := partial_files(packed_folder()):
-        by_name[UNFINISHED] = parts
-    return (Item(name, "packed", paths) for name, paths in by_name.items())
+        by_model[Model(UNFINISHED)] = parts
+    return (Item(model, "packed", paths) for model, paths in by_model.items())
 
 
 def _source_of(packed: Path) -> Path | None:
@@ -133,15 +222,15 @@ def _source_of(packed: Path) -> Path | None:
     return None
 
 
-def _name_of(file: Path) -> str:
-    """Returns the name of a GGUF file, which for one of the user's own is its path."""
-    folder, hub = file.parent.resolve(), hub_cache.hub_folder().resolve()
-    if folder == converted_folder().resolve() and (match := _CONVERTED.fullmatch(file.name)):
-        return f"{match[1].replace('--', '/', 1)}:{match[2]}"
+def _model_of(file: Path, conversions: list[Conversion]) -> Model:
+    """A GGUF file of the user's own is named by its path."""
+    if file.parent.resolve() == converted_folder().resolve() and (made := Conversion.at(file)):
+        return _converted_model(made, conversions)
+    hub = hub_cache.hub_folder().resolve()
     within = file.relative_to(hub).as_posix() if file.is_relative_to(hub) else ""
     if match := re.fullmatch(r"models--(.+?)--([^/]+)/snapshots/[^/]+/(.+)", within):
-        return f"{match[1]}/{match[2]}:{names.quant_of(match[3])}"
-    return str(file)
+        return Model(f"{match[1]}/{match[2]}", names.quant_of(match[3]))
+    return Model(str(file))
 
 
 def _downloaded(repository: str) -> Iterator[Item]:
@@ -155,12 +244,13 @@ def _downloaded(repository: str) -> Iterator[Item]:
         name = Path(*path.relative_to(folder).parts[2:]).as_posix()
         if name.endswith(".gguf"):
             by_quant[names.quant_of(name)].append(path)
-    yield from (Item(f"{repository}:{quant}", "gguf", paths) for quant, paths in by_quant.items())
+    for quant, paths in by_quant.items():
+        yield Item(Model(repository, quant), "gguf", paths)
     if any(path.suffix == ".safetensors" for path in files):
         sources = [path for path in files if path.suffix in (".safetensors", ".json", ".jinja")]
-        yield Item(repository, "safetensors", sources)
+        yield Item(Model(repository), "safetensors", sources)
     if parts:
-        yield Item(repository, "incomplete", parts)
+        yield Item(Model(repository), "incomplete", parts)
 
 
 def _tidy(repository: str, blobs: set[Path]) -> None:

@@ -29,7 +29,7 @@ def open_model(model: ModelName, purpose: Purpose = "run", task: str | None = No
     """Opens a model, which is first downloaded and converted if need be."""
     path, name, quant = find_source(model, purpose, task)
     if path.is_dir():
-        from jmodels_cli.store.convert import converted
+        from jmodels_cli.store.convert.cached import converted
 
         path = converted(path, quant or DEFAULT_CONVERT_TYPE, name)
     return GGUFFile(path)

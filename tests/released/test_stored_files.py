@@ -1,14 +1,16 @@
-"""What version 0.1.0 stored still opens whole. It wrote the files in data/ itself."""
+"""What releases stored still opens whole. They wrote the files in data/ themselves."""
 
 import hashlib
 import json
+import os
 from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
 
+from jmodels_cli import Model
 from raw_folder import RawFolder
-from support import jmodels
+from support import invoke, jmodels
 
 DATA = Path(__file__).parent / "data"
 LONG_PROMPT = "-p", "the rain " * 40, "-n", 4, "--ignore-eos", "--json"
@@ -17,6 +19,7 @@ LONG_PROMPT = "-p", "the rain " * 40, "-n", 4, "--ignore-eos", "--json"
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     return tmp_path / "cache"
@@ -76,26 +79,88 @@ def test_an_entry_of_the_prompt_cache_is_used(tiny, cache):
     assert listed() == [("prompt-cache", "prompts")]
 
 
-def test_a_conversion_is_found_again(tiny, cache, tmp_path):
-    folder = RawFolder.make().write(tmp_path / "mine")
+def released_conversion(folder, cache, content):
+    """Stores a conversion under the name that it has without a record."""
     order = json.loads((DATA / "interface.json").read_text())["converted_from"]
     stamps = [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in map(folder.joinpath, order)]
-    path = put(cache / "models" / f"mine-{digest((1, stamps), 16)}-Q8_0.gguf", tiny().read_bytes())
+    return put(cache / "models" / f"{folder.name}-{digest((1, stamps), 16)}-Q8_0.gguf", content)
+
+
+def test_a_conversion_is_found_again(tiny, cache, tmp_path):
+    folder = RawFolder.make().write(tmp_path / "mine")
+    path = released_conversion(folder, cache, tiny().read_bytes())
     assert jmodels("pull", folder).stdout == f"{path}\n"
     assert listed() == [("mine:Q8_0", "converted")]
+    (folder / "chat_template.jinja").write_text("{{ 1 }}")
+    assert jmodels("pull", folder).returncode == 0 and not path.exists()
 
 
-def test_a_download_and_its_note_need_no_request(tiny, cache, tmp_path):
+def test_a_conversion_that_is_older_than_its_weights_goes(tiny, cache, tmp_path):
+    folder = RawFolder.make().write(tmp_path / "mine")
+    path = released_conversion(folder, cache, tiny().read_bytes())
+    before = (folder / "model.safetensors").stat().st_ctime_ns - 1
+    os.utime(path, ns=(before, before))
+    new = Path(jmodels("pull", folder).stdout.strip())
+    assert list(path.parent.iterdir()) == [new] and new != path
+
+
+def test_a_conversion_is_removed_by_its_folder_or_by_its_name(tiny, cache, tmp_path):
+    paths = []
+    for run in "run1", "run2":
+        (tmp_path / run).mkdir()
+        folder = RawFolder.make().write(tmp_path / run / "ft")
+        paths.append(released_conversion(folder, cache, tiny().read_bytes()))
+    assert invoke("rm", folder).returncode == 0
+    assert [path.exists() for path in paths] == [True, False]
+    assert invoke("pull", folder).returncode == 0 and paths[0].exists()
+    assert invoke("rm", "ft:Q8_0").returncode == 0
+    assert listed() == [("ft:Q8_0", "converted")] and not paths[0].exists()
+
+
+def test_packed_weights_are_used(tiny, cache):
+    """The header is one that a release wrote. Its checksum ties the matrices to that release's."""
+    source = tiny("qwen35moe", "mixed")
+    header = {
+        "version": 1,
+        "numerics": 1,
+        "layout": "d12416405b6f0916114b1d5c764b08483ba2da1ae254af4d16ed2ef307c2284b",
+        "source": str(source),
+        "checksum": 243277628329,
+    }
+    stem = hashlib.sha256(bytes(source.resolve())).hexdigest()[:32]
+    path = cache / "packed" / f"{stem}-packed.weights"
+    assert invoke("pack", source).returncode == 0
+    content = json.dumps(header).ljust(1 << 16).encode() + path.read_bytes()[1 << 16 :]
+    path.write_bytes(content)
+    stamp = [
+        [s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in map(os.stat, (source, path))
+    ]
+    path.with_suffix(".stamp").write_text(json.dumps(stamp))
+    with Model.load(source):
+        assert path.read_bytes() == content
+    assert invoke("pack", source).stderr.startswith("checked")
+    assert listed() == [(str(source), "packed")]
+
+
+@pytest.mark.parametrize("note", [b"F16", b"F16\n"])
+def test_a_download_and_its_note_need_no_request(tiny, cache, tmp_path, note):
     folder = tmp_path / "hub" / "models--acme--one"
-    link = (
-        put(folder / "refs" / "main", b"a" * 40).parents[1]
-        / "snapshots"
-        / ("a" * 40)
-        / "m-F16.gguf"
-    )
+    put(folder / "refs" / "main", b"a" * 40)
+    link = folder / "snapshots" / ("a" * 40) / "m-F16.gguf"
     link.parent.mkdir(parents=True)
     link.symlink_to(put(folder / "blobs" / ("b" * 64), tiny().read_bytes()))
-    put(cache / "names" / "acme--one", b"F16")
+    put(cache / "names" / "acme--one", note)
     assert jmodels("pull", "acme/one").stdout == f"{link}\n"
+    assert jmodels("rm", "acme/one").returncode == 1 and link.exists()  # It has no receipt.
+
+    put(folder / ".jmodels-downloads", b"b" * 64 + b"\n")
+    assert listed() == [("acme/one:F16", "gguf")]
+    assert jmodels("rm", "acme/one").returncode == 0 and not folder.exists()
+
+
+def test_a_receipt_in_a_cache_without_links(tiny, tmp_path):
+    folder = tmp_path / "hub" / "models--acme--one"
+    put(folder / "snapshots" / ("a" * 40) / "m-F16.gguf", tiny().read_bytes())
+    put(folder / ".jmodels-downloads", b"b" * 64 + b"\nm-F16.gguf\n")
     assert listed() == [("acme/one:F16", "gguf")]
     assert jmodels("rm", "acme/one").returncode == 0 and not folder.exists()

@@ -159,6 +159,15 @@ def test_without_links_a_download_is_stored_once_listed_and_deleted(hub, tmp_pat
     assert invoke("rm", "acme/one").returncode == 0 and not any(tmp_path.glob("hub/models--*"))
 
 
+def test_without_links_another_programs_revision_is_not_ours(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.file_download.are_symlinks_supported", lambda *_: False)
+    ours = pulled("acme/one")
+    hub.commit = "b" * 40
+    theirs = fetched_by_another_program("acme/one", ours.name)
+    assert invoke("rm", "acme/one").returncode == 0
+    assert theirs.exists() and not ours.exists() and listed() == []
+
+
 def test_a_download_is_kept_in_a_cache_that_has_no_links(hub, tmp_path):
     offer_folder(hub, tmp_path)
     theirs = fetched_by_another_program("acme/folder", "config.json")
@@ -187,10 +196,29 @@ def test_a_note_that_led_to_a_drafter_heals(hub, tmp_path):
     drafter = fetched_by_another_program("acme/drafted", "mtp-x-Q8_0.gguf")
     note = tmp_path / "jmodels" / "names" / "acme--drafted"
     note.parent.mkdir(parents=True)
-    note.write_text("Q8_0")  # as version 0.1.0 wrote it
+    note.write_text("Q8_0")
     assert chosen("acme/drafted") == "x-MTP-UD-Q4_K_XL.gguf" and note.read_text() == "Q4_K_XL\n"
-    assert [name for name, _ in listed()] == ["acme/drafted:MTP-X-Q8_0", "acme/drafted:Q4_K_XL"]
-    assert invoke("rm", "acme/drafted:MTP-X-Q8_0").returncode == 0 and not drafter.exists()
+    assert listed() == [("acme/drafted:Q4_K_XL", "gguf")]
+    assert invoke("rm", "acme/drafted").returncode == 0 and drafter.exists()
+
+
+@pytest.mark.parametrize("text", ["Q4_K_M", "Q4_K_M\n"])
+def test_a_note_makes_no_download_ours(hub, tmp_path, text):
+    theirs = [fetched_by_another_program("acme/many", f"m-{q}.gguf") for q in ("Q4_K_M", "F16")]
+    note = tmp_path / "jmodels" / "names" / "acme--many"
+    note.parent.mkdir(parents=True)
+    note.write_text(text)
+    assert_refused(invoke("rm", "acme/many"), "not in", "models--acme--many")
+    ours = pulled("acme/many:Q8_0")
+    assert invoke("rm", "acme/many").returncode == 0
+    assert all(path.exists() for path in theirs) and not ours.exists()
+
+
+def test_a_label_removes_one_of_two_models_with_the_same_quantization(hub, monkeypatch):
+    monkeypatch.setitem(REPOSITORIES, "acme/one", ["base-Q8_0.gguf", "chat-Q8_0.gguf"])
+    base, chat = pulled("acme/one:base-Q8_0"), pulled("acme/one:chat-Q8_0")
+    assert invoke("rm", "acme/one:chat-Q8_0").returncode == 0
+    assert base.exists() and not chat.exists()
 
 
 def test_a_pulled_name_keeps_its_file_when_the_owner_commits(hub):

@@ -18,7 +18,7 @@ from support import assert_refused, invoke, llama_cpp
 from tiny import PROMPT, TINY, varied
 
 K_ERRORS = {"Q4_K": 0.075, "Q5_K": 0.038, "Q6_K": 0.019}
-# These are of what version 0.1.0 wrote.
+# Every machine writes these bytes. If they are meant to change, raise CONVERTER_VERSION.
 K_HASHES = {"Q4_K": "078f49ab11b50151", "Q5_K": "3675bbf136b1a865", "Q6_K": "b1af8eacff66ec98"}
 SIMPLE_TYPES = [name for name in CONVERT_TYPES if "_K" not in name]
 
@@ -124,7 +124,8 @@ def test_a_quantized_source_gets_a_warning_and_is_never_replaced(tiny, tmp_path)
         tmp_path / "out.gguf",
     )
     assert "already quantized (IQ3_S)" in invoke("convert", source, out).stderr
-    assert "already" not in invoke("convert", tiny("llama", "F16"), out).stderr
+    assert "already" not in invoke("convert", tiny("llama", "F16"), out, "--force").stderr
+    assert GGUFFile(out).tensors.keys() == GGUFFile(tiny("llama", "F16")).tensors.keys()
     assert_refused(invoke("convert", source, source), "the source itself")
 
 

@@ -95,7 +95,7 @@ def test_a_full_disk_leaves_no_packed_file(tiny):
 def test_a_full_disk_keeps_the_file_that_was_there(tmp_path):
     source, out = RawFolder.make().write(tmp_path / "source"), tmp_path / "out.gguf"
     out.write_bytes(b"an earlier model")
-    assert_refused(on_a_small_disk("convert", source, out), "cannot write")
+    assert_refused(on_a_small_disk("convert", source, out, "--force"), "cannot write")
     assert (out.read_bytes(), sorted(tmp_path.iterdir())) == (
         b"an earlier model",
         [out, source],

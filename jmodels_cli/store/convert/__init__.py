@@ -3,7 +3,6 @@
 Tensors are renamed, rearranged and quantized a piece at a time, so a model need not fit in memory.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -23,16 +22,11 @@ from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.parts import COMPANION_FILES, check_companion, weight_files
 from jmodels_cli.files.safetensors import MALFORMED, SourceTensor, neighbouring_pairs, read_tensors
 from jmodels_cli.options import CONVERT_TYPES
-from jmodels_cli.store.cache_folder import converted_folder
-from jmodels_cli.store.convert.encoders import tensor_name
-from jmodels_cli.store.convert.keys import Config, add_vocabulary, overrides
+from jmodels_cli.store.convert.encoders import pooling_file, tensor_name
+from jmodels_cli.store.convert.keys import Config, add_vocabulary
 from jmodels_cli.store.convert.tensor_types import Mix, file_type
-from jmodels_cli.store.convert.writing import PlannedTensor, write_file, write_header
-from jmodels_cli.system.files import replacing
+from jmodels_cli.store.convert.writing import PlannedTensor, write_file, write_header, writing
 from jmodels_cli.tokenizer import Tokenizer
-
-# This goes into a cached file's name. Raise it when every source would convert to a better file.
-CONVERTER_VERSION = 1
 
 # A vision tower is left out, and so are the tables that readers compute for themselves.
 _LEFT_OUT = re.compile(
@@ -42,9 +36,9 @@ _LEFT_OUT = re.compile(
 Sources = dict[str, SourceTensor]
 
 
-def convert(folder: Path, out: Path, type_name: str, name: str) -> None:
-    with replacing(out) as temporary:
-        with _reading_json(folder):
+def convert(folder: Path, out: Path, type_name: str, name: str, overwrite: bool = True) -> None:
+    with writing(out, source_files(folder), overwrite) as temporary:
+        with reading_json(folder):
             writer, tensors = _plan(folder, temporary, type_name, name, {})
             write_file(writer, temporary, tensors)
         # Only a file that will load gets the name.
@@ -58,32 +52,29 @@ def convert_header(
 ) -> int:
     """Writes the start of the file that a folder would become, and returns that file's size. The
     weight files hold only their headers, and `sizes` says how large they really are."""
-    with _reading_json(folder):
+    with reading_json(folder):
         writer, tensors = _plan(folder, out, type_name, name, sizes)
         write_header(writer, tensors)
     parts = out.stat().st_size, *(tensor.size for tensor in tensors)
     return sum(writer.ggml_pad(size, writer.data_alignment) for size in parts)
 
 
-def converted(folder: Path, type_name: str, name: str) -> Path:
-    """Returns the cached conversion of a folder, and makes it if the folder is new or changed."""
-    sources = [folder / file for file in (*COMPANION_FILES, *weight_files(folder))]
-    stamps = [
-        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
-        for path in filter(os.path.exists, sources)
-    ]
-    # Version 0.1.0 dropped the overrides. Its other conversions still hold, and keep their names.
-    with _reading_json(folder):
-        identity = CONVERTER_VERSION, stamps, *overrides(folder).items()
-    digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
-    out = converted_folder() / f"{name.replace('/', '--')}-{digest}-{type_name}.gguf"
-    if not out.exists():
-        convert(folder, out, type_name, name)
-    return out
+def source_files(folder: Path) -> list[Path]:
+    """Returns every file that a conversion reads."""
+    companions = [folder / file for file in COMPANION_FILES]
+    companions += sorted(folder.glob("additional_chat_templates/*.jinja"))
+    with reading_json(folder):
+        if (pooling := pooling_file(folder)) and pooling not in companions:
+            companions.append(pooling)
+    companions = list(filter(os.path.exists, companions))
+    for path in companions:
+        check_companion(path)
+    weights = [folder / file for file in weight_files(folder)]
+    return [*companions, *filter(os.path.exists, weights)]
 
 
 @contextmanager
-def _reading_json(folder: Path) -> Iterator[None]:
+def reading_json(folder: Path) -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):  # A table that is not finite gets its own error.
             yield
@@ -98,9 +89,7 @@ def _plan(
 ) -> tuple[GGUFWriter, list[PlannedTensor]]:
     if type_name not in CONVERT_TYPES:
         raise JModelsError(f"cannot convert to {type_name}; choose from {', '.join(CONVERT_TYPES)}")
-    for path in (folder / file for file in COMPANION_FILES):
-        if path.exists():
-            check_companion(path)
+    source_files(folder)  # It refuses a file that the gguf package must not be left to read.
     config = Config(folder)
     writer = GGUFWriter(out, config.architecture)
     writer.add_name(one_line(name))

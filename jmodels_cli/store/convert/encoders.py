@@ -45,17 +45,26 @@ def token_limit(folder: Path, positions: int) -> int:
     return check_integer("the model's limit on tokens", int(min(limit or positions, positions)), 1)
 
 
+def pooling_file(folder: Path) -> Path | None:
+    paths = _module_paths(folder)
+    return folder / Path(paths["Pooling"]).name / "config.json" if "Pooling" in paths else None
+
+
+def _module_paths(folder: Path) -> dict[str, str]:
+    modules = load_json(folder / MODULES_FILE) if (folder / MODULES_FILE).exists() else []
+    return {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+
+
 def add_pooling(writer: GGUFWriter, folder: Path, is_encoder: bool) -> None:
     """sentence-transformers takes the plain mean of an encoder that says nothing."""
-    modules = load_json(folder / MODULES_FILE) if (folder / MODULES_FILE).exists() else []
-    paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    paths = _module_paths(folder)
     if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise JModelsError(
             f"jmodels cannot convert the model's {min(others)} module; use a GGUF file"
         )
     modes = ["mean"] * is_encoder
-    if "Pooling" in paths:
-        settings = read_json(folder / Path(paths["Pooling"]).name / "config.json")
+    if path := pooling_file(folder):
+        settings = read_json(path)
         flags = [k[13:] for k, v in settings.items() if k.startswith("pooling_mode_") and v]
         modes = settings.get("pooling_mode") or flags
         modes = [modes] if isinstance(modes, str) else modes

@@ -9,12 +9,10 @@ from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter
 
 from jmodels_cli.architectures import build_network, is_draft_head
 from jmodels_cli.engine.native import FORMATS, Bytes
-from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile, Tensor
 from jmodels_cli.reporting import log
 from jmodels_cli.store.convert.tensor_types import Mix, file_type
-from jmodels_cli.store.convert.writing import PlannedTensor, write_file
-from jmodels_cli.system.files import replacing
+from jmodels_cli.store.convert.writing import PlannedTensor, write_file, writing
 
 MAX_ALIGNMENT = 1 << 21
 # These describe the old file, and not the model.
@@ -33,16 +31,13 @@ class _Writer(GGUFWriter):
         return val if type(val) is _StoredValue else super()._pack_val(val, *arguments, **options)
 
 
-def requantize(source: Path, out: Path, type_name: str) -> None:
+def requantize(source: Path, out: Path, type_name: str, overwrite: bool = True) -> None:
     file = GGUFFile(source)
-    if out.exists() and any(map(out.samefile, file.paths)):
-        raise JModelsError(f"{out} is the source itself; choose another name")
-    if not is_draft_head(
-        file
-    ):  # Of a model that does not run, we cannot tell what must stay float.
+    # Of a model that does not run, we cannot tell what must stay float.
+    if not is_draft_head(file):
         build_network(file)
-    tensors = _plan_tensors(file, type_name)
-    with replacing(out) as temporary:
+    with writing(out, file.paths, overwrite) as temporary:
+        tensors = _plan_tensors(file, type_name)
         writer = _Writer(temporary, "")
         writer.data_alignment = file.metadata.integer("general.alignment", 32, most=MAX_ALIGNMENT)
         writer.kv_data[0].clear()

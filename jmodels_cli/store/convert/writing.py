@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from gguf.quants import quant_shape_to_byte_shape
 from jmodels_cli.engine.native import Bytes, quantize
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import progress
+from jmodels_cli.system.files import file_stamp, replacing
 from jmodels_cli.system.resources import default_threads
 
 PIECE_VALUES = 1 << 20
@@ -49,6 +50,18 @@ class PlannedTensor:
                 f"tensor {self.name!r} holds weights that are not finite as {self.type.name}"
             )
         return stored
+
+
+@contextmanager
+def writing(out: Path, sources: Sequence[Path], overwrite: bool) -> Iterator[Path]:
+    """Yields a temporary name, which becomes `out` unless a source has changed meanwhile. A
+    training run may be saving there, and the result would hold the weights of two steps."""
+    before = list(map(file_stamp, sources))
+    with replacing(out, sources=sources, overwrite=overwrite) as temporary:
+        yield temporary
+        for source, stamp in zip(sources, before, strict=True):
+            if not source.exists() or file_stamp(source) != stamp:
+                raise JModelsError(f"{source} changed while it was being converted; try again")
 
 
 def write_header(writer: GGUFWriter, tensors: list[PlannedTensor]) -> None:
