@@ -1,9 +1,9 @@
 """The one exception that users see, and the checks of their arguments that raise it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import cast
+from typing import Any, cast
 
 MAX_MESSAGE = 1000
 
@@ -83,6 +83,17 @@ def well_formed(text: str) -> str:
     except UnicodeEncodeError:
         return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
     return text
+
+
+def well_formed_within(value: Any) -> Any:
+    """Returns a copy of nested lists and dicts, with each string made `well_formed`."""
+    if isinstance(value, Mapping):
+        return {well_formed_within(key): well_formed_within(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(well_formed_within, value))
+    if isinstance(value, tuple):
+        return tuple(map(well_formed_within, value))
+    return well_formed(value) if isinstance(value, str) else value
 
 
 def _span(least: float, most: float) -> str:

@@ -17,10 +17,17 @@ from jmodels_cli.chat.forms import FORMS, GENERIC, MISTRAL_OPENER, Form, GemmaFo
 from jmodels_cli.chat.messages import Message, checked_message
 from jmodels_cli.chat.replies import HARMONY, THINKING_STYLES, USUAL_THINKING, Syntax
 from jmodels_cli.chat.tools import Tool, ToolChoice, Tools
-from jmodels_cli.errors import JModelsError, check_text, first_line
+from jmodels_cli.errors import (
+    JModelsError,
+    OutOfMemoryError,
+    first_line,
+    well_formed,
+    well_formed_within,
+)
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.parts import read_json
-from jmodels_cli.system.sandbox import Sandbox, SandboxError
+from jmodels_cli.system.sandbox import Sandbox, SandboxError, TaskError, WorkerError
+from jmodels_cli.system.text import read
 from jmodels_cli.tokenizer import Tokenizer, too_long
 from jmodels_cli.tokenizer.vocabulary import SpecialTokens
 
@@ -63,13 +70,11 @@ def check_date(date: object) -> str | None:
 def read_template(name: str | os.PathLike[str]) -> str:
     """Reads a Jinja file, or the template in a JSON file that transformers saved."""
     try:
-        with (path := Path(name).expanduser()).open(encoding="utf-8-sig") as file:
-            source: object = file.read(MAX_TEMPLATE + 1)
+        with (path := Path(name).expanduser()).open("rb") as file:
+            source: object = read(file, str(name), MAX_TEMPLATE)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         reason = getattr(error, "strerror", None) or first_line(error)
         raise JModelsError(f"cannot read the chat template's file {name}: {reason}") from None
-    if len(str(source)) > MAX_TEMPLATE:
-        raise JModelsError(f"{name} is longer than the limit of {MAX_TEMPLATE} characters")
     if path.suffix.lower() == ".json":
         source = read_json(path).get("chat_template")
     if not isinstance(source, str) or "messages" not in source:
@@ -116,8 +121,12 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)  # The template gets these too.
 
 
-class _RefusalError(JModelsError):
-    pass
+class _TemplateError(JModelsError):
+    """The template itself fails on these messages, and always will."""
+
+
+class _RefusalError(_TemplateError):
+    """The template called `raise_exception`."""
 
 
 class ChatFormat:
@@ -214,7 +223,9 @@ class ChatFormat:
             raise too_long(f"at least {characters // longest}", self._context.size)
         tools = None
         if chat.tool_choice != "none" and (chat.tools or chat.tool_choice):
-            tools = Tools.of(self._form, chat.tools or [], chat.tool_choice, chat.parallel_calls)
+            offered = well_formed_within(chat.tools or [])
+            choice = well_formed_within(chat.tool_choice)
+            tools = Tools.of(self._form, offered, choice, chat.parallel_calls)
         protected = list(map(self._protected_message, messages))
         return protected, tools if tools and tools.schemas else None
 
@@ -279,8 +290,11 @@ class ChatFormat:
         }
         try:
             reply: dict[str, str] = self._sandbox.run(self._source, variables, date or self._date)
+        except WorkerError as error:
+            raise OutOfMemoryError(f"the chat template's process failed ({error})") from None
         except SandboxError as error:
-            raise JModelsError(
+            kind = _TemplateError if isinstance(error, TaskError) else JModelsError
+            raise kind(
                 f"the model's chat template failed ({error}); --raw runs without it"
             ) from None
         if "refusal" in reply:
@@ -290,8 +304,9 @@ class ChatFormat:
         return reply["text"]
 
     def _probe(self, *messages: Message, tools: Any = None) -> str:
-        """Returns what the template makes of some messages, or nothing if it will not have them."""
-        with suppress(JModelsError):
+        """Returns what the template makes of some messages, or nothing if it will not have them.
+        What follows from this is cached, so a failure that may pass is raised."""
+        with suppress(_TemplateError):
             return self._run(messages, tools, {}, "2000-01-01")
         return ""
 
@@ -368,7 +383,7 @@ class ChatFormat:
             return [self._protected(item, hides_marks) for item in value]
         if isinstance(value, int | float | None):
             return value
-        text = self._tokenizer.protect(check_text("a message", str(value)))
+        text = self._tokenizer.protect(well_formed(str(value)))
         return self._marks.escape(text) if hides_marks else text
 
 

@@ -13,9 +13,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any, cast
 
-import webencodings
-
-from jmodels_cli.errors import JModelsError, well_formed
+from jmodels_cli.errors import JModelsError, well_formed_within
 
 MAX_CHARACTERS = 1 << 26
 CHUNK_BYTES = 1 << 16
@@ -26,6 +24,8 @@ _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def decode(data: bytes, name: str) -> str:
+    import webencodings  # Every command imports this module, and many read no text.
+
     text, _ = webencodings.decode(data, "utf-8", _MARK_BAD_BYTES)
     return checked(text, name).replace("\r\n", "\n")
 
@@ -88,9 +88,7 @@ def checked(text: str, name: str, first_line: int = 1) -> str:
 def parse_json(text: str) -> Any:
     """Is `json.loads`, with U+FFFD for each half of a surrogate pair that a string spells."""
     value = json.loads(text)
-    if _ESCAPED_SURROGATE.search(text):
-        return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
-    return value
+    return well_formed_within(value) if _ESCAPED_SURROGATE.search(text) else value
 
 
 @contextmanager
@@ -104,6 +102,8 @@ def reading(name: str) -> Iterator[None]:
 
 def _pieces(stream: IO[bytes], name: str) -> Iterator[str]:
     """Decodes what a buffered stream has, without waiting for more."""
+    import webencodings
+
     decoder = webencodings.IncrementalDecoder("utf-8", _MARK_BAD_BYTES)
     size = 0
     with reading(name):

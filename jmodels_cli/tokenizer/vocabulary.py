@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 from gguf import TokenType
 
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, well_formed
 from jmodels_cli.files.metadata import Metadata
 
 MAX_TOKEN_BYTES = 4096
@@ -18,7 +18,7 @@ MAX_SPELLING = 256
 # In a text of more characters than this, patterns that are slow to build repay their cost.
 LONG_TEXT = 16384
 
-# Text is checked to be valid Unicode, so a lone surrogate in it can only be ours.
+# Text is made well formed as it enters, so a lone surrogate in it can only be ours.
 _ESCAPE = "\ud800"
 _ESCAPED = re.compile(_ESCAPE + "([0-9]{7})")
 _SPACES = re.compile(r"\s+", re.ASCII)
@@ -99,7 +99,7 @@ def unescape(text: str) -> tuple[str, set[int]]:
         if index % 2:
             part = chr(min(int(part), sys.maxunicode))
             hidden.add(length)
-        parts.append(part.encode(errors="ignore").decode())
+        parts.append(well_formed(part))
         length += len(parts[-1])
     return "".join(parts), hidden
 

@@ -1,3 +1,4 @@
+import json
 from pathlib import PurePath
 
 import pytest
@@ -66,9 +67,27 @@ def test_no_bos_for_a_model_that_wants_none():
 
 
 def test_a_template_that_writes_what_is_no_text(tiny):
-    odd, plain = (formatted(tiny, "llama", source) for source in ("a{{ '\\udc00' }}", "a"))
+    odd, plain = (formatted(tiny, "llama", source) for source in ("a{{ '\\udc00' }}", "a\ufffd"))
     assert odd.encode(Chat(HELLO)).tokens == plain.encode(Chat(HELLO)).tokens
     assert formatted(tiny, "llama", "{{ '\\ud8009999999' }}").encode(Chat(HELLO)).tokens
+
+
+def test_half_an_emoji_anywhere_in_a_conversation(chat):
+    def rendered(cut):
+        function = {"name": "f", "arguments": json.dumps({cut: cut})}
+        messages = [
+            {"role": "system", "content": [{"type": "text", "text": cut}]},
+            {"role": "user", "content": cut},
+            {"role": "assistant", "tool_calls": [{"id": cut, "function": function}]},
+            {"role": "tool", "tool_call_id": cut, "content": cut},
+        ]
+        schema = {"type": "object", "properties": {cut: {"enum": [cut]}}}
+        tool = {"name": "f", "description": cut, "parameters": schema}
+        text, syntax = chat[0].render(Chat(messages, [{"type": "function", "function": tool}]))
+        return text, syntax.tools.schemas
+
+    # The first is also how the escape of a control token is spelled.
+    assert rendered("\ud8000000060 \ud83d") == rendered("\ufffd0000060 \ufffd")
 
 
 def test_a_value_of_any_type_stays_text(tiny):

@@ -1,4 +1,4 @@
-"""A template cannot run code, go on for ever or fill memory."""
+"""A template cannot run code, go on for ever or fill memory, and its process may die."""
 
 import signal
 import sys
@@ -6,8 +6,12 @@ import threading
 
 import pytest
 
+from jmodels_cli.chat.templates import Chat, ChatFormat, Context
+from jmodels_cli.errors import JModelsError, OutOfMemoryError
+from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.system import sandbox as process
-from jmodels_cli.system.sandbox import Sandbox, SandboxError
+from jmodels_cli.system.sandbox import Sandbox, SandboxError, WorkerError
+from jmodels_cli.tokenizer import Tokenizer
 
 FOR_EVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 DOUBLING = (
@@ -88,3 +92,90 @@ def test_a_render_that_was_stopped_leaves_no_answer_for_the_next(monkeypatch):
         patch.setattr(process, "MAX_SECONDS", 0.2)
         render(source, sandbox, x=4, slow=True)
     assert render(source, sandbox, x=5) == "5"
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Lists the processes that sandboxes start."""
+    children = []
+    start = process.subprocess.Popen
+
+    def noting(*arguments, **options):
+        children.append(start(*arguments, **options))
+        return children[-1]
+
+    monkeypatch.setattr(process.subprocess, "Popen", noting)
+    return children
+
+
+@pytest.fixture
+def new_format(tiny):
+    metadata = GGUFFile(tiny()).metadata
+    return lambda: ChatFormat(metadata, Tokenizer(metadata), Context(999))
+
+
+# Rendering this takes each of the trials whose results are cached.
+ROLES = "system", "user", "assistant", "system", "user"
+TRIED = Chat([{"role": role, "content": f"{role} {n}"} for n, role in enumerate(ROLES)])
+
+
+def test_a_process_that_dies_between_requests_changes_nothing(new_format, started):
+    expected = new_format().render(TRIED)
+    chat_format = new_format()
+    chat_format.render(Chat(TRIED.messages[1:2]))
+    for _ in range(2):
+        started[-1].kill()
+        started[-1].wait()
+        assert chat_format.render(TRIED) == expected
+
+
+def test_a_process_that_dies_during_a_request_changes_nothing(started, monkeypatch):
+    sandbox = Sandbox("templates")
+    render("", sandbox)
+    child = started[0]
+    read = child.stdout.read
+
+    def killing(size):
+        child.kill()
+        child.wait()
+        return read(size)
+
+    child.send_signal(signal.SIGSTOP)  # It takes the request, and cannot answer.
+    monkeypatch.setattr(child.stdout, "read", killing)
+    assert render("{{ x }}", sandbox, x=1) == "1" and len(started) == 2
+
+
+@pytest.mark.parametrize("trial", [0, 1, 3])
+@pytest.mark.parametrize("failure", [SandboxError("too slow"), WorkerError("no more files")])
+def test_a_trial_that_fails_by_bad_luck_is_not_cached(new_format, monkeypatch, trial, failure):
+    expected = new_format().render(TRIED)
+    chat_format = new_format()
+    run = Sandbox.run
+    calls = iter(range(99))
+
+    def failing_once(*arguments):
+        if next(calls) == trial:
+            raise failure
+        return run(*arguments)
+
+    monkeypatch.setattr(Sandbox, "run", failing_once)
+    with pytest.raises(JModelsError, match=str(failure)):
+        chat_format.render(TRIED)
+    assert chat_format.render(TRIED) == expected
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "value"),
+    [
+        (sys, "executable", "/no/such/python"),
+        (process, "_START", "raise SystemExit(3)"),
+        # Its watchdog cannot start, as when the system has no more threads.
+        (process, "MAX_SECONDS", 0),
+    ],
+)
+def test_a_process_that_cannot_start_is_tried_again(new_format, monkeypatch, target, name, value):
+    chat_format = new_format()
+    with monkeypatch.context() as patch, pytest.raises(OutOfMemoryError, match="process failed"):
+        patch.setattr(target, name, value)
+        chat_format.render(TRIED)
+    assert chat_format.render(TRIED) == new_format().render(TRIED)

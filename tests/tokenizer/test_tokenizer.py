@@ -146,8 +146,7 @@ def test_the_longest_spelling_wins_and_escaping_hides_all(start):
 
 
 def test_bad_input(tokenizer_of):
-    with pytest.raises(JModelsError, match="UTF-8"):
-        tokenizer_of("gpt-2").encode("a\udc80")
+    assert tokenizer_of("gpt-2").encode("a\ud83d") == tokenizer_of("gpt-2").encode("a\ufffd")
     with pytest.raises(JModelsError, match="not a token id"):
         tokenizer_of("gpt-2").decode([-1])
 

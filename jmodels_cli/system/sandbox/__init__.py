@@ -34,6 +34,17 @@ class SandboxError(Exception):
     """A task failed, or passed a limit. The message says which."""
 
 
+class TaskError(SandboxError):
+    """The task itself raised an error, as it would again. A limit may be passed by bad luck."""
+
+
+class WorkerError(SandboxError):
+    """The process could not start, lacked something from the system, or was ended."""
+
+
+_ERRORS = {"task": TaskError, "limit": SandboxError, "system": WorkerError}
+
+
 class Sandbox:
     """A process for one of the tasks in worker.py. It starts on first use, and again after a
     failure. Arguments and results must be of JSON's types."""
@@ -54,19 +65,26 @@ class Sandbox:
     def run(self, *arguments: object) -> Any:
         given = json.dumps(arguments)
         limits = json.dumps([MAX_SECONDS, BASE_BYTES + BYTES_PER_CHARACTER * len(given)])
+        request = f"[{limits}, {given}]\n"
         with self._lock:
-            # A worker that fails or is interrupted is not used again.
-            worker, self._worker = self._worker, None
-            try:
-                worker = worker or _early.pop(self._task, None) or _Worker(self._task)
-                result = worker.ask(f"[{limits}, {given}]\n")
-                self._worker = worker
-                return result
-            except OSError as error:
-                raise SandboxError(error) from None
-            finally:
-                if worker and not self._worker:
-                    worker.stop()
+            # Tasks have no effects, so one can be repeated if its process was killed.
+            with suppress(WorkerError):
+                return self._ask(request)
+            return self._ask(request)
+
+    def _ask(self, request: str) -> Any:
+        # A worker that fails or is interrupted is not used again.
+        worker, self._worker = self._worker, None
+        try:
+            worker = worker or _early.pop(self._task, None) or _Worker(self._task)
+            result = worker.ask(request)
+            self._worker = worker
+            return result
+        except OSError as error:
+            raise WorkerError(error) from None
+        finally:
+            if worker and not self._worker:
+                worker.stop()
 
 
 @contextmanager
@@ -105,20 +123,20 @@ class _Worker:
             unsent = unsent[self._process.stdin.write(unsent) :]
         while not line.endswith(b"\n"):
             if not (piece := self._process.stdout.read(1 << 16)):
-                raise SandboxError(_cause_of_death(self._process.wait(), time.monotonic() - start))
+                raise _cause_of_death(self._process.wait(), time.monotonic() - start)
             line += piece
         reply = json.loads(line)
         if "failure" in reply:
-            raise SandboxError(reply["failure"])
+            raise _ERRORS[reply["cause"]](reply["failure"])
         return reply["result"]
 
 
-def _cause_of_death(status: int, seconds: float) -> str:
+def _cause_of_death(status: int, seconds: float) -> SandboxError:
     if seconds >= MAX_SECONDS:
-        return f"it ran for more than {MAX_SECONDS} seconds"
+        return SandboxError(f"it ran for more than {MAX_SECONDS} seconds")
     if status not in range(256):  # It is a signal, or one of Windows' exceptions.
-        return "it is nested too deeply, or needs too much memory"
-    return f"{sys.executable} ended with status {status}"
+        return WorkerError("it is nested too deeply, or needs too much memory")
+    return WorkerError(f"{sys.executable} ended with status {status}")
 
 
 def _stop(process: "subprocess.Popen[bytes]", owner: int) -> None:

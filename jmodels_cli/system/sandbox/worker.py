@@ -42,15 +42,28 @@ def serve(task: str) -> None:
             # This watchdog is a thread in C, so it ends even a step that holds the GIL.
             faulthandler.dump_traceback_later(seconds, exit=True)
             limit_memory(memory)
-            reply = json.dumps({"result": tasks[task](*arguments)})
-            # After a failure the parent stops us, so the limits stay on until then.
+            reply = _outcome(tasks[task], arguments)
+            # After a lack of memory the parent stops us, so the limits stay on until then.
             faulthandler.cancel_dump_traceback_later()
             limit_memory(None)
         except MemoryError:
-            reply = json.dumps({"failure": f"it took more than {memory >> 20} MiB"})
-        except Exception as error:  # A template can raise whatever Python can.
-            reply = json.dumps({"failure": str(error)[:MAX_REASON]})
+            reply = _failure("limit", f"it took more than {memory >> 20} MiB")
+        except Exception as error:
+            reply = _failure("system", error)
         print(reply, flush=True)
+
+
+def _outcome(task: Callable[..., object], arguments: list[Any]) -> str:
+    try:
+        return json.dumps({"result": task(*arguments)})
+    except (ImportError, MemoryError, OSError, SystemError):  # The machine lacks something.
+        raise
+    except Exception as error:  # A template can raise whatever Python can.
+        return _failure("task", error)
+
+
+def _failure(cause: str, reason: object) -> str:
+    return json.dumps({"cause": cause, "failure": str(reason)[:MAX_REASON]})
 
 
 def _memory_limiter() -> Callable[[int | None], None]:
