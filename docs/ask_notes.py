@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import webencodings
 from openai import OpenAI
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -13,7 +14,10 @@ WRITER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 folder, question = Path(sys.argv[1]), sys.argv[2]
 client = OpenAI(base_url=os.getenv("OPENAI_BASE_URL", "http://127.0.0.1:8080/v1"), api_key="none")
 
-notes = [path.read_text("utf-8-sig") for path in sorted(folder.rglob("*.md"))]
+notes = [
+    webencodings.decode(path.read_bytes(), "utf-8")[0].replace("\r\n", "\n")
+    for path in sorted(folder.rglob("*.md"))
+]
 passages = [part.strip() for note in notes for part in note.split("\n\n") if part.strip()]
 response = client.embeddings.create(
     model=ENCODER, input=[question, *passages], extra_body={"truncate": True}

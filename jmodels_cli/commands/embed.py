@@ -73,8 +73,14 @@ def embed(
     if output and output.exists() and any(Path(f).exists() and output.samefile(f) for f in files):
         raise JModelsError(f"{output} is the input itself; choose another --output")
 
-    def named() -> Iterable[Named]:
-        return [(text, f"text {n}") for n, text in enumerate(texts, 1)] or _lines(files)
+    def named() -> Iterator[Named]:
+        items = ((text, f"text {n}") for n, text in enumerate(texts, 1)) if texts else _lines(files)
+        # An empty pipe often means that its writer failed, and must not cost the user an index.
+        if (first := next(items, None)) is None:
+            names = " or ".join(map(terminal.source_name, files))
+            raise JModelsError(f"there are no texts in {names}")
+        yield first
+        yield from items
 
     # A file is read twice, so that a bad line is found before hours of work. A pipe cannot be.
     total = None
@@ -92,8 +98,12 @@ def embed(
             _counted("embedding", named(), total) if output or not sys.stdout.isatty() else named()
         )
         vectors = loaded.embedder.vectors(frame(*item, truncate) for item in items)
-        count = _save(vectors, loaded.embedder.width, output) if output else _print(vectors)
-    _finish(files, count)
+        if output:
+            _save(vectors, loaded.embedder.width, output)
+        else:
+            for vector in vectors:
+                click.echo(json.dumps(vector.tolist()))
+    terminal.note_unused_stdin(files)
 
 
 @click.command()
@@ -117,17 +127,21 @@ def rerank(
     lines = {index: item for index, item in enumerate(_lines(files)) if item[0].strip()}
     with closing(_load(model, "rerank", **options)) as loaded:
         frame = loaded.text_format.pair
-        for item in () if truncate else lines.values():
-            frame(query, *item)
+        if not truncate:
+            for item in lines.values():
+                frame(query, *item)
         items = _counted("scoring", lines.values(), len(lines))
         scores = loaded.embedder.scores(frame(query, *item, truncate) for item in items)
         ranked = sorted(zip(lines, scores, strict=True), key=lambda pair: -pair[1])
     if as_json:
         click.echo(json.dumps([{"index": i, "score": s, "text": lines[i][0]} for i, s in ranked]))
-    for index, score in () if as_json else ranked:
-        line = f"{score:.4f}\t{lines[index][0]}"
-        click.echo((terminal.harmless(line) if sys.stdout.isatty() else line).encode())
-    _finish(files, len(lines))
+    else:
+        for index, score in ranked:
+            line = f"{score:.4f}\t{lines[index][0]}"
+            click.echo((terminal.harmless(line) if sys.stdout.isatty() else line).encode())
+    if not lines:
+        note("the input has no texts")
+    terminal.note_unused_stdin(files)
 
 
 def _or_stdin(files: tuple[str, ...], advice: str) -> tuple[str, ...]:
@@ -164,15 +178,7 @@ def _load(name: str, task: str, quiet: bool, **options: Any) -> "LoadedModel":
     return LoadedModel.load(name, load_options(options | {"speculate": False}), task)
 
 
-def _print(vectors: Iterable["Floats"]) -> int:
-    count = 0
-    for vector in vectors:
-        click.echo(json.dumps(vector.tolist()))
-        count += 1
-    return count
-
-
-def _save(vectors: Iterable["Floats"], width: int, output: Path) -> int:
+def _save(vectors: Iterable["Floats"], width: int, output: Path) -> None:
     """NumPy leaves room in a header for the number of rows to grow, so it is written again last."""
     from numpy.lib.format import write_array_header_1_0
 
@@ -181,13 +187,9 @@ def _save(vectors: Iterable["Floats"], width: int, output: Path) -> int:
     header = {"descr": "<f4", "fortran_order": False}
     with replacing(output) as temporary, temporary.open("wb") as file:
         write_array_header_1_0(file, header | {"shape": (0, width)})
-        count = sum(file.write(vector.astype("<f4").data) > 0 for vector in vectors)
+        count = 0
+        for vector in vectors:
+            file.write(vector.astype("<f4").data)
+            count += 1
         file.seek(0)
         write_array_header_1_0(file, header | {"shape": (count, width)})
-    return count
-
-
-def _finish(files: tuple[str, ...], count: int) -> None:
-    if not count:
-        note("the input has no texts")
-    terminal.note_unused_stdin(files)

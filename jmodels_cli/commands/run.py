@@ -21,11 +21,12 @@ from jmodels_cli.commands.helpers.terminal import (
     ReplyPrinter,
     file_option,
     gather_prompt,
+    is_stdin,
     note,
     show_ending,
     show_exactly,
 )
-from jmodels_cli.errors import JModelsError, check_text
+from jmodels_cli.errors import JModelsError
 
 if TYPE_CHECKING:
     from jmodels_cli.chat.templates import Chat, ChatFormat
@@ -60,7 +61,7 @@ def run(
     """Answer a prompt.
 
     The answer goes to stdout, and the speeds to stderr. The prompt follows the text of --file, or
-    of piped stdin if there is neither --file nor --prompt.
+    of piped stdin if there is no --file.
 
     \b
     Examples:
@@ -71,8 +72,9 @@ def run(
         raise click.UsageError(
             "--system, --think and --chat-template need the chat template, which --raw turns off"
         )
+    schema_is_piped = is_stdin(options["json_schema"] or "")
     try:
-        whole_prompt = gather_prompt(text, prompt, files, raw)
+        whole_prompt = gather_prompt(text, prompt, files, raw, use_stdin=not schema_is_piped)
     except click.UsageError:
         from jmodels_cli.store.resolving import parse_name
 
@@ -109,7 +111,7 @@ def run(
         result = generation.result()
     if as_json:
         click.echo(json.dumps(asdict(result)))
-    show_ending(result, chosen["max_tokens"], loaded.context.size, quiet)
+    show_ending(result, chosen, loaded.context.size, quiet)
 
 
 def _chat(
@@ -147,9 +149,7 @@ def _rendered(
     keys, chosen = open_model(model, "tokenize").metadata, (options["date"], options["template"])
     with closing(ChatFormat(keys, Tokenizer(keys), Context(sys.maxsize), *chosen)) as chat_format:
         chat = None if raw else _chat(chat_format, prompt, system, think, options)
-        return (
-            unescape(chat_format.render(chat)[0])[0] if chat else check_text("the prompt", prompt)
-        )
+        return unescape(chat_format.render(chat)[0])[0] if chat else prompt
 
 
 @contextmanager

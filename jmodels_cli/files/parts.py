@@ -3,13 +3,13 @@
 `list` and shell completion import it, so it needs no NumPy.
 """
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.system.files import check_regular
+from jmodels_cli.system.text import decode, parse_json
 
 MAX_JSON_BYTES = 128 << 20
 SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
@@ -46,7 +46,7 @@ def check_companion(path: Path) -> None:
 def load_json(path: Path) -> Any:
     try:
         check_companion(path)
-        return json.loads(path.read_bytes())
+        return parse_json(decode(path.read_bytes(), str(path)))
     except OSError as error:
         raise JModelsError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 
 import pexpect
 import pytest
@@ -17,7 +18,7 @@ SHORT = ["-n", "6", "--ignore-eos"]
 
 def chat(path, *lines, options=()):
     done = invoke("chat", path, *SHORT, *options, stdin="\n".join(lines).encode())
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == (1 if "Error: " in done.stderr else 0), done.stderr
     return done
 
 
@@ -63,6 +64,50 @@ def test_saving_replaces_only_a_saved_conversation(tiny, tmp_path):
     done = chat(tiny(), f"/load {request}", *(f"/save {path}" for path in (request, pipe, link)))
     assert done.stderr.count("Error: ") == 2 and request.read_text() == body and pipe.is_fifo()
     assert link.is_symlink() and json.loads(target.read_text()) == json.loads(body)["messages"]
+
+
+def test_another_conversations_file_stays_unless_saving_is_forced(tiny, tmp_path):
+    saved, other = tmp_path / "saved", tmp_path / "other"
+    twice = "one", f"/save {saved}", "two", f"/save {other}", f"/save {saved}"
+    assert chat(tiny(), *twice).returncode == 0
+    before = saved.read_bytes()
+    for lines in ["hi"], [f"/load {saved}", "/clear"], [f"/load {saved}", f"/load {other}", "hi"]:
+        done = chat(tiny(), *lines, f"/save {saved}")
+        assert "/save! replaces it" in done.stderr and saved.read_bytes() == before
+    assert chat(tiny(), "hi", f"/save! {saved}", "/undo", f"/save {saved}").returncode == 0
+    assert json.loads(saved.read_bytes()) == []
+
+
+def test_a_pipe_is_answered_line_by_line_and_a_changed_file_stays(tiny, tmp_path):
+    saved = tmp_path / "saved"
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, "chat", tiny(), "-q", *SHORT], bufsize=0, **pipes) as process:
+        process.stdin.write(b"a\n")
+        assert process.stdout.read(1)
+        process.stdin.write(f"/save {saved}\n".encode())
+        assert process.stderr.readline() == b"saved 2 messages\n"
+        saved.write_text("[]")
+        _, errors = process.communicate(f"/save {saved}\n".encode())
+    assert b"something else has changed" in errors
+    assert (process.returncode, saved.read_text()) == (1, "[]")
+
+
+def test_a_line_that_is_not_text_ends_a_piped_chat(tiny):
+    done = chat(tiny(), "hi", "a\0b", "never")
+    assert "line 2 of stdin holds a NUL" in done.stderr
+    assert done.stdout == chat(tiny(), "hi").stdout
+
+
+def test_half_an_emoji_in_a_saved_chat(tiny, tmp_path):
+    (saved := tmp_path / "saved").write_text('[{"role": "user", "content": "cut \\ud83d"}]')
+    assert chat(tiny(), f"/load {saved}", "hi", f"/save {saved}").returncode == 0
+    assert json.loads(saved.read_bytes())[0]["content"] == "cut \ufffd"
+
+
+def test_json_that_is_cut_short_is_an_error(tiny):
+    schema = json.dumps({"const": "the rain " * 9})
+    done = invoke("chat", tiny(), "-n", 2, "--json-schema", schema, stdin=b"hi\n/retry\n")
+    assert (done.returncode, done.stderr.count("Error: the JSON is incomplete")) == (1, 2)
 
 
 def test_a_full_context_drops_the_oldest_whole_turns(tiny, tmp_path):

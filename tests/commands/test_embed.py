@@ -10,7 +10,7 @@ from jmodels_cli import Model
 from support import assert_refused, assert_same_bits, invoke
 from tiny_encoders import LIMIT
 
-LINES = ["the rain", "", "caf\xe9 \u2028 \u96e8\x0c", "last"]
+LINES = ["the rain", "", "caf\xe9 \u2028 \u96e8\x0c", "la\rst"]
 
 
 @pytest.fixture(scope="module")
@@ -25,11 +25,17 @@ def vectors(done):
 
 
 @pytest.mark.parametrize(
-    ("start", "end", "last"), [("", "\n", "\n"), ("\ufeff", "\r\n", ""), ("", "\n", "\n \n\n")]
+    ("start", "end", "last", "encoding"),
+    [
+        ("", "\n", "\n", "utf-8"),
+        ("\ufeff", "\r\n", "", "utf-8"),
+        ("\ufeff", "\r\n", "\r\n", "utf-16-le"),
+        ("", "\n", "\n \n\n", "utf-8"),
+    ],
 )
-def test_every_way_in_and_out(tiny, expected, tmp_path, start, end, last):
+def test_every_way_in_and_out(tiny, expected, tmp_path, start, end, last, encoding):
     path, out = tmp_path / "lines.txt", tmp_path / "out.npy"
-    path.write_bytes(data := (start + end.join(LINES) + last).encode())
+    path.write_bytes(data := (start + end.join(LINES) + last).encode(encoding))
     assert_same_bits(vectors(invoke("embed", tiny("bert"), *LINES)), expected)
     assert_same_bits(vectors(invoke("embed", tiny("bert"), stdin=data)), expected)
     assert invoke("embed", tiny("bert"), "-f", path, "-f", path, "--output", out).stdout == ""
@@ -47,6 +53,19 @@ def test_a_long_line(tiny, tmp_path):
     piped = invoke("embed", tiny("bert"), stdin=path.read_bytes())
     assert (piped.returncode, piped.stdout.count("\n")) == (1, 1)
     assert len(vectors(invoke("embed", tiny("bert"), "-f", path, "--truncate"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"), [(b"", "no texts"), (b"\r\n \n", "no texts"), (b"a\nb\0\n", "line 2 of")]
+)
+def test_a_failure_leaves_the_output_as_it_was(tiny, tmp_path, data, cause):
+    path, out = tmp_path / "lines.txt", tmp_path / "index.npy"
+    path.write_bytes(data)
+    out.write_text("earlier")
+    assert_refused(invoke("embed", tiny("bert"), "-o", out, stdin=data), cause)
+    assert_refused(invoke("embed", tiny("bert"), "-o", out, "-f", path), cause)
+    assert_refused(invoke("embed", tiny("bert"), "-f", path), cause)
+    assert out.read_text() == "earlier" and len(list(tmp_path.iterdir())) == 2
 
 
 def test_memory_does_not_grow_with_the_file(tiny, tmp_path):
@@ -80,9 +99,7 @@ def test_mistakes(tiny, tmp_path):
         assert_refused(invoke(*command, stdin=b"a"), "makes embeddings, through embed")
     assert_refused(invoke("run", tiny(), "hi", "--draft", bert), "makes embeddings")
     assert_refused(invoke("embed", tiny(), "hi"), "generates text", "all-MiniLM")
-    assert_refused(invoke("embed", bert, stdin="a".encode("utf-16")), "not UTF-8")
+    assert_refused(invoke("embed", bert, stdin=b"caf\xe9"), "line 1 of stdin is not UTF-8")
     assert_refused(invoke("embed", bert, "-f", tmp_path / "absent"), "cannot read")
     assert invoke("embed", bert, "a", "-o", tmp_path / "out.json").returncode == 2
-    assert "no texts" in invoke("embed", bert, "-o", tmp_path / "none.npy").stderr
-    assert np.load(tmp_path / "none.npy").shape == (0, 64)
     assert "jmodels embed, from the mean" in invoke("info", bert).stdout

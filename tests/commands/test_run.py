@@ -60,6 +60,7 @@ def test_a_file_or_a_pipe_comes_before_the_prompt(tiny, tmp_path, content):
             stdin=b"ignored",
         ),
         invoke("run", tiny(), "hi", "--json", "-q", *SHORT, stdin=content),
+        invoke("run", tiny(), "-p", "hi", "--json", "-q", *SHORT, stdin=content),
     ):
         result = json.loads(done.stdout)
         assert (result["token_ids"], result["prompt_tokens"]) == (
@@ -85,7 +86,7 @@ def test_every_file_is_read_in_order(tiny, tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
-        ["run", "-n", 1, "-p", "hi"],
+        ["run", "-n", 1, "-f", "FILE", "hi"],
         ["tokenize", "hi"],
         ["perplexity", "-c", 8, "-f", "FILE"],
     ],
@@ -170,6 +171,31 @@ def test_a_date_fixes_all_that_a_template_can_print(tmp_path):
     assert_refused(invoke("run", path, "hi", "--date", "tomorrow"), "YYYY-MM-DD", "tomorrow")
 
 
+@pytest.mark.parametrize("output", [[], ["--json"], ["-q"]])
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [(["-n", 3], "--max-tokens"), (["-c", 12], "context is full"), (["--stop", "n"], "--stop")],
+)
+def test_json_that_is_cut_short_is_an_error(tiny, limit, cause, output):
+    schema = json.dumps({"const": "the rain " * 9})
+    command = "run", tiny(), "--raw", "hi", "--json-schema", schema, *output
+    done = invoke(*command, *limit)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and cause in done.stderr
+    whole = invoke(*command, "--json", "--stop", "§")
+    assert whole.returncode == 0
+    count = len(json.loads(whole.stdout)["token_ids"])
+    assert invoke(*command, "-n", count).returncode == 0
+
+
+def test_a_schema_may_come_from_stdin(tiny):
+    done = invoke("run", tiny(), "-p", "hi", "--json-schema", "-", stdin=b'{"const": 7}')
+    assert done.stdout == "7\n"
+
+
+def test_half_an_emoji_in_an_argument(tiny):
+    assert "cut \ufffd" in invoke("run", tiny(), "cut \ud83d", "--show-prompt").stdout
+
+
 def test_raw_works_when_the_template_is_broken(tmp_path):
     path = edited(tmp_path, {"tokenizer.chat_template": "{% broken"})
     assert_refused(invoke("run", path, "hi"), "--raw")
@@ -186,7 +212,8 @@ def test_refusals(tiny, tmp_path):
     assert_refused(invoke("run", tmp_path, "hi"), "no config.json")
     assert_refused(invoke("run", tiny(), "x " * 50, "--raw", "-c", 20), "102 tokens", "20")
     assert_refused(invoke("run", tiny(), "-f", tmp_path / "absent.txt"), "absent.txt")
-    assert_refused(invoke("run", tiny(), stdin=b"\xff\xfeh\0"), "UTF-8")
+    assert_refused(invoke("run", tiny(), stdin=b"a\ncaf\xe9"), "line 2 of stdin is not UTF-8")
+    assert_refused(invoke("run", tiny(), "caf\udce9"), "an argument is not UTF-8")
     (tmp_path / "cut.gguf").write_bytes(tiny().read_bytes()[:-999])
     assert_refused(invoke("run", tmp_path / "cut.gguf", "hi"), "cut off")
     assert_refused(invoke("run", __file__, "hi"), "not a GGUF file")
@@ -207,7 +234,8 @@ def test_wrong_usage(tiny, arguments):
 @pytest.mark.parametrize(("ending", "status"), [("close", 1), ("interrupt", 130)])
 def test_ending_early_gives_no_traceback(tiny, ending, status):
     command = [*COMMAND, "run", tiny("gemma3-deep"), "-p", "hi", "--ignore-eos", "--temp", "1"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes) as process:
         process.stdout.read(1)
         if ending == "close":
             process.stdout.close()

@@ -8,7 +8,7 @@ import pytest
 from jmodels_cli import Model
 from random_model import CHAT_TEMPLATE
 from raw_folder import RawFolder
-from support import jmodels
+from support import invoke, jmodels
 
 SCHEMA = json.dumps({"enum": ["é", "中"]}, indent=1, ensure_ascii=False)
 BODY = {"prompt": "é 中", "max_tokens": 4}
@@ -51,6 +51,36 @@ def test_prompts_schemas_and_requests(tiny, tmp_path, env):
     clean = results(tiny(), tmp_path / "clean", str.encode, {"PYTHONUTF8": "1"})
     assert json.loads(clean[0]) in ("é", "中")
     assert results(tiny(), tmp_path / "Mes modèles", on_windows, env) == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_wherever_text_is_read(tiny, tmp_path, encoding):
+    texts = {
+        "prompt": "café\n\n中 the rain\n" * 3,
+        "schema": SCHEMA,
+        "template": CHAT_TEMPLATE,
+        "template.json": json.dumps({"chat_template": CHAT_TEMPLATE}, indent=1),
+        "saved": json.dumps([{"role": "user", "content": "é"}], indent=1, ensure_ascii=False),
+    }
+    prompt, schema, template, config, saved = map(tmp_path.joinpath, texts)
+
+    def outputs(save):
+        for name, text in texts.items():
+            (tmp_path / name).write_bytes(save(text))
+        typed = save(f"/load {saved}\n/file {prompt}\né\n")
+        runs = [
+            invoke("run", tiny(), "-f", prompt, "--json-schema", schema),
+            invoke("run", tiny(), "--show-prompt", "--chat-template", template, stdin=save("é\n")),
+            invoke("run", tiny(), "--show-prompt", "--chat-template", config, "-f", prompt),
+            invoke("chat", tiny(), "-n", 6, "--ignore-eos", stdin=typed),
+            invoke("tokenize", tiny(), "-f", prompt),
+            invoke("perplexity", tiny(), "-c", 8, stdin=prompt.read_bytes()),
+        ]
+        assert [done.stderr for done in runs if done.returncode] == []
+        return [done.stdout for done in runs]
+
+    marked = outputs(lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(encoding))
+    assert marked == outputs(str.encode)
 
 
 def test_a_template_beside_safetensors(tmp_path):

@@ -8,6 +8,7 @@ import click
 
 from jmodels_cli.commands.helpers import options as generating
 from jmodels_cli.commands.helpers.options import compute_options, model_argument, template_options
+from jmodels_cli.commands.helpers.terminal import read_lines, typed_text
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.system.streams import is_terminal
 
@@ -21,7 +22,8 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
     """Hold a conversation in the terminal.
 
     Type /help for the commands. Ctrl-C stops a reply, and Ctrl-D leaves. If stdin is a pipe, each
-    line is one message. At a terminal, --recommended is always on.
+    line is one message, and the exit status is 1 if any line failed.
+    At a terminal, --recommended is always on.
 
     \b
     Example:
@@ -43,22 +45,24 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
             # A bad schema is refused before the user has typed anything.
             opened.generate([0], **generation).close()
         conversation = Conversation(opened, system, {**generation, "think": think}, quiet)
+        has_failed = False
         for entry in _entries():
             if asks_to_leave(entry):
                 break
             try:
-                conversation.take(entry)
+                conversation.take(typed_text(entry, "that line"))
             except JModelsError as error:
                 click.echo(f"Error: {error}", err=True)
+                has_failed = True
             except KeyboardInterrupt:  # It came before the reply began.
                 click.echo(err=True)
+    if has_failed and not is_terminal(sys.stdin):
+        sys.exit(1)
 
 
 def _entries() -> Iterator[str]:
-    if is_terminal(sys.stdin):
-        from jmodels_cli.commands.chat.editor import typed_entries
+    if not is_terminal(sys.stdin):
+        return read_lines("-")
+    from jmodels_cli.commands.chat.editor import typed_entries
 
-        yield from typed_entries()
-        return
-    with click.open_file("-", encoding="utf-8-sig", errors="surrogateescape") as lines:
-        yield from (line.rstrip("\n") for line in lines)
+    return typed_entries()

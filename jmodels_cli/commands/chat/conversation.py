@@ -14,12 +14,14 @@ import click
 
 from jmodels_cli.chat.messages import Message, checked_message
 from jmodels_cli.commands.helpers.options import NEED_TEMP, number_type
-from jmodels_cli.commands.helpers.terminal import ReplyPrinter, read_text, show_ending
+from jmodels_cli.commands.helpers.terminal import ReplyPrinter, show_ending
 from jmodels_cli.errors import JModelsError, did_you_mean, one_line
+from jmodels_cli.generation.result import Result
 from jmodels_cli.model import Model
 from jmodels_cli.options import NUMBERS, OTHER_RUNNERS_NAMES, Options, checked
 from jmodels_cli.system.files import replacing
 from jmodels_cli.system.streams import is_terminal, without_echo
+from jmodels_cli.system.text import parse_json, read_file
 from jmodels_cli.tokenizer import ContextError
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 
 RETRY_TEMPERATURE = 0.7
 # A path such as /etc/hosts, or a pasted comment, is a message.
-COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL)
+COMMAND = re.compile(r"/([a-z]+!?|\?)(?:\s+(.*))?", re.DOTALL)
 PATH_AND_TEXT = re.compile(r"""("[^"]+"|'[^']+'|\S+)\s+(.+)""", re.DOTALL)
 COMMANDS = {
     "system": ("[TEXT]", "Set the system message, or remove it"),
@@ -38,6 +40,7 @@ COMMANDS = {
     "undo": ("", "Take back the last message and its reply, or the last /file"),
     "clear": ("", "Forget everything but the system message"),
     "save": ("PATH", "Write the conversation as JSON, in OpenAI's message form"),
+    "save!": ("PATH", "Save it even in place of a file that holds something else"),
     "load": ("PATH", "Continue a conversation that was saved"),
     "help": ("", "Show this list"),
     "exit": ("", "Leave, as /bye and Ctrl-D do"),
@@ -66,10 +69,13 @@ class Conversation:
         self._attached: list[str] = []
         self._dropped = 0  # The model no longer sees so many turns, though /save keeps them.
         self._retries = 0
+        # These files hold this conversation, for as long as they have the text that is noted here.
+        self._own_files: dict[Path, str] = {}
         self._set_system(system or "")
 
     def take(self, entry: str) -> None:
-        """Obeys a command or answers a message. After a failure, the messages are as before."""
+        """Obeys a command or answers a message. After a failure, the messages are as before,
+        except that a reply that was cut short stays."""
         actions: dict[str, Callable[[str], None]] = {
             "system": self._set_system,
             "file": self._attach,
@@ -79,6 +85,7 @@ class Conversation:
             "undo": self._undo,
             "clear": self._clear,
             "save": self._save,
+            "save!": self._save_over,
             "load": self._load,
             "help": _help,
         }
@@ -95,10 +102,11 @@ class Conversation:
 
     def _ask(self, text: str) -> None:
         message = {"role": "user", "content": "".join([*self._attached, text])}
-        self._answer([*self._messages, message], self._options)
+        result = self._answer([*self._messages, message], self._options)
         self._attached = []
+        show_ending(result, self._options, self._model.ctx_size, self._quiet)
 
-    def _answer(self, messages: list[Message], options: dict[str, Any]) -> None:
+    def _answer(self, messages: list[Message], options: dict[str, Any]) -> Result:
         dropped = self._turns_to_drop(messages, options["max_tokens"])
         stream = self._model.chat(_without_turns(messages, dropped), **options)
         if dropped > self._dropped:
@@ -115,7 +123,7 @@ class Conversation:
             result = stream.result()
             self._messages, self._dropped = [*messages, result.message], dropped
             printer.finish()
-        show_ending(result, options["max_tokens"], self._model.ctx_size, self._quiet)
+        return result
 
     def _printer(self) -> "ReplyPrinter | MarkdownPrinter":
         if is_terminal(sys.stdout) and self._options["json_schema"] is None:
@@ -161,7 +169,7 @@ class Conversation:
         name, message = text, ""
         if not os.path.exists(_expanded(text)) and (split := PATH_AND_TEXT.fullmatch(text)):  # noqa: PTH110
             name, message = split.groups()
-        if not (content := read_text(str(path := _path(name))).rstrip("\n")):
+        if not (content := read_file(path := _path(name)).rstrip("\n")):
             raise JModelsError(f"{path} is empty")
         attached = [*self._attached, content + "\n\n"]
         # One that could never be sent would turn every later message into an error.
@@ -213,7 +221,8 @@ class Conversation:
         self._retries += 1
         temp, seed = self._options["temp"] or RETRY_TEMPERATURE, self._options["seed"]
         changes = {"temp": temp, "seed": None if seed is None else seed ^ self._retries}
-        self._answer(self._messages[: asked[-1] + 1], self._options | changes)
+        result = self._answer(self._messages[: asked[-1] + 1], self._options | changes)
+        show_ending(result, self._options, self._model.ctx_size, self._quiet)
 
     def _undo(self, _: str) -> None:
         if self._attached:
@@ -229,26 +238,45 @@ class Conversation:
 
     def _clear(self, _: str) -> None:
         self._messages = [message for message in self._messages if message["role"] in SYSTEM_ROLES]
-        self._attached, self._dropped = [], 0
+        self._attached = []
+        self._dropped = 0
+        self._own_files = {}
 
     def _save(self, name: str) -> None:
         path = _path(name)
         if path.is_file() and path.stat().st_size:
-            try:
-                _read_messages(path, in_request=False)
-            except JModelsError:
-                raise JModelsError(
-                    f"{path} exists and is not a saved conversation; choose another name"
-                ) from None
+            if path not in self._own_files:
+                raise JModelsError(f"{path} is not this conversation's file; /save! replaces it")
+            if read_file(path) != self._own_files[path]:
+                raise JModelsError(f"something else has changed {path}; /save! replaces it")
+        self._save_over(name)
+
+    def _save_over(self, name: str) -> None:
+        path = _path(name)
+        text = json.dumps(self._messages, indent=2, ensure_ascii=False) + "\n"
         with replacing(path) as temporary:
-            temporary.write_text(
-                json.dumps(self._messages, indent=2, ensure_ascii=False) + "\n", "utf-8"
-            )
+            temporary.write_text(text, "utf-8")
+        self._own_files[path] = text
         _confirm(f"saved {len(self._messages)} messages")
 
     def _load(self, name: str) -> None:
-        self._messages, self._dropped = _read_messages(_path(name)), 0
-        _confirm(f"loaded {len(self._messages)} messages")
+        path = _path(name)
+        text = read_file(path)
+        try:
+            saved = parse_json(text)
+        except (ValueError, RecursionError) as error:
+            raise JModelsError(f"{path} is not valid JSON: {error}") from None
+        is_request = isinstance(saved, dict)
+        messages = saved.get("messages") if is_request else saved
+        if not isinstance(messages, list):
+            raise JModelsError(f"{path} must hold a list of messages")
+        for message in messages:
+            checked_message(message)
+        self._messages = messages
+        self._dropped = 0
+        # Saving would drop a request's other fields.
+        self._own_files = {} if is_request else {path: text}
+        _confirm(f"loaded {len(messages)} messages")
 
 
 def _help(_: str) -> None:
@@ -283,17 +311,3 @@ def _path(name: str) -> Path:
     except (OSError, RuntimeError, ValueError) as error:
         raise JModelsError(f"cannot use {name!r} as a file's name: {error}") from None
     return path
-
-
-def _read_messages(path: Path, in_request: bool = True) -> list[Message]:
-    """Reads a JSON list of messages. With `in_request`, they may also be under a key `messages`."""
-    try:
-        saved = json.loads(read_text(str(path)))
-    except (ValueError, RecursionError) as error:
-        raise JModelsError(f"{path} is not valid JSON: {error}") from None
-    messages = saved.get("messages") if in_request and isinstance(saved, dict) else saved
-    if not isinstance(messages, list):
-        raise JModelsError(f"{path} must hold a list of messages")
-    for message in messages:
-        checked_message(message)
-    return messages

@@ -15,6 +15,7 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from jmodels_cli.commands.chat.conversation import COMMANDS, SETTABLE
+from jmodels_cli.errors import well_formed
 from jmodels_cli.store.cache_folder import cache_folder
 
 
@@ -28,7 +29,7 @@ def typed_entries() -> Iterator[str]:
 
     session = PromptSession[str](
         ">>> ",
-        history=FileHistory(history) if history else None,
+        history=_History(history) if history else None,
         key_bindings=keys,
         completer=_Completer(),
         complete_style=CompleteStyle.READLINE_LIKE,
@@ -44,12 +45,18 @@ def typed_entries() -> Iterator[str]:
             yield entry
 
 
+class _History(FileHistory):
+    def store_string(self, string: str) -> None:
+        """A console may give an emoji as two surrogates, which UTF-8 cannot hold."""
+        super().store_string(well_formed(string))
+
+
 class _Completer(Completer):
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
         command, space, typed = document.text_before_cursor.partition(" ")
         if not space:
             typed, words = command, [f"/{name}" for name in COMMANDS] if command else []
-        elif command in ("/file", "/save", "/load"):
+        elif command in ("/file", "/save", "/save!", "/load"):
             paths = PathCompleter(expanduser=True).get_completions(Document(typed), event)
             return (
                 Completion(p.text + "/" * p.display_text.endswith("/"), 0, p.display) for p in paths

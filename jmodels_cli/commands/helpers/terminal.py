@@ -1,23 +1,27 @@
 """Reads text from files and pipes, and shows replies."""
 
+import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from jmodels_cli.errors import JModelsError, one_line
+from jmodels_cli.errors import JModelsError, one_line, well_formed
+from jmodels_cli.system import text as decoding
 from jmodels_cli.system.streams import is_terminal, stdin_has_unread_bytes
 
 if TYPE_CHECKING:
     from jmodels_cli.chat.replies import Part
     from jmodels_cli.generation.result import Result
 
-MAX_CHARACTERS = 1 << 26
+# Python writes each byte that the locale cannot decode as one of these surrogates.
+_UNDECODED = re.compile("(?<![\ud800-\udbff])[\udc80-\udcff]+")
+_NO_MEMORY = "there is no memory for more"
 
 file_option = click.option(
     "-f",
@@ -25,7 +29,7 @@ file_option = click.option(
     "files",
     metavar="PATH",
     multiple=True,
-    help="Read text from a UTF-8 file, or from stdin if PATH is -. May be repeated.",
+    help="Read text from a file, or from stdin if PATH is -. May be repeated.",
 )
 
 
@@ -33,11 +37,19 @@ class _Text(click.ParamType):  # type: ignore[type-arg]  # Only recent versions 
     name = "text"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        """Decodes as UTF-8 any bytes of an argument that the locale could not decode."""
-        return value.encode(errors="surrogateescape").decode(errors="surrogateescape")
+        return typed_text(value, "an argument")
 
 
 TEXT = _Text()
+
+
+def typed_text(text: str, name: str) -> str:
+    """Decodes as UTF-8 any bytes of an argument or a typed line that the locale could not."""
+    try:
+        text = _UNDECODED.sub(lambda run: run[0].encode(errors="surrogateescape").decode(), text)
+    except UnicodeDecodeError:
+        raise JModelsError(f"{name} is not UTF-8 text") from None
+    return well_formed(text)
 
 
 def note(message: str) -> None:
@@ -58,15 +70,13 @@ def stdin_is_piped() -> bool:
 
 def read_text(path: str) -> str:
     with _opened(path) as file:
-        text = file.read(MAX_CHARACTERS + 1)
-    return _within_limit(text, source_name(path))
+        return decoding.read(file, source_name(path))
 
 
 def read_lines(path: str) -> Iterator[str]:
     """Yields the lines of a file of any size, without their ends."""
     with _opened(path) as file:
-        while line := file.readline(MAX_CHARACTERS + 1):
-            yield _within_limit(line, f"a line of {source_name(path)}").removesuffix("\n")
+        yield from decoding.lines(file, source_name(path))
 
 
 def source_name(path: str) -> str:
@@ -74,29 +84,25 @@ def source_name(path: str) -> str:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[IO[str]]:
-    """Opens a UTF-8 file, or stdin for `-`. A byte order mark and CRLF make no difference."""
-    try:
-        with click.open_file(path, encoding="utf-8-sig") as file:
+def _opened(path: str) -> Iterator[IO[bytes]]:
+    """Opens a file, or stdin for `-`."""
+    if path != "-":
+        with decoding.reading(path), Path(path).open("rb") as file:
             yield file
-    except OSError as error:
-        raise JModelsError(f"cannot read {source_name(path)}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise JModelsError(f"{source_name(path)} is not UTF-8 text; save it as UTF-8") from None
+    elif sys.stdin is None:
+        raise JModelsError("cannot read stdin: it is closed")
+    else:
+        yield sys.stdin.buffer
 
 
-def _within_limit(text: str, name: str) -> str:
-    if len(text) > MAX_CHARACTERS:
-        raise JModelsError(f"{name} is longer than the limit of {MAX_CHARACTERS} characters")
-    return text
-
-
-def gather_prompt(text: str | None, prompt: str | None, files: Sequence[str], raw: bool) -> str:
+def gather_prompt(
+    text: str | None, prompt: str | None, files: Sequence[str], raw: bool, use_stdin: bool
+) -> str:
     """Returns the files or the piped text, and then the question. A blank line parts each from the
     next, unless the prompt is `raw`."""
     if text is not None and prompt is not None:
         raise click.UsageError("give the prompt once: as PROMPT or with --prompt")
-    documents = read_inputs(files, use_stdin=prompt is None)
+    documents = read_inputs(files, use_stdin)
     if not any(documents) and text is None and prompt is None:
         raise click.UsageError(
             "there is no prompt; give PROMPT, --prompt, --file or piped text, or use `jmodels chat`"
@@ -128,12 +134,12 @@ def read_inputs(files: Sequence[str], use_stdin: bool) -> list[str]:
 
 
 def note_unused_stdin(files: Sequence[str]) -> None:
-    if not any(map(_is_stdin, files)) and stdin_has_unread_bytes():
+    if not any(map(is_stdin, files)) and stdin_has_unread_bytes():
         note("the text on stdin was not used; --file - reads it")
 
 
-def _is_stdin(path: str) -> bool:
-    with suppress(OSError):
+def is_stdin(path: str) -> bool:
+    with suppress(OSError, ValueError):
         return path == "-" or os.path.samestat(Path(path).stat(), os.fstat(0))
     return False
 
@@ -171,18 +177,36 @@ def show_exactly(text: str) -> None:
     click.echo((harmless(text) if is_seen else text).encode(), nl=is_seen and text[-1:] != "\n")
 
 
-def show_ending(result: "Result", max_tokens: int, ctx_size: int, quiet: bool) -> None:
-    """Says why a reply was cut short, and how fast it came."""
-    if quiet:
-        return
+def show_ending(result: "Result", options: Mapping[str, Any], ctx_size: int, quiet: bool) -> None:
+    """Says why a reply was cut short, and how fast it came. A reply that must not pass for an
+    answer is an error: part of one that had to follow a schema, or one that ran out of memory."""
+    if cause := _why_cut_short(result, options, ctx_size):
+        ending = f"stopped after {len(result.token_ids)} tokens: {cause}"
+        if options["json_schema"] is not None:
+            raise JModelsError(f"the JSON is incomplete, because it {ending}")
+        if cause == _NO_MEMORY:
+            raise JModelsError(ending)
+        if not quiet:
+            # The log shows a notice only once, and each reply needs its own.
+            click.echo(f"Note: {ending}", err=True)
+    if not quiet:
+        click.secho(_closing_line(result), dim=True, err=True)
+
+
+def _why_cut_short(result: "Result", options: Mapping[str, Any], ctx_size: int) -> str | None:
     count = len(result.token_ids)
-    # A reply that reached neither limit ran out of memory, and has had its notice.
-    limit = "the context is full" if result.prompt_tokens + count >= ctx_size else None
-    limit = "that is --max-tokens" if count >= max_tokens else limit
-    if cause := {"length": limit, "abort": "it was interrupted"}.get(result.finish_reason):
-        # The log shows a notice only once, and each reply needs its own.
-        click.echo(f"Note: stopped after {count} tokens: {cause}", err=True)
-    click.secho(_closing_line(result), dim=True, err=True)
+    if result.finish_reason == "abort":
+        return "it was interrupted"
+    if result.finish_reason == "length":
+        if count >= options["max_tokens"]:
+            return "that is --max-tokens"
+        return "the context is full" if result.prompt_tokens + count >= ctx_size else _NO_MEMORY
+    if options["json_schema"] is not None and options["stop"]:
+        try:
+            json.loads(result.text)
+        except ValueError:
+            return "it met --stop"
+    return None
 
 
 def _closing_line(result: "Result") -> str:
