@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from heapq import heapify, heappop, heappush
+from itertools import accumulate, pairwise
 from typing import Any
 
 from gguf import TokenType
@@ -18,6 +19,7 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.reporting import log
 from jmodels_cli.tokenizer.scheme import SPACE, Scheme
+from jmodels_cli.tokenizer.unicode import with_stand_ins
 from jmodels_cli.tokenizer.vocabulary import LONG_TEXT, Vocabulary
 
 # A longer word is merged this many characters at a time.
@@ -258,10 +260,14 @@ class ByteLevel(Merging):
         return b"".join(_BYTES.get(character) or character.encode() for character in piece)
 
     def _words(self, text: str) -> Iterable[str]:
-        words: Iterable[str] = [text]
+        seen = with_stand_ins(text)
+        words: Iterable[str] = [seen]
         for pattern in self._patterns:
             words = _cut(pattern, words)
-        return words
+        if seen == text:
+            return words
+        bounds = accumulate(map(len, words), initial=0)
+        return (text[start:end] for start, end in pairwise(bounds))
 
     def _encode_word(self, word: str, most: float) -> list[int]:
         spelled = word.encode().decode("latin-1").translate(_CHARACTERS)

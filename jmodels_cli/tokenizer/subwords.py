@@ -6,8 +6,6 @@ two spaces is normalized by itself, which lets its tokens be remembered.
 
 import math
 import re
-import string
-import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cache
 
@@ -17,6 +15,7 @@ from gguf import TokenType
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.tokenizer.scheme import SPACE, Scheme
+from jmodels_cli.tokenizer.unicode import bert_role, decomposed, graphemes, lower
 from jmodels_cli.tokenizer.vocabulary import LONG_TEXT, Vocabulary
 
 LONGEST_WORD = 100  # WordPiece takes a longer one for unknown.
@@ -78,19 +77,19 @@ class WordPiece(_Subwords):
         """Normalizes a word, and sets each mark of punctuation and each Han character apart."""
         if word.isascii() and word.isalnum():
             return iter([word.lower() if self._lowers else word])
-        word = word.translate({ord(c): "" for c in set(word) if _is_invisible(c)})
+        word = word.translate({ord(c): "" for c in set(word) if bert_role(c) == "invisible"})
         if self._strips_accents:
-            word = unicodedata.normalize("NFD", word)
+            word = decomposed(word)
         word = word.translate({ord(c): self._normalized(c) for c in set(word)})
         return (match[0] for match in re.finditer(r"\S+", word))
 
     def _normalized(self, character: str) -> str:
-        category = unicodedata.category(character)
-        if category == "Mn" and self._strips_accents:
+        role = bert_role(character)
+        if role == "accent" and self._strips_accents:
             return ""
-        if category[0] == "P" or character in string.punctuation or _HAN.match(character):
+        if role == "punctuation" or _HAN.match(character):
             return f" {character} "
-        return character.lower() if self._lowers else character  # A final sigma stays as any other.
+        return lower(character) if self._lowers else character
 
     def _longest_first(self, word: str) -> list[int]:
         tokens, start, ids = [], 0, self._ids
@@ -104,11 +103,6 @@ class WordPiece(_Subwords):
             tokens.append(ids[word[start:end]])
             start = end
         return tokens if start == len(word) else [self._unknown]
-
-
-def _is_invisible(character: str) -> bool:
-    is_other = unicodedata.category(character) in ("Cc", "Cf", "Co") or character == "\ufffd"
-    return is_other and character not in "\t\n\r"
 
 
 class Unigram(_Subwords):
@@ -134,7 +128,8 @@ class Unigram(_Subwords):
         enough = int(min(len(word), max(LONG_TEXT, 2 * most * self._longest)))
         tokens: list[int] = []
         for size in enough, len(word):
-            text = self._character_map.apply(word[:size].lower() if self._lowers else word[:size])
+            start = lower(word[:size]) if self._lowers else word[:size]
+            text = self._character_map.apply(start)
             tokens = [t for part in _WORDS.findall(text) for t in self._best_path(SPACE + part)]
             if len(tokens) > most or size == len(word):
                 break
@@ -165,13 +160,11 @@ class _CharacterMap:
     array of 32-bit units, and then the replacements, each of which ends in a zero."""
 
     def __init__(self, table: bytes) -> None:
-        import regex
-
         size = int.from_bytes(table[:4], "little")
         if size % 4 or size > max(len(table) - 4, 0):
             raise JModelsError("the model's precompiled_charsmap is damaged")
         self._units = np.frombuffer(table[4 : 4 + size], "<u4").astype(np.uint32).data
-        self._replacements, self._graphemes = table[4 + size :], regex.compile(r"\X").findall
+        self._replacements = table[4 + size :]
 
     def apply(self, text: str) -> str:
         """As in transformers, a short grapheme is replaced whole if any rule matches its start."""
@@ -185,7 +178,7 @@ class _CharacterMap:
                 return found
             return "".join(map(replaced, grapheme)) if len(grapheme) > 1 else grapheme
 
-        return "".join(map(replaced, self._graphemes(text))) if self._units else text
+        return "".join(map(replaced, graphemes(text))) if self._units else text
 
     def _first_match(self, data: bytes) -> str | None:
         units, at = self._units, _offset(self._units[0])
