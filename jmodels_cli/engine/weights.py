@@ -176,7 +176,7 @@ class Piece:
         with self.reading() as run:
             picked = run if isinstance(rows, range) else run.start + rows - rows[0]
             as_stored = self.matrix.format == FORMATS.get(tensor.type.name)
-            stored = tensor.rows[picked] if as_stored else tensor.dequantize(picked).view(np.uint8)
+            stored = tensor.read(picked) if as_stored else tensor.dequantize(picked).view(np.uint8)
             place = () if is_alone else (self.strips.start, self.expert)
             if not (self.alone if is_alone else self.matrix).pack(memory, stored, *place):
                 raise _not_finite(tensor)

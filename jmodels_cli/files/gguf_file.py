@@ -19,7 +19,8 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.ollama import standardize
 from jmodels_cli.files.parts import shard_names
-from jmodels_cli.system.files import check_regular, drop_pages, identity_of
+from jmodels_cli.files.source import SourceFile
+from jmodels_cli.system.files import check_regular, drop_pages
 
 MAX_ENTRIES = 1 << 16
 MAX_STRINGS = 1 << 23
@@ -46,14 +47,31 @@ class Tensor:
     rows: NDArray[np.uint8]  # These are the stored bytes of each row.
     mapping: mmap.mmap | None = None  # Without one, the rows are in memory.
     offset: int = 0
+    source: SourceFile | None = None
+
+    def read(self, picked: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.uint8]:
+        """Returns the stored bytes of a run of rows, or of rows by their indices."""
+        if not self.source:
+            return self.rows[picked]
+        count, size = self.rows.shape
+        if isinstance(picked, slice):
+            run = range(count)[picked]
+            stored = np.empty((len(run), size), np.uint8)
+            parts = [(stored.reshape(-1).data, self.offset + run.start * size)]
+        else:
+            stored = np.empty((len(picked), size), np.uint8)
+            starts = (self.offset + index * size for index in picked.tolist())
+            parts = [(row.data, start) for row, start in zip(stored, starts, strict=True)]
+        self.source.read_into(parts)
+        return stored
 
     def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
         try:
             # A damaged scale gives NaN, which the caller reports.
             with np.errstate(all="ignore"):
                 if self.type == GGMLQuantizationType.Q1_0:
-                    return _dequantize_q1_0(self.rows[rows])
-                return dequantize(self.rows[rows], self.type)
+                    return _dequantize_q1_0(self.read(rows))
+                return dequantize(self.read(rows), self.type)
         except NotImplementedError:
             raise self.unknown_type() from None
 
@@ -88,7 +106,8 @@ class GGUFFile:
         if shard_count > 1:
             paths = _find_shards(path)
             readers = [_read(shard) for shard in paths]
-        self.identity = list(map(_identity, paths))
+        self.sources = [reader.source for reader in readers]
+        self.identity = [source.identity for source in self.sources]
         self.paths = paths
         self._join(readers, [tensor for reader in readers for tensor in _tensors(reader)])
 
@@ -112,7 +131,8 @@ class Preview(GGUFFile):
     """A model of which only the headers are at hand. `path` is where it would be."""
 
     def __init__(self, path: Path, headers: Sequence["HeaderReader"]) -> None:
-        self.path, self.paths, self.identity = path, [], []
+        self.path = path
+        self.paths, self.sources, self.identity = [], [], []
         self._join(headers, [tensor for header in headers for tensor in header.absent])
 
 
@@ -120,11 +140,6 @@ class _AbsentTensor(Tensor):
     def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
         """Returns ones, which pass every check of a model's small tensors."""
         return np.ones((len(self.rows[rows]), self.shape[-1]), np.float32)
-
-
-def _identity(path: Path) -> tuple[int, ...]:
-    with _explained(path, str(path)), path.open("rb") as file:
-        return identity_of(file)
 
 
 def _find_shards(path: Path) -> list[Path]:
@@ -147,8 +162,10 @@ class BulkReader(GGUFReader):
 
     def __init__(self, path: Path, size: int | None = None) -> None:
         self._arrays: dict[int, Any] = {}
-        self.size = path.stat().st_size if size is None else size
-        super().__init__(path)
+        self.source = SourceFile(path)
+        self.size = self.source.size if size is None else size
+        super().__init__(self.source.file)  # type: ignore[arg-type]  # NumPy maps an open file too.
+        self.source.check()
         # Tensors that shared their bytes would let a small file fill memory as it is packed.
         for first, second in pairwise(sorted(self.tensors, key=lambda t: t.data_offset)):
             if first.data_offset + first.n_bytes > second.data_offset:
@@ -240,7 +257,7 @@ class HeaderReader(BulkReader):
     def __init__(self, start: Path, size: int) -> None:
         super().__init__(start, size)
         self._values = super().values()
-        del self.fields, self.data  # Windows cannot delete a file that is mapped.
+        del self.fields, self.data, self.source  # Windows cannot delete a file that is open.
 
     def values(self) -> dict[str, Any]:
         return self._values
@@ -314,8 +331,7 @@ def _tensors(reader: BulkReader) -> list[Tensor]:
     for stored in reader.tensors:
         shape = tuple(reversed(stored.shape.tolist()))
         rows = stored.data.view(np.uint8).reshape(stored.n_elements // shape[-1], -1)
-        tensors.append(
-            Tensor(stored.name, stored.tensor_type, shape, rows, mapping, stored.data_offset)
-        )
+        place = mapping, stored.data_offset, reader.source
+        tensors.append(Tensor(stored.name, stored.tensor_type, shape, rows, *place))
     drop_pages(mapping, 0, len(mapping))  # The header has been copied out.
     return tensors

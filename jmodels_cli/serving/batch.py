@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from jmodels_cli.engine.weights import NUMERICS_VERSION
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.files.parts import shard_names
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import progress
@@ -57,6 +57,10 @@ def run_job(source: Path, target: Path, options: WorkerOptions, execute: Executo
             f"{source} changed during the job, and {target} has {output.rows} rows for the {total} "
             "lines that it began with; check the input, and run the same command again"
         )
+    if output.errors == output.rows:
+        raise JModelsError(
+            f"no line succeeded, and {target} has an error for each; {output.first_error}"
+        )
     return output
 
 
@@ -89,11 +93,16 @@ class Worker:
     def __init__(self, options: WorkerOptions) -> None:
         self._model = LoadedModel.load(options.model, options.load_options)
         self._service = Service(self._model, options.name)
-        numerics = "+".join(self._model.weights.numerics_key)
+        numerics = self._model.weights.numerics_key
         if template := options.load_options.template:
-            numerics += f"+template-{hashlib.sha256(ascii(template).encode()).hexdigest()[:16]}"
-        sha256 = _hash_of(self._model.weights.file)
-        self.fingerprint = Fingerprint(sha256, numerics, str(options.load_options.date))
+            numerics.append(f"template-{hashlib.sha256(ascii(template).encode()).hexdigest()[:16]}")
+        self.fingerprint = Fingerprint(
+            _hash_of(self._model.weights.file),
+            "+".join(numerics),
+            str(options.load_options.date),
+            NUMERICS_VERSION,
+            self._model.context.size,
+        )
 
     def close(self) -> None:
         self._model.close()
@@ -128,8 +137,10 @@ class Worker:
 def _hash_of(file: GGUFFile) -> str:
     """Hashes every byte of the model, since two fine-tunes can differ in a single tensor."""
     digest = hashlib.sha256()
-    for name in shard_names(file.path.name) if len(file.identity) > 1 else [file.path.name]:
-        with file.path.with_name(name).open("rb") as shard:
-            while block := shard.read(1 << 20):
-                digest.update(block)
+    block = memoryview(bytearray(1 << 20))
+    for source in file.sources:
+        for start in range(0, source.size, len(block)):
+            part = block[: source.size - start]
+            source.read_into([(part, start)])
+            digest.update(part)
     return digest.hexdigest()[:16]

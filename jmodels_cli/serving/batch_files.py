@@ -4,22 +4,23 @@ A row's id holds a hash of the line that it answers, and its `system_fingerprint
 answer. So a job needs no other file to go on from where it stopped.
 """
 
-import codecs
 import datetime
 import hashlib
 import json
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.generation.constraints import CALL_RESERVE
 from jmodels_cli.serving.protocol import MAX_BODY_BYTES, ApiError, Json, encode_json, parse_json
+from jmodels_cli.system import text
 from jmodels_cli.system.files import REPLACES_OPEN_FILES, lock, replacing
 
 _ROW_START = b'{"id": "batch_req_'
@@ -32,9 +33,19 @@ class Fingerprint(NamedTuple):
     sha256: str  # This is the start of the hash of the model's file.
     numerics: str
     date: str
+    version: int = 1  # Of the numerics.
+    ctx_size: int | None = None  # A stored fingerprint may lack these two.
+
+    @staticmethod
+    def parse(stored: str) -> "Fingerprint":
+        sha256, numerics, date = stored.split(":")
+        if found := re.fullmatch(r"(.+)\+v(\d+)\+ctx-(\d+)", numerics):
+            return Fingerprint(sha256, found[1], date, int(found[2]), int(found[3]))
+        return Fingerprint(sha256, numerics, date)
 
     def __str__(self) -> str:
-        return ":".join(self)
+        limits = f"+v{self.version}+ctx-{self.ctx_size}" if self.ctx_size else ""
+        return f"{self.sha256}:{self.numerics}{limits}:{self.date}"
 
 
 @dataclass(frozen=True)
@@ -105,24 +116,20 @@ class Input:
         return self.digests != {line.number: line.digest for line in self._lines()}
 
     def _lines(self) -> Iterator[Line]:
-        """Yields the lines that are not blank. One that is too long is cut just past the limit."""
+        """Yields the lines that are not blank, in UTF-8. A byte that is not text stays as it is."""
         with _naming_the_file("read", self.path), self.path.open("rb") as file:
-            if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise JModelsError(f"{self.path} is not UTF-8 text; save it as UTF-8")
-            for number in count(1):
-                if not (raw := file.readline(MAX_BODY_BYTES + 1)):
-                    return
-                if len(raw) > MAX_BODY_BYTES:
-                    yield Line(number, raw)
-                    while raw and not raw.endswith(b"\n"):
-                        raw = file.readline(MAX_BODY_BYTES)
-                elif content := raw.removeprefix(codecs.BOM_UTF8).strip():
+            for number, line in enumerate(text.unchecked_lines(file, str(self.path)), 1):
+                # Files that were joined may each have brought a byte order mark.
+                content = line.removeprefix("\ufeff").encode(errors="surrogateescape").strip()
+                if content:
                     yield Line(number, content)
 
     def _check_format(self) -> None:
         """Refuses a file in another format, whose every line would otherwise get an error row."""
         lines = self._lines()
-        if not (first := next(lines, None)) or first.custom_id is not None:
+        if not (first := next(lines, None)):
+            raise JModelsError(f"{self.path} has no requests")
+        if first.custom_id is not None:
             return
         last, has_request = first, False
         for last in lines:
@@ -160,9 +167,11 @@ class Output:
         self.path = path
         self.answered: dict[int, bytes] = {}  # It maps a line's number to its custom_id's hash.
         self.rows = self.new_rows = self.errors = 0
+        self.first_error: str | None = None
         self._stale: dict[int, int] = {}  # It maps a row's offset to its size.
         self._old_errors: dict[bytes, int] = {}  # It maps a row's hash to its offset.
         self._models: dict[Fingerprint | None, str] = {}
+        self._most_tokens: Counter[Fingerprint | None] = Counter()  # Of any one answer.
         self._names: set[str] = set()
         self._first_answer_time: float | None = None
         self._size = 0
@@ -196,9 +205,9 @@ class Output:
         others = [
             _described(old_name, old)
             for old, old_name in self._models.items()
-            if old and old != fingerprint
+            if old and not self._would_answer_alike(old, fingerprint)
         ]
-        # Version 0.1.0 wrote no fingerprints, so until a row has one, the name must do.
+        # Stored rows may have no fingerprint. Until one has, the model's name must do.
         if not any(self._models):
             others = sorted(self._names - {name})
         if others:
@@ -219,7 +228,9 @@ class Output:
             self._size += len(row) + 1
         self.rows += 1
         self.new_rows += offset is None
-        self.errors += is_error(row)
+        if is_error(row):
+            self.errors += 1
+            self.first_error = self.first_error or json.loads(row)["error"]["message"]
 
     def finish(self) -> None:
         """Makes sure that the file holds the rows that were counted, and no others."""
@@ -227,6 +238,15 @@ class Output:
             self._remove_stale_rows()
             os.fsync(self._file.fileno())
             self._check_unchanged()
+
+    def _would_answer_alike(self, old: Fingerprint, new: Fingerprint) -> bool:
+        """A job may go on in another context, to mend its errors, if no answer came near the end of
+        either. Thinking is closed early only within the last CALL_RESERVE tokens."""
+        if old._replace(ctx_size=new.ctx_size) != new:
+            return False
+        if old.ctx_size is None or old.ctx_size == new.ctx_size:
+            return True
+        return self._most_tokens[old] + CALL_RESERVE < min(old.ctx_size, new.ctx_size or 0)
 
     def _open(self) -> BinaryIO:
         file = self.path.open("a+b")
@@ -273,7 +293,10 @@ class Output:
             )
         body = row["response"]["body"]
         name, stored = str(body["model"]), body.get("system_fingerprint")
-        self._models.setdefault(Fingerprint(*str(stored).split(":")) if stored else None, name)
+        fingerprint = Fingerprint.parse(str(stored)) if stored else None
+        self._models.setdefault(fingerprint, name)
+        tokens = int(body["usage"]["total_tokens"])
+        self._most_tokens[fingerprint] = max(self._most_tokens[fingerprint], tokens)
         self._names.add(name)
         created = body["created_at" if "created_at" in body else "created"]
         self._first_answer_time = self._first_answer_time or float(created)

@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -151,7 +152,7 @@ def keep_rows(path, count):
 
 
 def remove_fingerprints(path, **changes):
-    """Makes an output look as version 0.1.0 wrote it."""
+    """Stored rows may have none."""
     rows = rows_of(path)
     for row in rows:
         del row["response"]["body"]["system_fingerprint"]
@@ -366,9 +367,69 @@ def test_an_input_in_another_format_is_refused(small, name):
     small.refuses(small.source, FORMATS[name][1], "JSON Lines")
 
 
-def test_inputs_that_are_utf16_or_one_overlong_array_are_refused(small, monkeypatch):
-    small.source.write_text(request(0), "utf-16")
-    small.refuses(small.source, "UTF-8")
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8"])
+def test_a_file_as_powershell_saves_it_is_the_same_job(small, encoding):
+    small.run()
+    expected = answers(small.out)
+    keep_rows(small.out, 2)
+    small.source.write_bytes(("\ufeff" + "\r\n".join(small.lines)).encode(encoding))
+    assert "6 rows, 4 of them new; 0 are errors" in small.run()
+    assert answers(small.out) == expected
+
+
+def test_rows_that_a_context_cut_short_are_not_kept_for_another(small):
+    small.write(request(number, max_tokens=100) for number in range(2))
+    small.run("-c", 40)
+    assert {choices[0]["finish_reason"] for _, choices in answers(small.out)} == {"length"}
+    small.refuses("ctx-40")
+    assert "0 of them new" in small.run("-c", 40)
+
+
+def test_a_larger_context_mends_errors_if_it_would_change_no_answer(small):
+    long = [{"role": "user", "content": "é" * 800}]
+    small.write([*small.lines, request(9, messages=long, max_tokens=1)])
+    assert "1 are errors" in small.run("-c", 1400)
+    assert "7 rows, 1 of them new; 0 are errors" in small.run()
+
+
+def test_versions_of_the_numerics_do_not_mix(small, monkeypatch):
+    small.run()
+    monkeypatch.setattr("jmodels_cli.serving.batch.NUMERICS_VERSION", 2)
+    small.refuses("+v1", "+v2")
+
+
+def test_a_fingerprint_with_no_version_and_context_is_of_the_first_numerics(small, monkeypatch):
+    small.run()
+    keep_rows(small.out, 3)
+    small.out.write_text(re.sub(r"\+v1\+ctx-\d+", "", small.out.read_text()))
+    with monkeypatch.context() as patch:
+        patch.setattr("jmodels_cli.serving.batch.NUMERICS_VERSION", 2)
+        small.refuses(":packed:", "+v2")
+    assert "6 rows, 3 of them new" in small.run()
+
+
+def test_a_job_in_which_no_line_succeeds_fails(small, tiny):
+    small.write(request(number, temperature=-1) for number in range(2))
+    for _ in range(2):
+        done = invoke("batch", tiny(), small.source, "--output", small.out)
+        assert_refused(done, "no line succeeded", "temperature")
+        assert len(rows_of(small.out)) == 2
+    small.write([])
+    small.refuses("has no requests")
+
+
+@pytest.mark.parametrize(
+    ("options", "body", "reuses"),
+    [([], {}, True), (["--no-prompt-cache"], {}, False), ([], {"cache_prompt": False}, False)],
+)
+def test_the_prompt_cache_can_be_turned_off(small, options, body, reuses):
+    small.write(request(number, **body) for number in range(2))
+    small.run(*options)
+    usage = rows_of(small.out)[-1]["response"]["body"]["usage"]
+    assert bool(usage["prompt_tokens_details"]["cached_tokens"]) == reuses
+
+
+def test_one_overlong_array_is_refused(small, monkeypatch):
     monkeypatch.setattr(batch_files, "MAX_BODY_BYTES", 300)
     small.write([json.dumps(TWO)])
     small.refuses(small.source, "JSON array")
