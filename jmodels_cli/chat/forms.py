@@ -35,6 +35,8 @@ RESULT_TAGS = "<tool_response>", "</tool_response>"  # They are the generic form
 
 _NAME, _KEYWORD = re.compile(r"[^\s<>(){}\[\],]*"), re.compile(r"[^=(),\s]*")
 _TAG_VALUE = re.compile(r"[^<>\n]*")
+_KEY = re.compile(r"""[\w"'.-]*""")
+_CALL_KEYS = {"name", "arguments", "id", "type"}
 
 
 @dataclass
@@ -255,7 +257,7 @@ class PythonForm(Form):
                     key = yield from scanner.run(_KEYWORD)
                     yield from scanner.expect("=")
                     yield from _read_argument(calls, values, key)
-                calls.end()
+                yield from _end_call(calls)
             if not is_list or not (yield from values.has_item("]", is_first=False)):
                 return
 
@@ -384,43 +386,78 @@ def _python_words(branch: dict[str, Any], end: str = "") -> list[str]:
 
 def _read_json_call(calls: Calls, is_bare: bool = False) -> Parsing[None]:
     """Bare JSON may just as well be an answer, so it must name a tool and give arguments."""
-    scanner, values = calls.scanner, Values(calls.scanner)
+    scanner = calls.scanner
+    values = Values(scanner)
     yield from scanner.expect("{")
-    name, arguments_at, is_first, has_begun = "", None, True, False
-    while (yield from values.has_item("}", is_first)):
-        key, is_first = (yield from values.key()), False
-        if key == "name" and not has_begun:
+    name = ""
+    keys: list[str] = []
+    early_arguments_at = None
+    has_begun = False
+    while (yield from values.has_item("}", is_first=not keys)):
+        key = yield from values.key()
+        keys.append("arguments" if key == "parameters" else key)
+        if keys[-1] == "name" and not has_begun:
             name = yield from values.text()
             if is_bare and name not in calls.schemas:
                 raise MalformedError
-        elif key in ("arguments", "parameters") and not has_begun and name:
+        elif keys[-1] != "arguments":
+            yield from values.value(len)
+        elif keys.count("arguments") > 1:
+            raise MalformedError
+        elif not name:
+            early_arguments_at = scanner.at
+            yield from values.value(len)
+        else:
             yield from scanner.expect("{")
             calls.begin(name)
             has_begun = True
-            yield from _read_arguments(calls, values)
-        else:
-            arguments_at = scanner.at if key in ("arguments", "parameters") else arguments_at
-            yield from values.value(len)
-    if not has_begun:
+            yield from _read_members(calls, values)
+            if (yield from _lacks_last_brace(scanner)):
+                break
+    if early_arguments_at is not None:
         end = scanner.at
-        if arguments_at is not None:  # The arguments came before the name.
-            scanner.at = arguments_at
-            yield from scanner.expect("{")
-            calls.begin(name)
-            yield from _read_arguments(calls, values)
-        elif is_bare or name not in calls.schemas:
-            raise MalformedError
-        else:
-            calls.begin(name)
-            calls.end()
+        scanner.at = early_arguments_at
+        yield from scanner.expect("{")
+        calls.begin(name)
+        yield from _read_members(calls, values)
         scanner.at = end
-    calls.settled = scanner.at
+    elif not has_begun:
+        if is_bare or name not in calls.schemas:
+            raise MalformedError
+        calls.begin(name)
+    # The tool would run without an argument that stands beside the object of arguments.
+    strays = set(keys) - _CALL_KEYS
+    if any(calls.declares(key) or "arguments" not in keys for key in strays):
+        raise MalformedError
+    yield from _end_call(calls)
+
+
+def _lacks_last_brace(scanner: Scanner) -> Parsing[bool]:
+    """Models often go from the arguments straight to a closing mark, or to the end."""
+    yield from scanner.skip_spaces()
+    return bool((yield from scanner.sees("<", "]"))) or scanner.at == len(scanner.text)
 
 
 def _read_arguments(calls: Calls, values: Values) -> Parsing[None]:
-    """Reads an object of arguments, from just after its opening brace."""
+    """Reads the object that ends a call, from just after its opening brace."""
+    yield from _read_members(calls, values)
+    yield from _end_call(calls)
+
+
+def _read_members(calls: Calls, values: Values) -> Parsing[None]:
     while (yield from values.has_item("}", is_first=not calls.begun[-1].pieces)):
         yield from _read_argument(calls, values, (yield from values.key()))
+
+
+def _end_call(calls: Calls) -> Parsing[None]:
+    """If another argument follows a call, its bracket was closed too early, and it is broken."""
+    scanner = calls.scanner
+    end = scanner.at
+    if (yield from scanner.take_spaced(",")):
+        yield from scanner.skip_spaces()
+        if (yield from scanner.run(_KEY)) and (yield from scanner.take_spaced(":", "=")):
+            raise MalformedError
+    scanner.at = end
     calls.end()
 
 

@@ -137,6 +137,7 @@ class Reply:
         self._stops = StopStrings(stops, spellings)
         self.thinking = syntax.starts_thinking
         self.call_start: int | None = None  # This is where the opener that is being read begins.
+        self._broken_until = 0  # The last call that broke was read as far as this.
         self._has_handed_over = self._was_cut_short = self._has_thought = False
         self._parser = self._read_harmony() if syntax.thinking is HARMONY else self._read()
 
@@ -321,8 +322,10 @@ class Reply:
         """Reads calls up to the next text, and says whether there were any."""
         scanner, calls, tools = self._scanner, self._calls, self._syntax.tools
         assert tools
+        if scanner.at < self._broken_until:  # An opener within a broken call is a quotation.
+            return False
         first = calls.settled = scanner.at
-        with suppress(MalformedError):
+        try:
             while True:
                 self.call_start = scanner.at
                 yield from tools.form.read(calls)
@@ -332,6 +335,8 @@ class Reply:
                 calls.settled = scanner.at
                 if not (yield from scanner.sees(*tools.form.openers)):
                     break
+        except MalformedError:
+            self._broken_until = scanner.at
         calls.give_up()
         self.call_start = None
         return scanner.at > first

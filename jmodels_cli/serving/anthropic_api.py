@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
+from jmodels_cli.chat.forms import Part
 from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.templates import Chat
 from jmodels_cli.chat.tools import ToolChoice
@@ -15,6 +16,7 @@ from jmodels_cli.serving.job import (
     blocks_of,
     function_tool,
     tool_call,
+    whole_parts,
     with_thinking,
 )
 from jmodels_cli.serving.protocol import ApiError, Fields, Json
@@ -51,6 +53,8 @@ class MessagesJob(Job):
         chat, options = self._read_chat(fields)
         self._most_tokens, prompt = options["max_tokens"], self._prompt(chat)
         self._prompt_tokens = len(prompt.tokens)
+        tools = prompt.syntax.tools
+        self._allows_prose = not (chat.has_schema or (tools and tools.must_call))
         self._add(prompt, options)
 
     def _read_chat(self, fields: Fields) -> tuple[Chat, Options]:
@@ -85,8 +89,8 @@ class MessagesJob(Job):
 
     def response(self) -> Json:
         generation = self._next_generation()
-        blocks = [block for step, block in blocks_of(generation) if step == "stop"]
-        content = [self._content(block, is_done=True) for block in blocks if not block.is_broken]
+        steps = blocks_of(generation, whole_parts(generation))
+        content = [self._content(block, is_done=True) for step, block in steps if step == "stop"]
         return self._message(generation) | {
             "content": content,
             **self._ending(generation),
@@ -97,22 +101,38 @@ class MessagesJob(Job):
         generation, index = self._next_generation(), -1
         generation.prefill()  # The first event says how much of the prompt was cached.
         yield {"type": "message_start", "message": self._message(generation)}
-        for step, block in blocks_of(generation):
+        for step, block in blocks_of(generation, self._streamed_parts(generation)):
             index += step == "start"
             delta: Json = {"type": "content_block_delta", "index": index}
             if step == "start":
                 content = self._content(block, is_done=False)
                 yield {"type": "content_block_start", "index": index, "content_block": content}
-            elif step == "piece" and not (block.kind == "reasoning" and self._hides_thinking):
+            elif step == "piece":
                 kind, key = DELTAS[block.kind]
-                yield delta | {"delta": {"type": kind, key: block.pieces[-1]}}
-            elif step == "stop":
+                is_hidden = block.kind == "reasoning" and self._hides_thinking
+                # An empty piece shows progress, and gives nothing away.
+                if not (is_hidden and block.pieces[-1]):
+                    yield delta | {"delta": {"type": kind, key: block.pieces[-1]}}
+            else:
                 if block.kind == "reasoning":
                     yield delta | {"delta": {"type": "signature_delta", "signature": SIGNATURE}}
                 yield {"type": "content_block_stop", "index": index}
         ending = self._ending(generation)
         yield {"type": "message_delta", "delta": ending, "usage": self._usage(generation)}
         yield {"type": "message_stop"}
+
+    def _streamed_parts(self, generation: Generation) -> Iterator[Part]:
+        """Shows a wait for a call as an empty delta, since Claude Code counts no ping as progress.
+        With no block open, that begins a text, unless the request has ruled free text out."""
+        is_thinking = False
+        for kind, piece in whole_parts(generation):
+            if kind != "waiting":
+                is_thinking = kind == "reasoning"
+                yield kind, piece
+            elif is_thinking:
+                yield "reasoning", ""
+            elif self._allows_prose:
+                yield "text", ""
 
     def failure(self, error: ApiError) -> Json:
         return error_body(error)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from jmodels_cli.chat.forms import Call
+from jmodels_cli.chat.forms import Call, Part
 from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.templates import OWN_VARIABLES, Chat, Prompt
 from jmodels_cli.generation.loaded_model import LoadedModel
@@ -18,6 +18,12 @@ from jmodels_cli.options import Options
 from jmodels_cli.serving.protocol import ApiError, Cancellation, Fields, Json
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
+# Agents give up on a stream that has had only comments for some minutes. While a call is held back,
+# an event that adds nothing is sent this often.
+PROGRESS_SECONDS = 60
+
+Waiting = tuple[Literal["waiting"], str]
+Step = Literal["start", "piece", "stop", "waiting"]
 
 # Few templates know of levels, so each one is a budget of thinking tokens too.
 EFFORTS = {"minimal": 128, "low": 512, "medium": 2048, "high": None, "xhigh": None, "max": None}
@@ -25,7 +31,6 @@ VERBOSITY = {"medium": "", "low": "Keep your answers brief.", "high": "Give deta
 # These fields are hints and bookkeeping, apart from the model, which has been chosen by now.
 WITHOUT_EFFECT = (
     "cache_control",
-    "cache_prompt",
     "client_metadata",
     "keep_alive",
     "metadata",
@@ -57,30 +62,65 @@ class Block:
     kind: Literal["reasoning", "text", "call"]
     call: Call | None = None
     pieces: list[str] = field(default_factory=list)
+    is_cut: bool = False  # The reply ended within it, at a limit or a failure.
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
 
-    @property
-    def is_broken(self) -> bool:
-        """Says whether it began as a call, and was then cut short or turned out to be none."""
-        return self.call is not None and not self.call.is_whole
+
+def whole_parts(generation: Generation) -> Iterator[Part | Waiting]:
+    """Yields a reply's parts, but holds each call back until it is whole. Clients run whatever they
+    can parse of a call, and no API can take one back. A call that breaks comes as text instead."""
+    held: list[Part] = []
+    call = None
+    last_progress = time.monotonic()
+    for part in generation:
+        kind, piece = part
+        if kind != "arguments":
+            held.clear()
+            call = call_with_id(generation, piece) if kind == "call" else None
+        held.append(part)
+        if call is None or call.is_whole:
+            yield from held
+            held.clear()
+            last_progress = time.monotonic()
+        elif time.monotonic() - last_progress >= PROGRESS_SECONDS:
+            yield "waiting", ""
+            last_progress = time.monotonic()
 
 
-def blocks_of(generation: Generation) -> Iterator[tuple[Literal["start", "piece", "stop"], Block]]:
-    block, calls = None, 0
-    for kind, piece in generation:
-        if kind != "arguments" and (not block or kind == "call" or kind != block.kind):
-            if block:
-                yield "stop", block
-            block = Block(kind, generation.reply.calls[calls] if kind == "call" else None)
-            calls += kind == "call"
-            yield "start", block
-        if block and kind != "call":
-            block.pieces.append(piece)
-            yield "piece", block
+def call_with_id(generation: Generation, id: str) -> Call:
+    return next(call for call in reversed(generation.reply.calls) if call.id == id)
+
+
+def blocks_of(
+    generation: Generation, parts: Iterator[Part | Waiting]
+) -> Iterator[tuple[Step, Block]]:
+    """Groups parts into blocks. The last block is stopped even if the generation fails."""
+    block = None
+    try:
+        for kind, piece in parts:
+            if kind == "waiting":
+                yield "waiting", Block("call")
+                continue
+            if kind != "arguments" and (not block or kind == "call" or kind != block.kind):
+                if block:
+                    yield "stop", block
+                block = Block(kind, call_with_id(generation, piece) if kind == "call" else None)
+                yield "start", block
+            if block and kind != "call":
+                block.pieces.append(piece)
+                yield "piece", block
+    except Exception:
+        yield from _last_step(block, is_cut=True)
+        raise
+    yield from _last_step(block, is_cut=generation.finish_reason != "stop")
+
+
+def _last_step(block: Block | None, is_cut: bool) -> Iterator[tuple[Step, Block]]:
     if block:
+        block.is_cut = is_cut and not block.call
         yield "stop", block
 
 
@@ -106,6 +146,7 @@ class Job(ABC):
         self.rates: tuple[float | None, float | None] = None, None  # Prefill comes first.
         for name in WITHOUT_EFFECT:
             fields.take(name)
+        self._caches_prompt = fields.flag("cache_prompt", None)
         self._read(fields)
 
     @property
@@ -156,6 +197,8 @@ class Job(ABC):
 
     def _add(self, prompt: Prompt, options: Options) -> None:
         self._cancellation.check()
+        if self._caches_prompt is not None:
+            options = options | {"cache_prompt": self._caches_prompt}
         self._pending.append(Generation(self._model, prompt, options))
 
     def _prompt(self, chat: Chat, must_fit: bool = True) -> Prompt:

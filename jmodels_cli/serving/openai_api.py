@@ -15,8 +15,10 @@ from jmodels_cli.options import DEFAULT_MAX_TOKENS, Options
 from jmodels_cli.serving.job import (
     EFFORTS,
     Job,
+    call_with_id,
     function_tool,
     tool_call,
+    whole_parts,
     with_thinking,
     with_verbosity,
 )
@@ -154,11 +156,13 @@ class ChatJob(ChoicesJob):
     def _choice_chunks(self, index: int, generation: Generation) -> Iterator[Json]:
         yield {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
         number = -1
-        for kind, piece in generation:
+        for kind, piece in whole_parts(generation):
             delta: Json
-            if kind == "call":
+            if kind == "waiting":
+                delta = {}
+            elif kind == "call":
                 number += 1
-                call = tool_call(piece, generation.reply.calls[number].name, "")
+                call = tool_call(piece, call_with_id(generation, piece).name, "")
                 delta = {"tool_calls": [{"index": number, **call}]}
             elif kind == "arguments":
                 delta = {"tool_calls": [{"index": number, "function": {"arguments": piece}}]}

@@ -17,6 +17,7 @@ from jmodels_cli.serving.job import (
     blocks_of,
     function_tool,
     tool_call,
+    whole_parts,
     with_thinking,
     with_verbosity,
 )
@@ -126,7 +127,10 @@ class ResponsesJob(Job):
         for kind in "created", "in_progress":
             yield self._event(f"response.{kind}", response=self._state("in_progress"))
         generation, index = self._next_generation(), -1
-        for step, block in blocks_of(generation):
+        for step, block in blocks_of(generation, whole_parts(generation)):
+            if step == "waiting":
+                yield self._event("response.in_progress", response=self._state("in_progress"))
+                continue
             index += step == "start"
             place = {
                 "item_id": f"{ID_PREFIXES[block.kind]}_{self.id[5:]}{index}",
@@ -136,13 +140,9 @@ class ResponsesJob(Job):
                 item = self._item(block, place, "in_progress")
                 yield self._event("response.output_item.added", output_index=index, item=item)
             yield from (self._call_events if block.call else self._text_events)(step, block, place)
-            # Clients run a call as soon as it is done, so one that is broken never is.
-            if step == "stop" and not block.is_broken:
-                self._cancellation.check()
-                is_cut = generation.finish_reason == "length" and not block.call
-                self._output.append(
-                    self._item(block, place, "incomplete" if is_cut else "completed")
-                )
+            if step == "stop":
+                status = "incomplete" if block.is_cut else "completed"
+                self._output.append(self._item(block, place, status))
                 yield self._event(
                     "response.output_item.done", output_index=index, item=self._output[-1]
                 )
@@ -171,9 +171,9 @@ class ResponsesJob(Job):
             yield self._event("response.content_part.done", **place, part=_part(block))
 
     def _call_events(self, step: str, block: Block, place: Json) -> Iterator[Json]:
-        is_done, identity = step == "stop" and not block.is_broken, self._identity(block)
+        identity = self._identity(block)
         if identity["type"] == "custom_tool_call":
-            if is_done:
+            if step == "stop":
                 yield self._event(
                     "response.custom_tool_call_input.delta", **place, delta=_input(block)
                 )
@@ -184,7 +184,7 @@ class ResponsesJob(Job):
             yield self._event(
                 "response.function_call_arguments.delta", **place, delta=block.pieces[-1]
             )
-        elif is_done:
+        elif step == "stop":
             done = {"name": identity["name"], "arguments": block.text}
             yield self._event("response.function_call_arguments.done", **place, **done)
 

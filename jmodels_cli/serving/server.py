@@ -47,6 +47,7 @@ MAX_ARRIVING_BYTES = 1 << 30
 # Proxies and clients give up on a stream that is silent, some after only a minute.
 KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 5
 
+FAULT = "the server has a fault"
 EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -108,7 +109,7 @@ def _app(endpoint: "Endpoint", options: ServerOptions, checks_host: bool) -> ASG
 
     async def refuse(request: Request, error: Exception) -> Response:
         status = error.status_code if isinstance(error, HTTPException) else 500
-        reason = error.detail if isinstance(error, HTTPException) else "the server has a fault"
+        reason = error.detail if isinstance(error, HTTPException) else FAULT
         message = f"{reason}: {request.method} {request.url.path}"
         return error_response(request.scope, ApiError(message, status=status))
 
@@ -280,14 +281,23 @@ async def _send_events(
     request: Request, send: Send, job: Job, events: AsyncIterator[bytes]
 ) -> None:
     """Sends server-sent events. A stream that fails ends with its error in the place of [DONE]."""
+
+    async def end_with(error: ApiError) -> None:
+        request.scope["error"] = error
+        await send({"type": "http.response.body", "body": _encode_event(job, job.failure(error))})
+
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-    last = b"" if job.NAMES_EVENTS else b"data: [DONE]\n\n"
     try:
         async for event in events:
             await _send_body(send, event)
     except ApiError as error:
-        request.scope["error"], last = error, _encode_event(job, job.failure(error))
-    await send({"type": "http.response.body", "body": last})
+        await end_with(error)
+    except Exception:
+        await end_with(ApiError(FAULT, status=500))
+        raise  # uvicorn logs the traceback.
+    else:
+        last = b"" if job.NAMES_EVENTS else b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": last})
 
 
 async def _send_body(send: Send, data: bytes) -> None:

@@ -219,3 +219,49 @@ def test_the_generic_forms_result_tags_never_reach_the_user():
     text, generic = "<tool_response>It rains.</tool_response>", Tools.of(GENERIC, TOOLS, None, True)
     assert parsed(text, Syntax(tools=generic)) == ("", "It rains.", [])
     assert parsed(text, with_tools(HERMES)) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("sign", "text"),
+    [
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "x"}, "b": yes}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "x"}, "b": "y"}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "x"}}, "b": "y"}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "x"} "b": "y"}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "a": "x"}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "args": {"a": "x"}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "parameters": {}, "arguments": {"a": "x"}}</tool_call>'),
+        (LLAMA, '{"name": "f", "parameters": {"a": "x"}, "b": "y"}'),
+        (GEMMA, "<|tool_call>call:f{a:1},b:2}<tool_call|>"),
+        ("[ARGS]", '[TOOL_CALLS]f[ARGS]{"a": "x"}, "b": "y"}'),
+        ("List of tools: ", "<|tool_call_start|>[f(a='x'), b='y')]<|tool_call_end|>"),
+    ],
+)
+def test_a_call_that_would_lose_an_argument_stays_text(sign, text):
+    assert parsed(text, with_tools(sign)) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"<tool_call>{CALL[:-1]}\n</tool_call>",
+        f"<tool_call>[{CALL[:-1]}]</tool_call>",
+        f"<tool_call>{CALL[:-1]}",
+        f'<tool_call>{CALL[:-1]}, "reason": "none"}}</tool_call>',
+    ],
+)
+def test_a_slip_that_loses_no_argument_is_forgiven(text):
+    assert parsed(text, with_tools(HERMES)) == ("", "", [F])
+
+
+@pytest.mark.parametrize(
+    ("sign", "text"),
+    [
+        (HERMES, """<tool_call>{"name": "f", "arguments": {"a": "<tool_call>{'name': 'g'} and"""),
+        (XML, "<tool_call>\n<function=f>\n<parameter=a>\nWrite <function=g></function> and"),
+        (GEMMA, '<|tool_call>call:f{a:<|"|>Write <|tool_call>call:g{}<tool_call|> and'),
+        ("[ARGS]", '[TOOL_CALLS]f[ARGS]{"a": "Write [TOOL_CALLS]g[ARGS]{} and'),
+    ],
+)
+def test_a_call_that_a_broken_one_quotes_is_no_call(sign, text):
+    assert parsed(text, with_tools(sign), is_cut_short=True) == ("", text, [])
