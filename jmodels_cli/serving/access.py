@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -51,37 +52,95 @@ def host_name(header: str) -> str:
     return ""
 
 
-class Guards:
-    """Checks the Host header and the API key before a request reaches its route. `hosts` are
-    accepted beside loopback, and None accepts any."""
+def _is_public_name(host: str) -> bool:
+    """Says whether a stranger could own the name, and so point it at this machine."""
+    with suppress(ValueError):
+        ipaddress.ip_address(host)
+        return False
+    return "." in host and not host.endswith((".local", ".localhost"))
 
-    def __init__(self, app: ASGIApp, hosts: Collection[str] | None, api_key: str | None) -> None:
-        self._app, self._hosts, self._api_key = app, hosts, api_key
+
+@dataclass(frozen=True)
+class Guards:
+    """Checks the Host and Origin headers and the API key before a request reaches its route."""
+
+    app: ASGIApp
+    is_on_loopback: bool
+    hosts: Collection[str]  # These are the server's own names, beside loopback.
+    origins: Collection[str]
+    api_key: str | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._refusal(scope["path"], Headers(scope=scope))
-        app = error_response(scope, error) if error else self._app
+        headers = Headers(scope=scope)
+        app = self.app
+        try:
+            self._check_host(headers)
+            if scope["method"] not in ("GET", "HEAD"):  # Those start no work.
+                self._check_origin(headers)
+            if scope["path"] != "/health":
+                self._check_key(headers)
+        except ApiError as error:
+            app = error_response(scope, error)
         await app(scope, receive, send)
 
-    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
-        # A web page can point a name of its own at 127.0.0.1, and then read our answers.
+    def _check_host(self, headers: Headers) -> None:
+        """A web page can point a name of its own at 127.0.0.1, and then read our answers."""
         host = host_name(headers.get("host", ""))
-        if self._hosts is not None and not (is_loopback(host) or host in self._hosts):
-            return ApiError(
+        if self.is_on_loopback and not (is_loopback(host) or host in self.hosts):
+            raise ApiError(
                 "the Host header must name this machine's loopback; to accept this one, start the "
                 f"server with --allow-host {host[:253] or 'NAME'}",
                 status=403,
             )
-        if self._api_key is not None and path != "/health":
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            keys = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
-            expected = self._api_key.encode()
-            if not any(
-                hmac.compare_digest(key.strip().encode("latin-1"), expected) for key in keys
-            ):
-                message = "the API key is missing or wrong"
-                return ApiError(message, status=401, code="invalid_api_key")
-        return None
+
+    def _check_origin(self, headers: Headers) -> None:
+        """CORS only hides the answer from a foreign page. Its browser still sends a POST of a form
+        or of plain text, with no preflight."""
+        origin = headers.get("origin")
+        if origin is None or origin in self.origins or "*" in self.origins:
+            return
+        scheme, _, address = origin.lower().partition("://")
+        host = host_name(address)
+        if address and scheme not in ("http", "https"):
+            # Desktop apps and browser extensions have schemes of their own. A browser sends JSON
+            # for one only if it has been given access, or after a preflight.
+            if headers.get("content-type", "").lower().startswith("application/json"):
+                return
+        elif host in self.hosts:
+            return
+        elif _is_same_origin(address, headers):
+            # Under DNS rebinding, a stranger's page is of our origin. It has no TLS and no key.
+            if scheme == "http" and self.api_key is None and _is_public_name(host):
+                raise ApiError(
+                    "the page's host is not known to be this server: to accept it, start the "
+                    f"server with --allow-host {host[:253]}",
+                    status=403,
+                )
+            return
+        raise ApiError(
+            "the request comes from a page of another origin: to accept it, start the server with "
+            f"--cors-origin {origin[:300]}",
+            status=403,
+        )
+
+    def _check_key(self, headers: Headers) -> None:
+        if self.api_key is None:
+            return
+        keys = [headers.get("x-api-key", "")]
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            keys.append(bearer)
+        expected = self.api_key.encode()
+        if not any(hmac.compare_digest(key.strip().encode("latin-1"), expected) for key in keys):
+            raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
+
+
+def _is_same_origin(address: str, headers: Headers) -> bool:
+    """A proxy may rewrite the Host header, but no page can forge Sec-Fetch-Site."""
+    if not address:
+        return False
+    is_vouched_for = headers.get("sec-fetch-site") == "same-origin"
+    return is_vouched_for or address == headers.get("host", "").lower()
 
 
 class AccessLog:

@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 from starlette.applications import Starlette
@@ -22,6 +23,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from jmodels_cli.architectures.layers.network import require_task
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.reporting import log_line
 from jmodels_cli.serving.access import AccessLog, Guards, error_response, host_name, is_loopback
 from jmodels_cli.serving.catalog import Catalog, Entry
 from jmodels_cli.serving.job import Job
@@ -35,6 +37,7 @@ from jmodels_cli.serving.protocol import (
     encode_json,
 )
 from jmodels_cli.serving.routes import ROUTES, parse_body, prepare
+from jmodels_cli.system.resources import allow_open_files
 
 # A client has this long to send its headers, to send its body, and to make room for more response.
 HEADER_SECONDS, BODY_SECONDS, SEND_SECONDS = 20, 60, 60
@@ -46,6 +49,13 @@ SEND_BUFFER_BYTES = 128 << 10
 MAX_ARRIVING_BYTES = 1 << 30
 # Proxies and clients give up on a stream that is silent, some after only a minute.
 KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 5
+# There may be this many connections beyond those of the running and the waiting requests.
+SPARE_CONNECTIONS = 4096
+# Connections leave this many open files to models, caches and the sandbox, or half of a low limit.
+RESERVED_FILES = 256
+# At the limit, a connection that has been idle for this long gives way to a new one.
+IDLE_SECONDS = 0.5
+BACKLOG = 2048
 
 FAULT = "the server has a fault"
 EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -63,7 +73,7 @@ class ServerOptions:
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, TypeError) as error:
         raise JModelsError(f"cannot listen on {host} port {port}: {error}") from None
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
@@ -73,14 +83,17 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(catalog: Catalog, options: ServerOptions, listener: socket.socket) -> None:
     """Answers requests until SIGTERM or Ctrl-C."""
     with closing(Endpoint(catalog, options)) as endpoint:
-        app = _app(endpoint, options, checks_host=is_loopback(listener.getsockname()[0]))
-        server = Server(app, endpoint)
+        app = _app(endpoint, options, is_loopback(listener.getsockname()[0]))
+        wanted = options.parallel + options.queue + SPARE_CONNECTIONS
+        files = allow_open_files(wanted + RESERVED_FILES)
+        most_connections = min(wanted, max(files - RESERVED_FILES, files // 2))
+        server = Server(app, endpoint, listener, most_connections)
         # uvicorn raises the signal again once it is done, and a clean stop is no failure.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        server.run([listener])
+        server.run()
 
 
-def _app(endpoint: "Endpoint", options: ServerOptions, checks_host: bool) -> ASGIApp:
+def _app(endpoint: "Endpoint", options: ServerOptions, is_on_loopback: bool) -> ASGIApp:
     catalog, created = endpoint.catalog, int(time.time())
 
     def card(entry: Entry) -> Json:
@@ -121,10 +134,11 @@ def _app(endpoint: "Endpoint", options: ServerOptions, checks_host: bool) -> ASG
         *(Route(path, endpoint, methods=["POST"]) for path in ROUTES),
     ]
     routed = Starlette(routes=routes, exception_handlers={HTTPException: refuse, Exception: refuse})
-    hosts = {host_name(host) for host in options.hosts} - {""} if checks_host else None
-    app: ASGIApp = Guards(routed, hosts, options.api_key)
-    if options.origins:  # CORS comes before the guards, since a browser's preflight has no key.
-        app = CORSMiddleware(app, options.origins, ["GET", "POST"], ["*"])
+    hosts = {host_name(host) for host in options.hosts} - {""}
+    origins = [origin.removesuffix("/") for origin in options.origins]  # An address bar adds one.
+    app: ASGIApp = Guards(routed, is_on_loopback, hosts, origins, options.api_key)
+    if origins:  # CORS comes before the guards, since a browser's preflight has no key.
+        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"])
     return AccessLog(app)
 
 
@@ -313,15 +327,28 @@ class Connection(H11Protocol):
 
     _header_timer: asyncio.TimerHandle
     _send_timer: asyncio.TimerHandle | None = None
+    idle_since: float  # This is when it opened, was last answered, or last sent part of a body.
+
+    @property
+    def waits_for_client(self) -> bool:
+        """Says whether it has no whole request to answer, and no answer left to send."""
+        if self.transport.get_write_buffer_size():
+            return False
+        return self.cycle is None or self.cycle.response_complete or self.cycle.more_body
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # Any byte that has to wait then starts the timer.
-        self._header_timer = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
+        self._await_request()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self.cycle and not self.cycle.response_complete:
+            self.idle_since = time.monotonic()
 
     def on_response_complete(self) -> None:
         self._header_timer.cancel()
-        self._header_timer = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
+        self._await_request()
         super().on_response_complete()
 
     def pause_writing(self) -> None:
@@ -338,23 +365,79 @@ class Connection(H11Protocol):
             timer.cancel()
         super().connection_lost(exc)
 
+    def _await_request(self) -> None:
+        self.idle_since = time.monotonic()
+        self._header_timer = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
+
     def _close_if_idle(self) -> None:
         if self.cycle is None or self.cycle.response_complete:
             self.transport.close()
 
 
 class Server(uvicorn.Server):
-    """Stops within a bounded time, and tells the clients whose answers it cuts short."""
+    """Accepts no more connections than it has files for. It stops within a bounded time, and tells
+    the clients whose answers it cuts short."""
 
-    def __init__(self, app: ASGIApp, endpoint: Endpoint) -> None:
+    def __init__(
+        self, app: ASGIApp, endpoint: Endpoint, listener: socket.socket, most_connections: int
+    ) -> None:
         config = uvicorn.Config(
             app, http=Connection, ws="none", lifespan="off", log_level="error", server_header=False
         )
         super().__init__(config)
         self._endpoint = endpoint
+        self._listener = listener
+        self._most_connections = most_connections
+        self._logged: set[str] = set()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn gets no socket, since asyncio's server accepts until the files run out.
+        await super().startup([])
+        self._listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept())
+
+    async def _accept(self) -> None:
+        loop = asyncio.get_running_loop()
+        connection = partial(Connection, self.config, self.server_state, {})
+        while True:
+            try:
+                client, _ = await loop.sock_accept(self._listener)
+                await self._make_room()
+                await loop.connect_accepted_socket(connection, client)
+            except ConnectionError:
+                continue  # The client has left already.
+            except OSError as error:
+                self._log_once(f"cannot accept connections for the moment: {error.strerror}")
+                self._close_longest_idle()
+                await asyncio.sleep(0.1)
+
+    async def _make_room(self) -> None:
+        while len(self.server_state.connections) >= self._most_connections:
+            self._log_once(
+                f"reached the limit of {self._most_connections} connections; "
+                "idle ones are closed to let new ones in"
+            )
+            # A closed connection leaves the set on the event loop's next turn.
+            await asyncio.sleep(0 if self._close_longest_idle() else 0.05)
+
+    def _close_longest_idle(self) -> bool:
+        connections = cast(set[Connection], self.server_state.connections)
+        idle = (connection for connection in connections if connection.waits_for_client)
+        longest = min(idle, key=lambda connection: connection.idle_since, default=None)
+        if longest is None or time.monotonic() - longest.idle_since < IDLE_SECONDS:
+            return False
+        longest.transport.abort()
+        return True
+
+    def _log_once(self, text: str) -> None:
+        if text not in self._logged:
+            self._logged.add(text)
+            log_line(text)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        draining = asyncio.create_task(super().shutdown(sockets))
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        draining = asyncio.create_task(super().shutdown([self._listener]))
         deadline = time.monotonic() + STOP_SECONDS
         # A second Ctrl-C sets force_exit.
         while not (draining.done() or self.force_exit) and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""How many cores and how much memory the system gives this process."""
+"""The cores, memory and open files that the system gives this process."""
 
 import mmap
 import os
@@ -83,6 +83,24 @@ def page_cache_room(root: Path = Path("/"), with_swap: bool = False) -> int:
                 )
                 bounds.append(int(limit) - max(used, 0))
     return max(0, min(bounds))
+
+
+def allow_open_files(wanted: int) -> int:
+    """Raises this process's limit on open files towards `wanted`, and returns how many of those it
+    may have. Windows has no such limit on sockets."""
+    if sys.platform == "win32":
+        return wanted
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    while raised > soft:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            return raised
+        except (OSError, OverflowError, ValueError):
+            raised //= 2  # macOS has a further ceiling, which the hard limit does not show.
+    return soft
 
 
 def cpu_name() -> str:

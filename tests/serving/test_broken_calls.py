@@ -211,7 +211,7 @@ def test_openais_chat(gpt, script, limit, stop, text, calls):
 
 def events_before(error, stream):
     events = []
-    with pytest.raises(error, match="it failed|has a fault"):
+    with pytest.raises(error, match=r"it failed|has a fault"):
         for event in stream:
             events.append(event)
     return events
