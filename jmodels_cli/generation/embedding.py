@@ -44,6 +44,19 @@ class TextFormat:
         self._template = metadata.text("tokenizer.chat_template.rerank", "")
         self._opener, self._closer = tokenizer.opener, tokenizer.closer
 
+    def check_framed(self, tokens: list[object]) -> None:
+        """Refuses ids that lack the model's opening or closing token. Those are the only sign that
+        ids come from this model's tokenizer, since another's are mostly within its range too."""
+        opener = self._opener
+        closer = self._closer
+        self._tokenizer.checked(tokens)
+        if not (opener or closer):
+            raise JModelsError("it has no opening or closing token to know its own ids by")
+        if opener and tokens[:1] != opener:
+            raise JModelsError(f"its own ids start with {opener[0]}")
+        if closer and tokens[-1:] != closer:
+            raise JModelsError(f"its own ids end with {closer[0]}")
+
     def single(self, text: object, name: str, truncate: bool = False) -> Text:
         """Takes a string, or token ids with or without the tokens that frame them."""
         if isinstance(text, str):

@@ -12,7 +12,6 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.generation.embedding import Text
 from jmodels_cli.serving.job import Job
 from jmodels_cli.serving.protocol import Fields, Json
-from jmodels_cli.tokenizer import ContextError
 
 MAX_TEXTS = 8192  # OpenAI takes 2,048.
 
@@ -57,15 +56,19 @@ class EmbeddingsJob(PooledJob):
             given = [given]
         self._texts = []
         for item, name in self._counted(fields, "input", given):
-            try:
-                self._texts.append(self._model.text_format.single(item, name, truncate))
-            except JModelsError as error:
-                if isinstance(error, ContextError) or not isinstance(item, list):
-                    raise
-                hint = "LangChain sends OpenAI's ids, unless check_embedding_ctx_length is False"
-                raise fields.error(
-                    name, f"is not in this model's tokens: {error}. {hint}"
-                ) from None
+            if isinstance(item, list):
+                self._check_ids(fields, name, item)
+            self._texts.append(self._model.text_format.single(item, name, truncate))
+
+    def _check_ids(self, fields: Fields, name: str, ids: list[object]) -> None:
+        try:
+            self._model.text_format.check_framed(ids)
+        except JModelsError as error:
+            raise fields.error(
+                name,
+                f"is not known to be in this model's tokens: {error}. Send text; LangChain sends "
+                "OpenAI's ids unless it is given check_embedding_ctx_length=False",
+            ) from None
 
     def response(self) -> Json:
         with self._computing() as body:

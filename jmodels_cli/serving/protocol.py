@@ -20,6 +20,7 @@ from jmodels_cli.errors import (
     check_text,
 )
 from jmodels_cli.generation.loop import Generation
+from jmodels_cli.system import text
 from jmodels_cli.tokenizer import ContextError
 
 MAX_BODY_BYTES = 16 << 20
@@ -96,8 +97,8 @@ class Cancellation:
 
 def parse_json(data: bytes) -> Any:
     try:
-        return json.loads(data.decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
+        return text.parse_json(text.decode(data, "it"))
+    except (JModelsError, ValueError, RecursionError) as error:
         raise ApiError(f"the request is not valid JSON: {error}") from None
 
 
@@ -107,10 +108,10 @@ def encode_json(value: object) -> bytes:
     A function within `value` stands for its result. It is called when its turn comes, so a large
     response is never held whole as Python objects, which take ten times the room of their text.
     """
-    with io.TextIOWrapper(encoded := io.BytesIO(), "ascii") as text:
+    with io.TextIOWrapper(encoded := io.BytesIO(), "ascii") as stream:
         # Unlike json.dumps, this lets other threads run meanwhile.
-        json.dump(value, text, default=lambda deferred: deferred())
-        text.flush()
+        json.dump(value, stream, default=lambda deferred: deferred())
+        stream.flush()
         return encoded.getvalue()
 
 

@@ -43,10 +43,14 @@ class TokenizeJob(TokenizerJob):
     def _read(self, fields: Fields) -> None:
         if len(text := fields.text("content", "")) > MAX_TOKENIZED:
             raise fields.error("content", f"is over the limit of {MAX_TOKENIZED} characters")
-        special, bos = fields.flag("parse_special", True), fields.flag("add_special", False)
+        parses_special = fields.flag("parse_special", True)
+        adds_special = fields.flag("add_special", False)
         with_pieces = fields.flag("with_pieces", False)
         fields.finish()
-        tokens = self._model.tokenizer.encode(text, special, bos)
+        tokenizer = self._model.tokenizer
+        tokens = tokenizer.encode(text, parses_special, adds_special)
+        if adds_special and tokens[-1:] != tokenizer.closer:  # /v1/embeddings needs it.
+            tokens += tokenizer.closer
         self.tokens["prompt"] = len(tokens)
         self._body = {"tokens": list(map(self._described, tokens)) if with_pieces else tokens}
 

@@ -141,7 +141,7 @@ def test_cors_only_when_asked_for(server, impatient):
         (PATH, None, 405),
         (PATH, b"\xff", 400),
         (PATH, b"[" * 100_000, 400),
-        (PATH, b'{"prompt": "\\ud800"}', 400),
+        (PATH, b'{"prompt": "\\ud8"}', 400),
         (PATH, b" " * (MAX_BODY_BYTES + 1), 413),
     ],
     ids=range(6),

@@ -135,6 +135,23 @@ def test_langchain(package, settings):
     assert bound.invoke([*HI, message, *map(tool.invoke, message.tool_calls)]).text == ANSWER
 
 
+def test_langchains_embeddings(package, tiny, monkeypatch):
+    # tiktoken would download OpenAI's vocabulary. This one's ids are within the model's range too.
+    tiktoken = package("tiktoken")
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    foreign = tiktoken.Encoding("bytes", pat_str=".", mergeable_ranks=ranks, special_tokens={})
+    for name in "encoding_for_model", "get_encoding":
+        monkeypatch.setattr(tiktoken, name, lambda _: foreign)
+    embeddings = package("langchain_openai").OpenAIEmbeddings
+    with serving(tiny("bert")) as server:
+        url = f"http://127.0.0.1:{server.port}/v1"
+        with pytest.raises(package("openai").BadRequestError, match="check_embedding_ctx_length"):
+            embeddings(base_url=url).embed_query("the rain")
+        vector = embeddings(base_url=url, check_embedding_ctx_length=False).embed_query("the rain")
+        [expected] = server.ask("/v1/embeddings", {"input": "the rain"})[1]["data"]
+    assert vector == expected["embedding"]
+
+
 @pytest.mark.parametrize("model", ["openai-chat:m", "openai-responses:m", "anthropic:m"])
 def test_pydantic_ai(package, model):
     agent = package("pydantic_ai").Agent
