@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from jmodels_cli.chat import harmony
-from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS, Call, Calls, TooManyCallsError
-from jmodels_cli.chat.forms import Part as Part
+from jmodels_cli.chat.calls import Call, Calls, TooManyCallsError
+from jmodels_cli.chat.calls import Part as Part
+from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS
 from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, partial_mark
 from jmodels_cli.chat.tools import ToolCall, Tools
 

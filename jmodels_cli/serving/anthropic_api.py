@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from jmodels_cli.chat.forms import Part
+from jmodels_cli.chat.calls import Part
 from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.templates import Chat
 from jmodels_cli.chat.tools import ToolChoice

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from jmodels_cli.chat.forms import Call, Part
+from jmodels_cli.chat.calls import Call, Part
 from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.templates import OWN_VARIABLES, Chat, Prompt
 from jmodels_cli.generation.loaded_model import LoadedModel
