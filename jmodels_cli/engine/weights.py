@@ -36,7 +36,7 @@ from jmodels_cli.reporting import progress
 
 # Raise it with any change to a logit's bits, or to the layout of a KV page or a recurrent state.
 NUMERICS_VERSION = 1
-# A piece is both mapped and packed for a moment, so this bounds what loading adds to the peak.
+# A piece is held both as read and as packed for a moment, which adds this to the peak.
 PIECE_BYTES = 8 << 20
 # A per-channel row sums in int32.
 MAX_PER_CHANNEL_COLUMNS = (1 << 31) // (127 * 127)
@@ -162,24 +162,24 @@ class Piece:
         scales = start + matrix.size - 4 * (padded(matrix.rows) - first), 4 * rows
         return [panels, scales] if matrix.per_channel else [panels]
 
-    @contextmanager
-    def reading(self) -> Iterator[slice]:
-        """Yields the run of the tensor's rows that holds it, and then lets their pages go."""
-        tensor, rows = self.source.tensor, self.source.rows[self.strips]
-        offset = self.expert * len(tensor.rows) // self.matrix.stack
-        yield (run := slice(offset + rows[0], offset + rows[-1] + 1))
-        tensor.release(run.start, run.stop)
+    @property
+    def run(self) -> slice:
+        """The run of the tensor's rows that holds it."""
+        rows = self.source.rows[self.strips]
+        offset = self.expert * len(self.source.tensor.rows) // self.matrix.stack
+        return slice(offset + rows[0], offset + rows[-1] + 1)
 
     def pack(self, memory: Bytes, is_alone: bool = False) -> int:
         """Fills its place in the matrix's zeroed memory, or in its own. Returns its size."""
         tensor, rows = self.source.tensor, self.source.rows[self.strips]
-        with self.reading() as run:
-            picked = run if isinstance(rows, range) else run.start + rows - rows[0]
-            as_stored = self.matrix.format == FORMATS.get(tensor.type.name)
-            stored = tensor.read(picked) if as_stored else tensor.dequantize(picked).view(np.uint8)
-            place = () if is_alone else (self.strips.start, self.expert)
-            if not (self.alone if is_alone else self.matrix).pack(memory, stored, *place):
-                raise _not_finite(tensor)
+        stored = tensor.rows[self.run]
+        if not isinstance(rows, range):
+            stored = stored[rows - rows[0]]
+        if self.matrix.format != FORMATS.get(tensor.type.name):
+            stored = replace(tensor, rows=stored).dequantize().view(np.uint8)
+        place = () if is_alone else (self.strips.start, self.expert)
+        if not (self.alone if is_alone else self.matrix).pack(memory, stored, *place):
+            raise _not_finite(tensor)
         return self.alone.size
 
 
@@ -266,7 +266,6 @@ class Weights(Layout):
         """Returns a copy of a small tensor."""
         tensor = self.mapped(name, *shape)
         values = tensor.dequantize().reshape(shape).copy()
-        tensor.release(0, len(tensor.rows))
         if not np.isfinite(values).all():
             raise _not_finite(tensor)
         return values

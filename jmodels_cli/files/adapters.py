@@ -56,7 +56,7 @@ class Adapter:
         shapes = [(name, t.type.name, t.shape) for name, t in sorted(self.tensors.items())]
         digest = hashlib.sha256(ascii([shapes, sorted(self.scales.items())]).encode())
         for _, tensor in sorted(self.tensors.items()):
-            digest.update(tensor.rows.data)
+            digest.update(tensor.rows[:].data)
         return f"lora-{digest.hexdigest()[:16]}"
 
 

@@ -1,10 +1,9 @@
-"""Opens a GGUF model: its metadata, and its tensors, mapped from one file or several shards."""
+"""Opens a GGUF model: its metadata, and its tensors, in one file or several shards."""
 
 import math
-import mmap
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -19,12 +18,14 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.ollama import standardize
 from jmodels_cli.files.parts import shard_names
-from jmodels_cli.files.source import SourceFile
-from jmodels_cli.system.files import check_regular, drop_pages
+from jmodels_cli.files.source import FileRows, SourceFile
+from jmodels_cli.system.files import check_regular
 
 MAX_ENTRIES = 1 << 16
 MAX_STRINGS = 1 << 23
+MAX_VALUE_BYTES = 1 << 28
 MAX_DIMENSIONS = 4
+WINDOW_BYTES = 1 << 18  # The header is read this much at a time.
 
 _OLD_GGML = "is in the old GGML format; download a GGUF version of the model"
 _FOREIGN_STARTS = {
@@ -39,39 +40,20 @@ _FOREIGN_STARTS = {
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor as it lies in the mapped file."""
+    """A tensor as its file stores it."""
 
     name: str
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # The outermost side is first, so a matrix is (rows, columns).
-    rows: NDArray[np.uint8]  # These are the stored bytes of each row.
-    mapping: mmap.mmap | None = None  # Without one, the rows are in memory.
-    offset: int = 0
-    source: SourceFile | None = None
-
-    def read(self, picked: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.uint8]:
-        """Returns the stored bytes of a run of rows, or of rows by their indices."""
-        if not self.source:
-            return self.rows[picked]
-        count, size = self.rows.shape
-        if isinstance(picked, slice):
-            run = range(count)[picked]
-            stored = np.empty((len(run), size), np.uint8)
-            parts = [(stored.reshape(-1).data, self.offset + run.start * size)]
-        else:
-            stored = np.empty((len(picked), size), np.uint8)
-            starts = (self.offset + index * size for index in picked.tolist())
-            parts = [(row.data, start) for row, start in zip(stored, starts, strict=True)]
-        self.source.read_into(parts)
-        return stored
+    rows: FileRows | NDArray[np.uint8]  # These are the stored bytes of each row.
 
     def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
         try:
             # A damaged scale gives NaN, which the caller reports.
             with np.errstate(all="ignore"):
                 if self.type == GGMLQuantizationType.Q1_0:
-                    return _dequantize_q1_0(self.read(rows))
-                return dequantize(self.read(rows), self.type)
+                    return _dequantize_q1_0(self.rows[rows])
+                return dequantize(self.rows[rows], self.type)
         except NotImplementedError:
             raise self.unknown_type() from None
 
@@ -80,12 +62,6 @@ class Tensor:
             f"tensor {self.name!r} has type {self.type.name}, which jmodels cannot run; "
             "use another quantization of this model"
         )
-
-    def release(self, first: int, end: int) -> None:
-        """Drops rows from this process's memory. Reading them again still works."""
-        if self.mapping:
-            start = self.offset + first * self.rows.shape[1]
-            drop_pages(self.mapping, start, self.rows[first:end].nbytes)
 
 
 def _dequantize_q1_0(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -109,13 +85,14 @@ class GGUFFile:
         self.sources = [reader.source for reader in readers]
         self.identity = [source.identity for source in self.sources]
         self.paths = paths
-        self._join(readers, [tensor for reader in readers for tensor in _tensors(reader)])
+        self._join(readers)
 
     def stored_keys(self) -> dict[str, bytes]:
         """Returns the type and value of each key, exactly as the file has them."""
         return _read(self.paths[0]).stored_values()
 
-    def _join(self, readers: Sequence["BulkReader"], tensors: list[Tensor]) -> None:
+    def _join(self, readers: Sequence["BulkReader"]) -> None:
+        tensors = [tensor for reader in readers for tensor in reader.found]
         self.size = sum(reader.size for reader in readers)
         self.tensors = {tensor.name: tensor for tensor in tensors}
         if len(self.tensors) < len(tensors):
@@ -133,7 +110,7 @@ class Preview(GGUFFile):
     def __init__(self, path: Path, headers: Sequence["HeaderReader"]) -> None:
         self.path = path
         self.paths, self.sources, self.identity = [], [], []
-        self._join(headers, [tensor for header in headers for tensor in header.absent])
+        self._join(headers)
 
 
 class _AbsentTensor(Tensor):
@@ -158,18 +135,18 @@ class CutOffError(Exception):
 
 class BulkReader(GGUFReader):
     """The gguf package's reader, made to check what a file claims and to read each array in one
-    go. The stock reader makes NumPy views for every element, which takes seconds."""
+    go. The stock reader makes NumPy views for every element, which takes seconds. It also maps the
+    file, and this one leaves that mapping untouched."""
 
     def __init__(self, path: Path, size: int | None = None) -> None:
-        self._arrays: dict[int, Any] = {}
         self.source = SourceFile(path)
         self.size = self.source.size if size is None else size
+        self.found: list[Tensor] = []
+        self._arrays: dict[int, Any] = {}
+        self._window = b""
+        self._window_start = 0
         super().__init__(self.source.file)  # type: ignore[arg-type]  # NumPy maps an open file too.
-        self.source.check()
-        # Tensors that shared their bytes would let a small file fill memory as it is packed.
-        for first, second in pairwise(sorted(self.tensors, key=lambda t: t.data_offset)):
-            if first.data_offset + first.n_bytes > second.data_offset:
-                raise ValueError(f"the tensors {first.name!r} and {second.name!r} overlap")
+        del self.data
 
     def values(self) -> dict[str, Any]:
         """Returns the metadata. Arrays of strings are lists of bytes, and others are NumPy's."""
@@ -178,9 +155,10 @@ class BulkReader(GGUFReader):
     def stored_values(self) -> dict[str, bytes]:
         fields = [field for name, field in self.fields.items() if not name.startswith("GGUF.")]
         ends = [*(field.offset for field in fields[1:]), self._end_of_keys]
+        starts = [field.offset + 8 + field.parts[1].nbytes for field in fields]
         return {
-            field.name: self.data[field.offset + 8 + field.parts[1].nbytes : end].tobytes()
-            for field, end in zip(fields, ends, strict=False)
+            field.name: self._bytes(start, end - start)
+            for field, start, end in zip(fields, starts, ends, strict=False)
         }
 
     def _value(self, field: ReaderField) -> Any:
@@ -195,9 +173,23 @@ class BulkReader(GGUFReader):
     ) -> NDArray[Any]:
         if self.byte_order != "I":
             raise ValueError("it is big-endian")
-        if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
+        return np.frombuffer(self._bytes(int(offset), np.dtype(dtype).itemsize * int(count)), dtype)
+
+    def _bytes(self, offset: int, size: int) -> bytes:
+        if not 0 <= offset - self._window_start <= len(self._window) - size:
+            self._move_window(offset, size)
+        start = offset - self._window_start
+        return self._window[start : start + size]
+
+    def _move_window(self, offset: int, least: int) -> None:
+        left = self.source.size - offset
+        if least > left:
             raise CutOffError
-        return np.frombuffer(self.data, dtype, int(count), offset)
+        _limited(least, MAX_VALUE_BYTES, "bytes in one value")
+        window = bytearray(min(max(least, WINDOW_BYTES), left))
+        self.source.read_into([(memoryview(window), offset)])
+        self._window = bytes(window)
+        self._window_start = offset
 
     def _build_fields(self, offs: int, count: int) -> int:
         self._end_of_keys = super()._build_fields(
@@ -208,16 +200,32 @@ class BulkReader(GGUFReader):
     def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
         end, fields = super()._build_tensor_info(offs, _limited(count, MAX_ENTRIES, "tensors"))
         for field in fields:
-            shape, code, offset = (part.tolist() for part in field.parts[3:])
+            shape, code = (part.tolist() for part in field.parts[3:5])
             if code[0] not in GGML_QUANT_SIZES:
                 raise ValueError(f"tensor {field.name!r} has the unknown type {code[0]}")
             if not 0 < len(shape) <= MAX_DIMENSIONS or 0 in shape:
                 raise ValueError(f"tensor {field.name!r} has the shape {shape[:8]}")
-            # The stock reader does this arithmetic in 64 bits, where it could wrap around.
-            columns, size = GGML_QUANT_SIZES[GGMLQuantizationType(code[0])]
-            if offset[0] + math.prod(shape) // columns * size > self.size:
-                raise CutOffError
         return end, fields
+
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        if len({field.name for field in fields}) < len(fields):
+            raise ValueError("two tensors have the same name")
+        spans = []
+        for field in fields:
+            sides, [code], [offset] = (part.tolist() for part in field.parts[3:])
+            kind = GGMLQuantizationType(code)
+            [row_bytes] = quant_shape_to_byte_shape(sides[:1], kind)
+            rows = FileRows(
+                self.source, int(start_offs) + offset, (math.prod(sides[1:]), row_bytes)
+            )
+            if rows.offset + rows.nbytes > self.size:
+                raise CutOffError
+            spans.append((rows.offset, rows.offset + rows.nbytes, field.name))
+            self.found.append(Tensor(field.name, kind, tuple(reversed(sides)), rows))
+        # Tensors that shared their bytes would let a small file fill memory as it is packed.
+        for (_, end, first), (start, _, second) in pairwise(sorted(spans)):
+            if end > start:
+                raise ValueError(f"the tensors {first!r} and {second!r} overlap")
 
     def _get_field_parts(
         self, orig_offs: int, raw_type: int
@@ -236,18 +244,22 @@ class BulkReader(GGUFReader):
         return end - orig_offs, [], [], [GGUFValueType.ARRAY, item_type]
 
     def _strings(self, offset: int, count: int) -> tuple[list[bytes], int]:
-        mapping: Any = self.data.base
-        read_length, size = struct.Struct("<Q").unpack_from, len(mapping)
-        strings = []
-        try:
-            for _ in range(_limited(count, MAX_STRINGS, "strings in one array")):
-                start = offset + 8
-                offset = start + read_length(mapping, offset)[0]
-                if offset > size:
-                    raise CutOffError
-                strings.append(mapping[start:offset])
-        except struct.error:
-            raise CutOffError from None
+        """A vocabulary has up to a million strings, so the loop works in the window itself."""
+        read_length = struct.Struct("<Q").unpack_from
+        strings: list[bytes] = []
+        _limited(count, MAX_STRINGS, "strings in one array")
+        while len(strings) < count:
+            self._bytes(offset, 8 + read_length(self._bytes(offset, 8))[0])
+            window, size = self._window, len(self._window)
+            at = offset - self._window_start
+            with suppress(struct.error):  # The window ends within a length.
+                for _ in range(count - len(strings)):
+                    end = at + 8 + read_length(window, at)[0]
+                    if end > size:
+                        break
+                    strings.append(window[at + 8 : end])
+                    at = end
+            offset = self._window_start + at
         return strings, offset
 
 
@@ -256,20 +268,11 @@ class HeaderReader(BulkReader):
 
     def __init__(self, start: Path, size: int) -> None:
         super().__init__(start, size)
-        self._values = super().values()
-        del self.fields, self.data, self.source  # Windows cannot delete a file that is open.
-
-    def values(self) -> dict[str, Any]:
-        return self._values
-
-    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
-        self.absent: list[Tensor] = []
-        for field in fields:
-            *outer, columns = shape = tuple(reversed(field.parts[3].tolist()))
-            kind = GGMLQuantizationType(int(field.parts[4][0]))
-            [row_bytes] = quant_shape_to_byte_shape([columns], kind)
-            rows = np.broadcast_to(np.uint8(0), (math.prod(outer), row_bytes))
-            self.absent.append(_AbsentTensor(field.name, kind, shape, rows))
+        self.found = [
+            _AbsentTensor(t.name, t.type, t.shape, np.broadcast_to(np.uint8(0), t.rows.shape))
+            for t in self.found
+        ]
+        self.source.file.close()  # Windows cannot delete a file that is open.
 
 
 def read_header(start: Path, size: int, name: str) -> HeaderReader | None:
@@ -323,15 +326,3 @@ def _check_start(path: str, start: bytes) -> None:
         if start.lstrip().lower().startswith(prefix):
             raise JModelsError(f"{path} {reason}")
     raise JModelsError(f"{path} is not a GGUF file")
-
-
-def _tensors(reader: BulkReader) -> list[Tensor]:
-    mapping: Any = reader.data.base
-    tensors = []
-    for stored in reader.tensors:
-        shape = tuple(reversed(stored.shape.tolist()))
-        rows = stored.data.view(np.uint8).reshape(stored.n_elements // shape[-1], -1)
-        place = mapping, stored.data_offset, reader.source
-        tensors.append(Tensor(stored.name, stored.tensor_type, shape, rows, *place))
-    drop_pages(mapping, 0, len(mapping))  # The header has been copied out.
-    return tensors

@@ -2,7 +2,11 @@
 
 import os
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.system.files import identity_of, read_at
@@ -63,3 +67,34 @@ class SourceFile:
     def _changed(self) -> JModelsError:
         # A server's clients see this, so it does not give the folder.
         return JModelsError(f"{self.path.name} was changed while in use; load the model again")
+
+
+@dataclass(frozen=True)
+class FileRows:
+    """A matrix of bytes in a file. Indexing reads rows, as it would pick them from an array."""
+
+    source: SourceFile
+    offset: int
+    shape: tuple[int, int]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def __getitem__(self, picked: slice | NDArray[np.intp]) -> NDArray[np.uint8]:
+        """Takes a run of rows, or their indices."""
+        count, size = self.shape
+        if isinstance(picked, slice):
+            run = range(count)[picked]
+            assert run.step == 1
+            rows = np.empty((len(run), size), np.uint8)
+            parts = [(rows.reshape(-1).data, self.offset + run.start * size)]
+        else:
+            rows = np.empty((len(picked), size), np.uint8)
+            starts = (self.offset + index * size for index in picked.tolist())
+            parts = [(row.data, start) for row, start in zip(rows, starts, strict=True)]
+        self.source.read_into(parts)
+        return rows

@@ -139,10 +139,9 @@ class PackedFile:
         sums: list[int] = []
 
         def add(piece: Piece) -> int:
-            with piece.reading() as run:
-                crc = zlib.crc32(piece.source.tensor.rows[run].data, piece.spans()[0][0])
-                for part in bytes_of(piece):
-                    crc = zlib.crc32(part.data, crc)
+            crc = zlib.crc32(piece.source.tensor.rows[piece.run].data, piece.spans()[0][0])
+            for part in bytes_of(piece):
+                crc = zlib.crc32(part.data, crc)
             sums.append(crc)
             return piece.alone.size
 

@@ -77,14 +77,6 @@ def file_stamp(path: Path) -> tuple[int, ...]:
     return *identity[1:], crc
 
 
-def drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
-    """Takes part of a mapped file out of this process's memory. It can still be read again."""
-    if sys.platform == "win32":
-        return windows.drop_pages(mapping, start, size)
-    offset_in_page = start % mmap.PAGESIZE
-    mapping.madvise(mmap.MADV_DONTNEED, start - offset_in_page, offset_in_page + size)
-
-
 def map_file(file: IO[bytes], hot_bytes: int) -> memoryview:
     """Maps a whole file, read-only. Its first `hot_bytes` go on huge pages if they can."""
     try:

@@ -2,7 +2,6 @@
 
 import ctypes
 import io
-import mmap
 import msvcrt
 import os
 import stat
@@ -79,14 +78,6 @@ def write_at(file: IO[bytes], content: memoryview, offset: int) -> None:
     with _seeking:
         file.seek(offset)
         file.write(content)
-
-
-def drop_pages(mapping: mmap.mmap, start: int, size: int) -> None:
-    """Unlocking pages that were never locked takes them out of the working set."""
-    import numpy as np
-
-    address = np.frombuffer(mapping, np.uint8).ctypes.data
-    _kernel.VirtualUnlock(c_void_p(address + int(start)), c_size_t(size))
 
 
 def unread_stdin_bytes() -> int:

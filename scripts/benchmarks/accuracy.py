@@ -20,7 +20,7 @@ TYPES = "Q8_0,Q6_K,Q5_K_M,Q5_1,Q5_0,Q4_K_M,Q4_1,Q4_0,IQ4_NL,IQ4_XS,MXFP4,Q3_K_M,
 
 def convert(source: str, out: Path, kind: str) -> Path:
     command = [sys.executable, "-m", "jmodels_cli", "convert", source, str(out), "--type", kind]
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run([*command, "--force"], check=True, capture_output=True)
     return out
 
 

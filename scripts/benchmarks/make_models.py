@@ -202,7 +202,7 @@ def main(folder: Path, llama_quantize: str, only: str) -> None:
             write_model(source, shape, as_type("F16"))
         else:
             convert = [sys.executable, "-m", "jmodels_cli", "convert", shape, str(source)]
-            subprocess.run([*convert, "--type", "F16"], check=True)
+            subprocess.run([*convert, "--type", "F16", "--force"], check=True)
         for kind in missing:
             partial = folder / "partial.gguf"
             subprocess.run([llama_quantize, source, partial, kind], check=True, capture_output=True)

@@ -6,12 +6,15 @@ import pytest
 from gguf import GGUFReader
 
 from jmodels_cli import JModelsError, Model
+from jmodels_cli.files import gguf_file
 from jmodels_cli.files.gguf_file import BulkReader, GGUFFile
 from support import assert_same_bits, llama_cpp
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma3"])
-def test_the_bulk_reader_equals_the_stock_one(tiny, name):
+@pytest.mark.parametrize("window", [1, 13, 1000, gguf_file.WINDOW_BYTES])
+def test_the_bulk_reader_equals_the_stock_one(tiny, monkeypatch, name, window):
+    monkeypatch.setattr(gguf_file, "WINDOW_BYTES", window)
     path = tiny(name, "mixed")
     stock, bulk = GGUFReader(path), BulkReader(path)
     values = bulk.values()
@@ -20,9 +23,10 @@ def test_the_bulk_reader_equals_the_stock_one(tiny, name):
         if isinstance(value, list):
             value = [item.decode() for item in value]
         np.testing.assert_array_equal(value, stock.fields[key].contents())
-    for ours, theirs in zip(bulk.tensors, stock.tensors, strict=True):
-        assert (ours.name, ours.tensor_type) == (theirs.name, theirs.tensor_type)
-        np.testing.assert_array_equal(ours.data, theirs.data)
+    for ours, theirs in zip(bulk.found, stock.tensors, strict=True):
+        assert (ours.name, ours.type) == (theirs.name, theirs.tensor_type)
+        assert ours.shape == tuple(reversed(theirs.shape))
+        assert ours.rows[:].tobytes() == theirs.data.tobytes()
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,8 @@ def llama_cpp(program, *arguments):
 def jmodels(*arguments, stdin=b"", env=None, limits=None):
     """Runs the command in a process of its own. `limits` are by their names in `resource`."""
     command = [sys.executable, "-c", LIMITED.format(limits), *COMMAND] if limits else COMMAND
+    if limits:  # A limit on the size of files would cut compiled modules short.
+        env = {"PYTHONDONTWRITEBYTECODE": "1", **(env or {})}
     done = subprocess.run(
         [*command, *map(str, arguments)],
         input=stdin,

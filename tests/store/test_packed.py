@@ -134,7 +134,7 @@ def overwrite(path, offset, content):
 
 
 def inside_a_matrix(source):
-    return GGUFFile(source).tensors["blk.0.ffn_down_exps.weight"].offset + 5
+    return GGUFFile(source).tensors["blk.0.ffn_down_exps.weight"].rows.offset + 5
 
 
 HARMS = {

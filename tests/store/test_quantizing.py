@@ -83,10 +83,10 @@ def test_a_gguf_file_converts_as_its_safetensors_do(tmp_path, name):
     again = GGUFFile(converted(floats, tmp_path / "again.gguf", name))
     assert again.stored_keys() == direct.stored_keys()
     for ours, theirs in zip(again.tensors.values(), direct.tensors.values(), strict=True):
-        assert (ours.name, ours.type, ours.rows.tobytes()) == (
+        assert (ours.name, ours.type, ours.rows[:].tobytes()) == (
             theirs.name,
             theirs.type,
-            theirs.rows.tobytes(),
+            theirs.rows[:].tobytes(),
         )
 
 

@@ -73,7 +73,5 @@ def _plan_tensors(file: GGUFFile, type_name: str) -> list[PlannedTensor]:
 
 
 def _read(tensor: Tensor, as_stored: bool, piece: slice) -> tuple[Bytes, str]:
-    """Returns a copy, so that the source's pages can go at once."""
-    rows = tensor.rows[piece].copy() if as_stored else tensor.dequantize(piece).view(np.uint8)
-    tensor.release(0, piece.stop or len(tensor.rows))  # A fault maps earlier pages again too.
+    rows = tensor.rows[piece] if as_stored else tensor.dequantize(piece).view(np.uint8)
     return rows, tensor.type.name if as_stored else "F32"
