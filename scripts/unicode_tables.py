@@ -1,5 +1,6 @@
 """Prints jmodels_cli/tokenizer/unicode_tables.py, by trying each character on `tokenizers`."""
 
+import struct
 import sys
 import textwrap
 from collections import defaultdict
@@ -52,13 +53,18 @@ def changed_by_nfd(assigned: set[str]) -> set[str]:
 
 
 def grapheme_roles(assigned: set[str]) -> dict[str, set[str]]:
-    """`tokenizers` does not show its graphemes, so these come from `regex`."""
-    patterns = {
-        "extend": r"[\p{GCB=Extend}\p{GCB=SpacingMark}\p{GCB=ZWJ}]",
-        "prepend": r"\p{GCB=Prepend}",
-        "control": r"[\p{GCB=Control}\r\n]",
+    """`tokenizers` replaces a whole grapheme if a rule of SentencePiece's matches its start. So one
+    rule, from a to b, shows what joins a letter. It cannot show controls, which `regex` gives."""
+    trie = [0] * 256
+    trie[ord("a")] = ord("a") | 1 << 8 | 1 << 10  # It has a leaf, at an offset of 1.
+    trie[ord("a") ^ 1] = 1 << 31
+    rules = struct.pack("<257I", 4 * len(trie), *trie) + b"b\0"
+    normalize = normalizers.Precompiled(rules).normalize_str
+    return {
+        "extend": {c for c in EVERY_CHARACTER if normalize(f"a{c}") == "b"},
+        "prepend": {c for c in assigned if normalize(f"{c}a\u0301") == f"{c}b\u0301"},
+        "control": assigned & {*regex.findall(r"[\p{GCB=Control}\r\n]", EVERY_CHARACTER)},
     }
-    return {name: assigned & {*regex.findall(p, EVERY_CHARACTER)} for name, p in patterns.items()}
 
 
 def lower_case(assigned: set[str]) -> list[str]:
