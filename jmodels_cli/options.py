@@ -89,7 +89,7 @@ NUMBERS = {
     "seed": Number(int, None, 0, (1 << 64) - 1, "The same seed samples the same tokens anywhere."),
     "logprobs": Number(int, None, 0, 100, "Report log-probabilities, with N alternatives."),
 }
-FLAGS = {"prompt_logprobs": False, "speculate": True, "prompt_cache": True, "cache_prompt": True}
+FLAGS = {"prompt_logprobs": False, "speculate": True, "prompt_cache": True}
 # These are too unlike our names to be found by their spelling.
 OTHER_RUNNERS_NAMES = {
     "temperature": "temp",
@@ -123,7 +123,6 @@ class Options(TypedDict, total=False):
     prompt_logprobs: bool
     speculate: bool
     prompt_cache: bool
-    cache_prompt: bool  # If it is false, this request neither reads nor writes the prompt cache.
 
 
 def checked(name: str, value: object) -> Any:

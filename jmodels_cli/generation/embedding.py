@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jmodels_cli.architectures.layers.network import POOLED, TOKEN_TYPES, Network
-from jmodels_cli.engine.device import Device
+from jmodels_cli.engine.device import Device, never
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.memory import HEADROOM
@@ -155,14 +155,14 @@ class Embedder:
         self._program, self._sequences = None, []
 
     def vectors(
-        self, texts: Iterable[Text], size: int | None = None, cancelled: Callable[[], bool] = bool
+        self, texts: Iterable[Text], size: int | None = None, cancelled: Callable[[], bool] = never
     ) -> Iterator[Floats]:
         """Yields each text's vector. With a `size`, it is cut to that and has a length of 1."""
         for row in self._outputs(texts, cancelled):
             yield _unit(row[:size]) if self._normalizes or (size or math.inf) < len(row) else row
 
     def scores(
-        self, pairs: Iterable[Text], cancelled: Callable[[], bool] = bool
+        self, pairs: Iterable[Text], cancelled: Callable[[], bool] = never
     ) -> Iterator[float]:
         """Yields each pair's logit. Of two outputs, the first is for yes and the second for no."""
         for row in self._outputs(pairs, cancelled):

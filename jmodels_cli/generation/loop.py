@@ -80,6 +80,7 @@ class Generation(Iterator[Part]):
         self._logprobs_read = 0
         self._lock = threading.RLock()
         self.finish_reason: FinishReason | None = None
+        self.lacked_memory = False
         self.phase = Phase.PREFILL
 
     def prefill(self) -> None:
@@ -124,6 +125,7 @@ class Generation(Iterator[Part]):
             except AbortedError:
                 self._finish("abort")
             except (OutOfMemoryError, MemoryError):
+                self.lacked_memory = True
                 self._finish("length")
                 log.warning(
                     "stopped after %d tokens: there is no memory for a longer context%s",

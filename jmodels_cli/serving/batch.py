@@ -17,7 +17,7 @@ from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import progress
 from jmodels_cli.serving.batch_files import Fingerprint, Input, Line, Output
 from jmodels_cli.serving.job import Service
-from jmodels_cli.serving.protocol import ApiError, Cancellation, Fields, Json, as_api_errors
+from jmodels_cli.serving.protocol import ApiError, Cancellation, Fields, as_api_errors
 from jmodels_cli.serving.routes import BATCH_ROUTES, prepare
 
 
@@ -110,11 +110,11 @@ class Worker:
     def answer(self, line: Line, cancellation: Cancellation) -> bytes:
         try:
             with as_api_errors(500):
-                return line.row(self._response(line, cancellation))
+                return self._row(line, cancellation)
         except ApiError as error:
             return line.row(error)
 
-    def _response(self, line: Line, cancellation: Cancellation) -> Json:
+    def _row(self, line: Line, cancellation: Cancellation) -> bytes:
         if isinstance(request := line.parsed(), ApiError):
             raise request
         fields = Fields(request)
@@ -131,7 +131,10 @@ class Worker:
         fields.finish()
         if job.is_streamed:
             raise ApiError("stream is not supported in a batch", "stream")
-        return job.response() | {"system_fingerprint": str(self.fingerprint)}
+        row = line.row(job.response() | {"system_fingerprint": str(self.fingerprint)})
+        if job.lacked_memory:  # As an answer, it would be kept when the job is run again.
+            raise ApiError("there was no memory to finish the answer", status=503)
+        return row
 
 
 def _hash_of(file: GGUFFile) -> str:

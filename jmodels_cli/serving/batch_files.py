@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -313,13 +312,12 @@ class Output:
         if min(self._stale) == size:  # They are all at the end, so a full disk is no obstacle.
             self._file.truncate(size)
         else:
-            with replacing(self.path.resolve(), 0o600) as temporary, temporary.open("wb") as copy:
+            with replacing(self.path) as temporary, temporary.open("wb") as copy:
                 offset = self._file.seek(0)
                 for raw in self._file:
                     if offset not in self._stale:
                         copy.write(raw)
                     offset += len(raw)
-                shutil.copymode(self.path, temporary)
                 if not REPLACES_OPEN_FILES:
                     self._file.close()
             self._file.close()

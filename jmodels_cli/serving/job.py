@@ -144,9 +144,10 @@ class Job(ABC):
         self._pending = deque[Generation]()
         self.tokens = Counter[str]()
         self.rates: tuple[float | None, float | None] = None, None  # Prefill comes first.
+        self.lacked_memory = False  # An answer ended for that reason, and not at its limit.
         for name in WITHOUT_EFFECT:
             fields.take(name)
-        self._caches_prompt = fields.flag("cache_prompt", None)
+        self._caches_prompt = fields.flag("cache_prompt", True)
         self._read(fields)
 
     @property
@@ -197,8 +198,7 @@ class Job(ABC):
 
     def _add(self, prompt: Prompt, options: Options) -> None:
         self._cancellation.check()
-        if self._caches_prompt is not None:
-            options = options | {"cache_prompt": self._caches_prompt}
+        options = options | {"prompt_cache": self._caches_prompt}
         self._pending.append(Generation(self._model, prompt, options))
 
     def _prompt(self, chat: Chat, must_fit: bool = True) -> Prompt:
@@ -217,6 +217,7 @@ class Job(ABC):
         if counts_prompt:
             self.tokens.update(prompt=result.prompt_tokens, cached=result.cached_tokens)
         self.rates = self.rates[0] or result.prefill_tokens_per_s, result.decode_tokens_per_s
+        self.lacked_memory |= generation.lacked_memory
         self._cancellation.check()
         return result
 

@@ -11,6 +11,7 @@ import pytest
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.engine.memory import MemoryAccount
 from jmodels_cli.engine.program import Program
+from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.generation import drafters, scheduler
 from jmodels_cli.generation.drafters import ModelDrafter, PromptLookup
 from jmodels_cli.generation.speculation import PassCosts
@@ -234,6 +235,23 @@ def test_nothing_is_drafted_that_memory_cannot_spare(tiny, monkeypatch, costs, n
     monkeypatch.setattr(PromptLookup, "guesses", lambda *_: iter([] if draft else [(5, 0.9)]))
     with Model.load(tiny(name), draft=draft and tiny(draft)) as model:
         assert answer(model, max_tokens=10).drafted_tokens == 0
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_a_draft_model_comes_back_after_a_lack_of_memory(tiny, monkeypatch, costs, no_lookup, name):
+    def lacking(*arguments):
+        steps.append(arguments)
+        if len(steps) in (1, 2, 9):
+            raise OutOfMemoryError("the system refused memory")
+        return run(*arguments)
+
+    steps, run = [], drafters.DraftModel.run
+    monkeypatch.setattr(drafters.DraftModel, "run", lacking)
+    with Model.load(tiny(name), draft=tiny(name)) as model:
+        plain, first, second = (answer(model, [5, 6], **options) for options in (PLAIN, {}, {}))
+    assert first.logprobs == second.logprobs == plain.logprobs
+    assert min(first.drafted_tokens, second.drafted_tokens) > 50
+    assert first.acceptance_rate > 0.9
 
 
 def edited(path, shape, edit):

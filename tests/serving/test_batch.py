@@ -1,6 +1,7 @@
 """`batch`, in one process and on a Ray cluster on loopback."""
 
 import datetime
+import itertools
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from jmodels_cli import JModelsError, Model
 from jmodels_cli.chat.templates import ChatFormat
 from jmodels_cli.commands.batch import batch
 from jmodels_cli.errors import OutOfMemoryError
+from jmodels_cli.generation.phases import Decode
 from jmodels_cli.serving import batch_files
 from jmodels_cli.serving.batch_files import Output
 from jmodels_cli.system.files import lock
@@ -427,6 +429,22 @@ def test_the_prompt_cache_can_be_turned_off(small, options, body, reuses):
     small.run(*options)
     usage = rows_of(small.out)[-1]["response"]["body"]["usage"]
     assert bool(usage["prompt_tokens_details"]["cached_tokens"]) == reuses
+
+
+def test_an_answer_that_memory_cut_short_is_done_again(small, monkeypatch):
+    def lacking(decode, guess):
+        if next(steps) == 2:
+            raise MemoryError
+        return next_logits(decode, guess)
+
+    steps, next_logits = itertools.count(), Decode.next_logits
+    monkeypatch.setattr(Decode, "next_logits", lacking)
+    small.write(request(number, max_tokens=5, ignore_eos=True) for number in range(2))
+    assert "1 are errors" in small.run()
+    assert "no memory" in raw_rows(small.out)[0].decode()
+    assert "1 of them new" in small.run()
+    usages = [row["response"]["body"]["usage"] for row in rows_of(small.out)]
+    assert [usage["completion_tokens"] for usage in usages] == [5, 5]
 
 
 def test_one_overlong_array_is_refused(small, monkeypatch):

@@ -149,4 +149,4 @@ def test_cache_prompt_reaches_the_generation(tiny, monkeypatch, route, body):
             prepare(service, route, body | {"cache_prompt": value}, Cancellation())
         with pytest.raises(ApiError, match="cache_prompt"):
             prepare(service, route, body | {"cache_prompt": "no"}, Cancellation())
-    assert [options.get("cache_prompt") for options in given] == [False, True, None]
+    assert [options["prompt_cache"] for options in given] == [False, True, True]

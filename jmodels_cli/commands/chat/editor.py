@@ -1,5 +1,6 @@
 """The line editor of `chat`, with its history and Tab completion."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -48,6 +49,7 @@ def typed_entries() -> Iterator[str]:
 class _History(FileHistory):
     def store_string(self, string: str) -> None:
         """A console may give an emoji as two surrogates, which UTF-8 cannot hold."""
+        Path(os.fsdecode(self.filename)).touch(0o600)  # It may have been removed meanwhile.
         super().store_string(well_formed(string))
 
 
