@@ -8,6 +8,7 @@ import os
 import random
 import re
 import resource
+import subprocess
 import sys
 import time
 import traceback
@@ -33,6 +34,7 @@ TARGETS = {
     "prompt_cache": "cache_entries",
     "packed": "cache_entries",
     "requests": "bodies",
+    "schedule": "schedules",
 }
 CASE_SECONDS = 120
 MOST_BYTES = 1500 << 20
@@ -67,17 +69,25 @@ def outcome_of(target, number, faults):
 @click.option("--first", default=0, help="The first case.")
 @click.option("--cases", type=int, help="For each target.")
 @click.option("--seconds", default=600, show_default=True, help="For each target.")
-@click.option("--sanitizer", type=click.Choice(list(sanitizers.CHECKS)), help="Needs gcc on Linux.")
+@click.option(
+    "--sanitizer",
+    "chosen",
+    multiple=True,
+    type=click.Choice(list(sanitizers.CHECKS)),
+    help="Needs gcc on Linux. If it is repeated, each runs in a process of its own.",
+)
 @click.option("--isa", "isas", multiple=True, help="Build only these. Default: all that run here.")
 @click.option("--verbose", is_flag=True, help="List the kinds of refusal.")
-def main(targets, first, cases, seconds, sanitizer, isas, verbose):
+def main(targets, first, cases, seconds, chosen, isas, verbose):
     if build := os.environ.get("JMODELS_FUZZ_BUILD"):
         sanitizers.use_build(build)
-    elif sanitizer:
+    elif chosen:
         from jmodels_cli.engine.native import KERNELS
 
         command = [sys.executable, str(Path(__file__).absolute()), *sys.argv[1:]]
-        os.execve(command[0], command, sanitizers.environment(sanitizer, isas or KERNELS))
+        environments = [sanitizers.environment(name, isas or KERNELS) for name in chosen]
+        runs = [subprocess.Popen(command, env=environment) for environment in environments]
+        sys.exit(any([run.wait() for run in runs]))  # noqa: C419 (each must be waited for)
     faulthandler.enable()
     warnings.simplefilter("error")  # a user would see it as a second line
     logging.disable()

@@ -27,7 +27,9 @@ THREAD = ["--sanitizer", "thread", "--isa", "scalar"]
         ("prompt_cache", 30, ADDRESS),
         ("packed", 12, ADDRESS),
         ("requests", 400, ADDRESS),
+        ("schedule", 8, ADDRESS),
         ("shapes", 5, THREAD),
+        ("schedule", 3, THREAD),
     ],
 )
 def test_no_fault(target, cases, options):
