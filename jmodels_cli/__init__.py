@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from jmodels_cli.generation.result import Result
     from jmodels_cli.model import Model, Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["JModelsError", "Model", "Result", "Stream"]
 
 # These are imported on first use, so that `jmodels --help` does not wait for NumPy.

@@ -1,4 +1,4 @@
-"""The commands, options, JSON keys, routes and Python names of version 0.1.0 all still work.
+"""The commands, options, JSON keys, routes and Python names of every release all still work.
 
 More may be added, so each test asks only that what was released is among what there is.
 """
