@@ -64,21 +64,22 @@ def sound_request(generator: random.Random) -> tuple[str, dict[str, Any]]:
     return "/v1/chat/completions", body | generator.choice(CHAT_EXTRAS) | {"messages": messages}
 
 
-def exchange(server: Server, number: int, answers: dict[int, object]) -> str:
+def exchange(
+    server: Server, names: list[str], number: int, answers: dict[tuple[str, int], object]
+) -> str:
     generator = random.Random(number)
-    kind, variant = (
-        generator.choice(["sound"] * 4 + ["left", "junk", "cut"]),
-        generator.randrange(150),
-    )
+    kind = generator.choice(["sound"] * 4 + ["left", "junk", "cut"])
+    variant = generator.randrange(150)
+    name = generator.choice(names)
     path, body = sound_request(random.Random(variant))
     if kind == "junk":
         body[generator.choice(list(body))] = generator.choice(JUNK)
-    data = json.dumps(
-        body | {"max_tokens": 2000, "ignore_eos": True} if kind == "left" else body
-    ).encode()
-    with closing(
-        server.send(path, data[: generator.randrange(len(data))] if kind == "cut" else data)
-    ) as connection:
+    if kind == "left":
+        body |= {"max_tokens": 2000, "ignore_eos": True}
+    data = json.dumps(body | {"model": name}).encode()
+    if kind == "cut":
+        data = data[: generator.randrange(len(data))]
+    with closing(server.send(path, data)) as connection:
         if kind == "left":
             if body.get("stream"):
                 connection.getresponse().read(300)
@@ -87,9 +88,10 @@ def exchange(server: Server, number: int, answers: dict[int, object]) -> str:
         content = response.read()
     if b"server_error" in content:
         return "500"
-    if kind == "sound" and not body.get("stream"):
-        choices = json.loads(content).get("choices")
-        if not choices or answers.setdefault(variant, choices) != choices:
+    if kind == "sound":
+        events = re.findall(rb"(?m)^data: (\{.*)", content) if body.get("stream") else [content]
+        choices = [choice for event in events for choice in json.loads(event).get("choices", [])]
+        if not choices or answers.setdefault((name, variant), choices) != choices:
             return "wrong"
     return str(response.status)
 
@@ -100,15 +102,17 @@ def resident_mebibytes(server: Server) -> float:
 
 
 @click.command(help=__doc__)
-@click.argument("model")
+@click.argument("models", nargs=-1, required=True)
 @click.option("--requests", "count", default=2000, show_default=True)
-def main(model: str, count: int) -> None:
-    outcomes, sizes = Counter[str](), []
-    answers: dict[int, object] = {}
-    with serving(model) as server, ThreadPoolExecutor(12) as clients:
+def main(models: tuple[str, ...], count: int) -> None:
+    outcomes = Counter[str]()
+    sizes = []
+    answers: dict[tuple[str, int], object] = {}
+    names = [Path(model).name for model in models]
+    with serving(*models) as server, ThreadPoolExecutor(12) as clients:
         for phase in range(PHASES):
             numbers = range(phase, count, PHASES)
-            outcomes.update(clients.map(lambda number: exchange(server, number, answers), numbers))
+            outcomes.update(clients.map(lambda n: exchange(server, names, n, answers), numbers))
             sizes.append(resident_mebibytes(server))
         server.process.terminate()
         complaints = server.complaints()

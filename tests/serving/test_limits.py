@@ -383,12 +383,7 @@ def test_without_the_extra_it_says_how_to_install_it(tiny, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_short_soak(tiny):
-    command = [
-        sys.executable,
-        PROJECT / "scripts/benchmarks/soak.py",
-        tiny("qwen35"),
-        "--requests",
-        "400",
-    ]
+    script = PROJECT / "scripts/benchmarks/soak.py"
+    command = [sys.executable, script, tiny("qwen35"), tiny("gemma3"), "--requests", "400"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -15,11 +15,12 @@ import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import closing, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from functools import cache
 from http.client import HTTPConnection
+from multiprocessing import get_context
 from random import Random
 
 import numpy as np
@@ -97,7 +98,13 @@ ASKS = [Ask.numbered(number) for number in range(VARIANTS)]
 
 @cache
 def alone(path):
-    """Returns each request's result, with no cache, no draft and nobody else."""
+    """Returns each request's result from another process, which no sanitizer slows down."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_results, path).result()
+
+
+def _results(path):
+    """Answers with no cache, no draft and nobody else."""
     with Model.load(path, threads=1) as model:
         return {a: a.stream(model, speculate=False, prompt_cache=False).result() for a in ASKS}
 
