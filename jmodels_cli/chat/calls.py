@@ -63,7 +63,8 @@ class Calls:
             raise MalformedError
         if len(self.whole()) == self.most:
             raise TooManyCallsError
-        digest = hashlib.sha256(f"{self._salt}{self.scanner.text[: self.scanner.at]}".encode())
+        before = self._salt + self.scanner.text[: self.scanner.at]
+        digest = hashlib.sha256(before.encode(errors="surrogatepass"))  # These are control tokens.
         self.begun.append(Call(f"call_{digest.hexdigest()[:24]}", name))
         self._parts.append(("call", self.begun[-1].id))
 

@@ -140,6 +140,7 @@ class Reply:
         self.call_start: int | None = None  # This is where the opener that is being read begins.
         self._broken_until = 0  # The last call that broke was read as far as this.
         self._has_handed_over = self._was_cut_short = self._has_thought = False
+        self._is_in_header = False
         self._parser = self._read_harmony() if syntax.thinking is HARMONY else self._read()
 
     @property
@@ -177,7 +178,8 @@ class Reply:
 
     def push_control(self, spelling: str) -> list[Part]:
         """Takes a control token, which matters only if it is part of a stop string."""
-        if self.thinking or self.call_start is not None or spelling not in self._stops.stand_ins:
+        is_in_answer = not (self.thinking or self._is_in_header) and self.call_start is None
+        if not is_in_answer or spelling not in self._stops.stand_ins:
             return []
         return self._parse(self._stops.stand_ins[spelling])
 
@@ -248,7 +250,9 @@ class Reply:
             scanner.at = start
             return "answer"
         scanner.at = start
+        self._is_in_header = True
         yield from scanner.until((harmony.MESSAGE,))
+        self._is_in_header = False
         header = scanner.text[start : scanner.at]
         yield from scanner.take(harmony.MESSAGE)
         return harmony.kind_of(header, tools.schemas if tools else None)

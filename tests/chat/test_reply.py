@@ -7,7 +7,7 @@ import random
 import pytest
 
 from jmodels_cli.chat.forms import FORMS, GENERIC
-from jmodels_cli.chat.replies import THINKING_STYLES, Reply, Syntax
+from jmodels_cli.chat.replies import HARMONY, THINKING_STYLES, Reply, Syntax
 from jmodels_cli.chat.tools import Tools
 from scripted import function
 
@@ -190,6 +190,26 @@ def test_arguments_come_before_the_call_is_over(sign, start):
 def test_a_second_call_ends_a_reply_that_may_have_one():
     text = f"<tool_call>[{CALL}, {CALL}]</tool_call> more"
     assert parsed(text, with_tools(HERMES, parallel=False)) == ("", "", [F])
+
+
+@pytest.mark.parametrize(
+    ("sign", "thinking", "text"),
+    [
+        (HERMES, TAGS, f"<think>a</think>b<tool_call>{CALL}"),
+        ("<|channel|>commentary", HARMONY, '<|channel|>final to=functions.f<|message|>{"a": "x"}'),
+    ],
+)
+def test_a_control_token_of_a_stop_string_never_gets_into_a_call(sign, thinking, text):
+    places_with_a_call = 0
+    for at in range(len(text)):
+        reply = Reply(with_tools(sign, thinking=thinking), ["<s>!"], ["<s>"])
+        reply.push(text[:at].encode())
+        reply.push_control("<s>")
+        reply.push(text[at:].encode(), last=True)
+        calls = [call["function"] for call in reply.tool_calls()]
+        assert calls in ([], [F])
+        places_with_a_call += len(calls)
+    assert places_with_a_call > len(text) / 2  # Within a mark, the token breaks it.
 
 
 def test_functiongemma():
