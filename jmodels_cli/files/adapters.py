@@ -39,6 +39,10 @@ _PEFT_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight
 _LEFT_OUT = re.compile(
     r"\.base_layer\.weight$|\.(visual|\w+_tower|multi_modal_\w+|embed_(vision|audio))\."
 )
+# A repeat that must match at least once. The first group says whether it follows a bracket.
+_REPEAT = re.compile(r"([)}]?)(?:\+|\{(\d+))")
+_VERBOSE_FLAG = re.compile(r"\(\?[\w-]*x")
+MAX_UNROLLED_CHARACTERS = 100_000
 # Converters reorder the rows of these architectures' queries and keys.
 _PAIRS_NEIGHBOURS = re.compile("granite.*|llama|mistral3|nemotron_h.*|smollm3")
 
@@ -149,7 +153,24 @@ def _peft_config(folder: Path) -> dict[str, Any]:
         raise JModelsError(f"jmodels cannot apply the adapter's {variants[0]}; {MERGE_FIRST}")
     if not (folder / PEFT_WEIGHTS).exists():
         raise JModelsError(f"{folder} has no {PEFT_WEIGHTS}; save the adapter as safetensors")
+    if sum(map(_growth, config.get("alpha_pattern") or {})) > MAX_UNROLLED_CHARACTERS:
+        raise JModelsError("the adapter's alpha_pattern is too complex; name its modules plainly")
     return config
+
+
+def _growth(pattern: str) -> float:
+    """Bounds the characters that a pattern gains as `regex` unrolls its repeats, which happens
+    before any time limit applies. Only the repeats of groups can nest."""
+    if _VERBOSE_FLAG.search(pattern):  # Spaces and comments could hide a repeat.
+        return math.inf
+    copies = 1.0
+    length = float(len(pattern))
+    for bracket, least in _REPEAT.findall(pattern):
+        if bracket:
+            copies *= float(least or 1) + 1
+        else:
+            length += float(least or 0)
+    return copies * length - len(pattern)
 
 
 def _matrix(source: SourceTensor) -> Floats:

@@ -110,6 +110,11 @@ def test_a_bad_gguf_adapter_is_refused(tiny, tmp_path, edit, message):
         ({"lora_alpha": "8"}, None, "lora_alpha must be"),
         ({"alpha_pattern": {"(": 1}}, None, "alpha_pattern"),
         ({"alpha_pattern": [1]}, None, "malformed"),
+        ({"alpha_pattern": {".{200000}": 1}}, None, "too complex"),
+        ({"alpha_pattern": {"((.{60}){60}){60}": 1}}, None, "too complex"),
+        ({"alpha_pattern": {"(" * 15 + "a" + ")+" * 15: 1}}, None, "too complex"),
+        ({"alpha_pattern": {"(?x).{200 000}": 1}}, None, "too complex"),
+        ({"alpha_pattern": {f"{n}.{{9000}}": 1 for n in range(20)}}, None, "too complex"),
         ({}, "lm_head.weight", "replaces all of"),
         ({}, "model.layers.0.mlp.up_proj.lora_A.weight", "only one of the two"),
     ],
@@ -119,6 +124,16 @@ def test_a_bad_peft_folder_is_refused(tmp_path, config, module, message):
     adapter.files["adapter_config.json"] |= config
     with pytest.raises(JModelsError, match=message):
         logits(base, [1], lora=adapter.write(tmp_path / "adapter"))
+
+
+def test_a_pattern_may_have_ordinary_repeats(tmp_path):
+    base = RawFolder.make().write(tmp_path / "base")
+    found = []
+    for at, pattern in enumerate(["v_proj", r"layers\.\d{1,2}\.(\w+\.)+(v|w){1}_[a-z]{4}", "none"]):
+        adapter = peft_adapter()
+        adapter.files["adapter_config.json"]["alpha_pattern"] = {pattern: 2}
+        found.append(logits(base, [1], lora=adapter.write(tmp_path / str(at))).tobytes())
+    assert found[0] == found[1] != found[2]
 
 
 def test_mistakes_on_the_command_line(tiny, tmp_path):
