@@ -3,7 +3,6 @@
 It is light enough for `--help` to import.
 """
 
-import copy
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, cast
@@ -15,7 +14,6 @@ from jmodels_cli.errors import (
     check_number,
     check_text,
     did_you_mean,
-    first_line,
 )
 
 POLICIES = ("packed", "precise", "dequantize", "per-channel")
@@ -146,8 +144,7 @@ def checked_options(given: Options) -> Options:
     stops = [check_text("stop", s) for s in (stop if isinstance(stop, list | tuple) else [stop])]
     if "" in stops:
         raise JModelsError("a stop string must not be empty")
-    options = {"ignore_eos": False, **given, "stop": stops}
-    options["json_schema"] = _as_schema(given.get("json_schema"))
+    options = {"ignore_eos": False, "json_schema": None, **given, "stop": stops}
     if not isinstance(bias := given.get("logit_bias") or {}, Mapping):
         raise JModelsError("logit_bias must map token ids to numbers")
     options["logit_bias"] = {
@@ -161,19 +158,3 @@ def checked_options(given: Options) -> Options:
     for name, default in FLAGS.items():
         options[name] = check_flag(name, options.get(name, default))
     return cast(Options, options)
-
-
-def _as_schema(schema: Any) -> object:
-    """Pydantic allows keys that a class does not have, and a small model would make them up."""
-    if not isinstance(schema, type):
-        return schema
-    try:
-        described = copy.deepcopy(schema.model_json_schema())  # type: ignore[attr-defined]
-    except Exception as error:  # A class can raise anything.
-        raise JModelsError(
-            f"json_schema takes a class only if Pydantic can describe it: {first_line(error)}"
-        ) from None
-    for part in described, *described.get("$defs", {}).values():
-        if "properties" in part:
-            part.setdefault("additionalProperties", False)
-    return described

@@ -1,28 +1,49 @@
-"""Writes grammars in llguidance's Lark notation.
+"""Writes grammars in llguidance's Lark notation, for schemas in the normal form.
 
-llguidance compiles a JSON schema only for values that are written as JSON. Several forms of call
-write strings without quotes, or objects without quoted keys, and the rules for those are made here.
+Values are written as JSON, or as a form of call has them: with strings that have no escapes, or
+objects whose keys have no quotes.
 """
 
 import json
-import re
 from collections.abc import Callable, Iterable
+from enum import IntEnum
+from functools import cache
 from typing import Any
 
-from jmodels_cli.chat.json_schema import BUILT_IN_FORMATS, Schema, SchemaError, branches, moved
+from jmodels_cli.chat.json_schema import Schema, SchemaError, branches
+from jmodels_cli.chat.schemas.numbers import ANY_NUMBER
+from jmodels_cli.chat.schemas.patterns import any_character, at_least, translated
 
 # JSON stays on one line, since a weak model can go on with free white space for ever.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_TEXT = "/(?s:.*)/"
-MAX_RULES = 20_000
-_ONLY_IN_JSON = {
-    *("contains", "dependentRequired", "dependentSchemas", "if", "not", "uniqueItems"),
-    *("maxProperties", "minProperties", "patternProperties", "propertyNames"),
+MAX_RULES = 50_000
+_BARE_KEY = "/[a-zA-Z0-9_.-]+/"
+# A string with no quotes is read as another type that its schema allows, if it looks like one.
+_LOOKS = {
+    "object": r"\{(?s:.*)",
+    "array": r"[\[(](?s:.*)",
+    **dict.fromkeys(["number", "integer"], r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"),
+    "boolean": "[tT]rue|[fF]alse",
+    "null": "null|None",
 }
+
+Branch = dict[str, Any]
+Value = Callable[[Schema], str]
+
+
+class Probe(IntEnum):
+    """Tokens that follow the 256 bytes. A grammar with probes allows one to show a place."""
+
+    OPENED = 256  # An array or object has just begun.
+    CLOSED = 257
+    START = 258  # An item or key may begin here that must differ from those before it.
+    END = 259
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+    # Lark's strings take DEL only as an escape.
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
 
 
 def either(options: Iterable[str]) -> str:
@@ -42,14 +63,18 @@ class Grammar:
     mark that ends it.
     """
 
-    def __init__(self, forces_tokens: bool = True) -> None:
+    def __init__(self, forces_tokens: bool = True, has_probes: bool = False) -> None:
         """With `forces_tokens`, text that must come next is allowed only in its usual tokens."""
         self._options = json.dumps({"no_forcing": not forces_tokens})
+        self._has_probes = has_probes
         self._names: dict[tuple[str, str], str] = {}
-        self._lines: list[str] = []
+        self._bodies: list[tuple[str, Callable[[], str]]] = []
+        self.forbids_repeats = False  # No grammar can enforce that. `text` finds it out.
 
     def text(self, start: str) -> str:
-        return "\n".join([f"%llguidance {self._options}", f"start: {start}", *self._lines])
+        # Writing a body adds the rules that it uses to the list.
+        rules = [f"{name}: {body()}" for name, body in self._bodies]
+        return "\n".join([f"%llguidance {self._options}", f"start: {start}", *rules])
 
     def rule(self, body: str) -> str:
         return self._define("r", body, lambda: body)
@@ -59,119 +84,232 @@ class Grammar:
 
     def json(self, schema: Schema, root: Schema = None) -> str:
         """Matches JSON for a schema. `root` is the one that it is part of, if it is not whole."""
-        if root is not None and '"$ref"' in json.dumps(schema):
-            schema = moved(schema, "#/$defs/r") | {"$defs": {"r": moved(root, "#/$defs/r")}}
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': JSON_LAYOUT})}")
+        return self._value(schema, schema if root is None else root, "")
 
-    def raw_string(self, schema: dict[str, Any], closer: str, forbidden: str) -> str:
+    def gemma_value(self, schema: Schema, root: Schema, quote: str) -> str:
+        """Matches a value in Gemma's notation, whose template sorts the keys."""
+        return self._value(schema, root, quote)
+
+    def raw_string(self, schema: Branch, closer: str, forbidden: str) -> str:
         """Matches a string with no quotes or escapes, and then `closer`."""
         if "const" in schema:
-            return literal(schema["const"] + closer)
-        conditions = [text_without(forbidden)]
-        if schema.keys() & {"minLength", "maxLength"}:
-            conditions.append(f"/(?s:.){_count(schema, 'minLength', 'maxLength')}/")
-        if "format" in schema:
-            conditions.append(_regex(f"^{BUILT_IN_FORMATS[schema['format']]}$"))
-        if "pattern" in schema:
-            conditions.append(_regex(schema["pattern"]))
+            conditions = [literal(schema["const"]) or '""']
+        else:
+            conditions = [text_without(forbidden), *_conditions(schema, is_json=False)]
+        conditions += [rf"~/\s*({_LOOKS[name]})\s*/" for name in schema.get("besides", ())]
         return self.terminal(f"({' & '.join(conditions)}) {literal(closer)}")
 
     def members(
         self,
-        schema: dict[str, Any],
+        schema: Branch,
         around: tuple[str, str],
         separator: str,
-        value: Callable[[Schema], str],
+        value: Value,
         is_sorted: bool = False,
     ) -> str:
         """Matches an object's members, with each key written between the two texts `around`."""
-        if unknown := schema.keys() & _ONLY_IN_JSON:
-            raise SchemaError(f"{min(unknown)} cannot be enforced in this model's tool calls")
-        others, required = schema.get("additionalProperties", True), schema.get("required", [])
-        listed = dict.fromkeys(required, others) | schema.get("properties", {})
-        (before, after), comma = around, literal(separator)
-        if not listed and others is not False:
-            key = self.terminal(f"{literal(before)} /[a-zA-Z_][a-zA-Z0-9_]*/ {literal(after)}")
-            member = self.rule(f"{key} {value(others)}")
-            return f"({member} ({comma} {member})*)?"
-        order = list(dict.fromkeys([*schema.get("properties", {}), *required]))
-        # Going backwards, `rest` matches the members that follow one, and `first` the same members
-        # if none has come before them.
-        first = rest = ""
-        for name in reversed(sorted(order, key=str.lower) if is_sorted else order):
-            member = f"{literal(before + name + after)} {value(listed[name])}"
-            if name in required:
-                first, rest = f"{member} {rest}", f"{comma} {member} {rest}"
-            else:
-                first = f"{member} {rest} | {first}" if first else f"({member} {rest})?"
-                rest = f"({comma} {member})? {rest}"
-            first, rest = self.rule(first), self.rule(rest)
-        return first
+        if _counts_other_keys(schema):
+            raise SchemaError("minProperties cannot be enforced in this model's tool calls")
+        before, after = around
+        names = list(schema["properties"])
+        listed = {
+            name: f"{literal(before + name + after)} {value(schema['properties'][name])}"
+            for name in (sorted(names, key=str.lower) if is_sorted else names)
+        }
+        others = []
+        for other in schema["others"]:
+            key = " & ".join([_BARE_KEY, *_conditions(other["keys"], is_json=False)])
+            key = self.terminal(f"{literal(before)} ({key}) {literal(after)}")
+            others.append(f"{key} {value({'$ref': other['$ref']})}")
+        return self._sequence(schema, listed, others, literal(separator))
 
-    def gemma_value(self, schema: Schema, root: Schema, quote: str) -> str:
-        """Matches a value in Gemma's notation, whose template sorts the keys."""
+    def _value(self, schema: Schema, root: Schema, quote: str) -> str:
+        """`quote` is the mark around Gemma's strings, and is empty for JSON."""
 
         def inner(part: Schema) -> str:
-            return self.gemma_value(part, root, quote)
+            return self._value(part, root, quote)
 
-        def option(branch: dict[str, Any]) -> str:
-            if branch["type"] == "string":
-                return f"{literal(quote)} {self.raw_string(branch, quote, quote)}"
-            if isinstance(value := branch.get("const"), dict):
-                members = {key: {"const": item} for key, item in value.items()}
-                branch |= {
-                    "properties": members,
-                    "required": [*value],
-                    "additionalProperties": False,
-                }
-            elif isinstance(value, list):
-                branch |= {"prefixItems": [{"const": item} for item in value], "items": False}
-                branch["minItems"] = len(value)
-            if branch["type"] == "object":
-                return f'"{{" {self.members(branch, ("", ":"), ",", inner, is_sorted=True)} "}}"'
-            if branch["type"] == "array":
-                return f'"[" {self._items(branch, inner)} "]"'
-            return self.json(branch, root)
+        def body() -> str:
+            options, constants = [], []
+            for branch in branches(schema, root):
+                if "const" not in branch:
+                    options.append(self._option(branch, inner, quote))
+                elif quote and branch["type"] == "string":
+                    options.append(f"{literal(quote)} {literal(branch['const'] + quote)}")
+                else:
+                    constants.append(literal(json.dumps(branch["const"], ensure_ascii=False)))
+            if constants:  # As one terminal, thousands of them cost the parser no more than one.
+                options.append(self.terminal(either(constants)))
+            return either(options)
 
-        # The rule has its name before its body, because a schema may refer to itself.
-        key = f"{id(root)} {json.dumps(schema)}"
-        return self._define("v", key, lambda: either(map(option, branches(schema, root))))
+        return self._define("v", f"{id(root)} {quote} {json.dumps(schema)}", body)
 
-    def _items(self, schema: dict[str, Any], value: Callable[[Schema], str]) -> str:
-        if unknown := schema.keys() & _ONLY_IN_JSON:
-            raise SchemaError(f"{min(unknown)} cannot be enforced in this model's tool calls")
+    def _option(self, branch: Branch, inner: Value, quote: str) -> str:
+        if branch["type"] == "string" and quote:
+            return f"{literal(quote)} {self.raw_string(branch | {'besides': ()}, quote, quote)}"
+        if branch["type"] == "string":
+            return self._string(branch)
+        if branch["type"] == "array":
+            return self._enclosed("[", self._items(branch, inner, "," if quote else ", "), "]")
+        if branch["type"] != "object":
+            return self._number(branch)
+        if quote:
+            return self._enclosed("{", self.members(branch, ("", ":"), ",", inner, True), "}")
+        listed = {
+            name: f'{literal(json.dumps(name, ensure_ascii=False))} ": " {inner(member)}'
+            for name, member in branch["properties"].items()
+        }
+        others = []
+        for other in branch.get("others", ()):
+            key = self._string(other["keys"])
+            key = self._distinct(key) if _counts_other_keys(branch) else key
+            others.append(f'{key} ": " {inner({"$ref": other["$ref"]})}')
+        return self._enclosed("{", self._sequence(branch, listed, others, '", "'), "}")
+
+    def _string(self, branch: Branch) -> str:
+        conditions = " & ".join(_conditions(branch, is_json=True))
+        return self.terminal(rf'"\"" ({conditions}) "\""')
+
+    def _number(self, branch: Branch) -> str:
+        if "multipleOf" in branch:
+            return self.rule(f"%json {json.dumps(branch | {'x-guidance': JSON_LAYOUT})}")
+        if "range" not in branch:
+            return self.terminal(f"/{ANY_NUMBER}/")
+        (low, high), places = branch["range"], branch["places"]
+        ending = branch.get("ending")
+        options = [_magnitudes(max(low, 0), high, places, ending)] if high >= 0 else []
+        if low < 0:
+            options.append(f'"-" {_magnitudes(max(-high, 1), -low, places, ending)}')
+        return self.terminal(either(options))
+
+    def _sequence(
+        self, schema: Branch, listed: dict[str, str], others: list[str], comma: str
+    ) -> str:
+        """Matches some of the listed members in their order, and then any of the others."""
+        members = list(listed.values())
+        is_required = [name in schema["required"] for name in listed]
+
+        @cache
+        def some(start: int, end: int, least: int, most: int | None) -> str | None:
+            """Matches at least one member of a span, if the counts can be met. The others have the
+            last index. Spans are halved, since a chain of rules overflows llguidance's stack."""
+            needed = sum(is_required[start:end])
+            least = max(least, needed, 1)
+            if most is not None and most < least:
+                return None
+            if end <= len(members):
+                if least > end - start:
+                    return None
+                if end - start == 1:
+                    return members[start]
+                if most is not None and most >= end - start:
+                    most = None
+            elif start == len(members):
+                return self.rule(_repeated(self.rule(either(others)), comma, least, most, True))
+            middle = (start + end) // 2
+            options = []
+            if not any(is_required[start:middle]):
+                options.append(some(middle, end, least, most))
+            # With no upper limit, the counts from `top` on all leave the second half free.
+            top = max(1, least - sum(is_required[middle:end])) if most is None else most
+            if most is None and least == needed:
+                top = 1
+            for count in range(1, min(top, middle - start) + 1):
+                is_open = most is None and count == top
+                if not (first := some(start, middle, count, None if is_open else count)):
+                    continue
+                lacking = 0 if is_open else least - count
+                second = some(middle, end, lacking, None if most is None else most - count)
+                may_end = lacking <= 0 and not any(is_required[middle:end])
+                if second:
+                    options.append(f"{first} ({comma} {second})" + "?" * may_end)
+                elif may_end:
+                    options.append(first)
+            return self.rule(either(filter(None, options))) if any(options) else None
+
+        least, size = schema.get("minProperties", 0), len(members) + bool(others)
+        found = some(0, size, least, schema.get("maxProperties")) if size else None
+        return f"({found})" + "?" * (not least and not any(is_required)) if found else ""
+
+    def _items(self, schema: Branch, value: Value, separator: str) -> str:
+        def item(part: Schema) -> str:
+            return self._distinct(value(part)) if schema["uniqueItems"] else value(part)
+
         least, most = schema.get("minItems", 0), schema.get("maxItems")
-        others, first = schema.get("items", True), schema.get("prefixItems")
-        if others is False:
-            most = min(len(first or ()), len(first or ()) if most is None else most)
-        first, rest = (first or [others])[:most], ""
-        if most is None or most > len(first):
-            beyond = {"least": max(0, least - len(first))}
-            beyond |= {} if most is None else {"most": most - len(first)}
-            rest = f'("," {value(others)}){_count(beyond, "least", "most")}'
-        for index, item in reversed(list(enumerate(first))):
-            comma = literal("," * bool(index))
-            rest = self.rule(f"({comma} {value(item)} {rest})" + "?" * (index >= least))
+        prefix, comma, rest = schema["prefixItems"][:most], literal(separator), ""
+        if schema["items"]:
+            left = None if most is None else most - len(prefix)
+            rest = _repeated(item(schema["items"]), comma, least - len(prefix), left, not prefix)
+        for index, part in reversed(list(enumerate(prefix))):
+            rest = self.rule(
+                f"({comma * bool(index)} {item(part)} {rest})" + "?" * (index >= least)
+            )
         return rest
 
+    def _enclosed(self, opener: str, contents: str, closer: str) -> str:
+        opened, closed = self._probe(Probe.OPENED), self._probe(Probe.CLOSED)
+        return f"{literal(opener)} {opened} {contents} {literal(closer)} {closed}"
+
+    def _distinct(self, item: str) -> str:
+        self.forbids_repeats = True
+        return self.rule(f"{self._probe(Probe.START)} {item} {self._probe(Probe.END)}")
+
+    def _probe(self, probe: Probe) -> str:
+        return f"<[{probe.value}]>?" if self._has_probes else ""
+
     def _define(self, kind: str, key: str, body: Callable[[], str]) -> str:
+        """A rule has its name before its body, because a schema may refer to itself."""
         if (kind, key) not in self._names:
             if len(self._names) == MAX_RULES:
                 raise SchemaError("a JSON schema is too large")
-            self._names[kind, key] = name = f"{kind}{len(self._names)}"
-            self._lines.append(f"{name}: {body()}")
+            self._names[kind, key] = f"{kind}{len(self._names)}"
+            self._bodies.append((self._names[kind, key], body))
         return self._names[kind, key]
 
 
-def _count(schema: dict[str, Any], least: str, most: str) -> str:
-    return f"{{{int(schema.get(least, 0))},{int(schema[most]) if most in schema else ''}}}"
+def _counts_other_keys(branch: Branch) -> bool:
+    """Says whether a key that is written twice could leave an object with too few."""
+    return (
+        bool(branch.get("others")) and branch.get("minProperties", 0) > len(branch["required"]) + 1
+    )
 
 
-def _regex(pattern: str) -> str:
-    """A schema's pattern matches anywhere unless it is anchored, and a terminal has no anchors."""
-    from llguidance import regex_to_lark
+def _repeated(item: str, comma: str, least: int, most: int | None, is_first: bool) -> str:
+    """Matches items that each have a comma before them, but for the very first."""
+    if most == 0:
+        return ""
+    if is_first:
+        rest = _repeated(item, comma, least - 1, None if most is None else most - 1, False)
+        return f"({item} {rest})" + "?" * (least <= 0)
+    return f"({comma} {item}){_count(max(least, 0), most)}"
 
-    pieces = re.findall(r"\\.|\[(?:\\.|[^\]\\])*\]|.", pattern, re.DOTALL)
-    core = regex_to_lark("".join(piece for piece in pieces if piece not in ("^", "$")), "dw")
-    before, after = ("" if anchor in pieces else "(?s:.*)" for anchor in "^$")
-    return f"/{before}({core}){after}/"
+
+def _count(least: int, most: int | None) -> str:
+    return f"{{{least},{'' if most is None else most}}}"
+
+
+def _conditions(branch: Branch, is_json: bool) -> list[str]:
+    """Returns expressions that the text of a string must all match."""
+    length = _count(branch.get("minLength", 0), branch.get("maxLength"))
+    conditions = [f"/{translated(pattern, is_json)}/" for pattern in branch["patterns"]]
+    if not conditions or length != _count(0, None):
+        conditions.append(f"/{any_character(is_json)}{length}/")
+    conditions += [f"~/{translated(pattern, is_json)}/" for pattern in branch["notPatterns"]]
+    if texts := branch["notTexts"]:
+        spelled = (json.dumps(t, ensure_ascii=False)[1:-1] if is_json else t for t in texts)
+        conditions.append("~" + either(literal(text) or '""' for text in spelled))
+    return conditions
+
+
+def _magnitudes(low: int, high: int, places: int, ending: str | None) -> str:
+    """Matches the unsigned numbers in a range, with up to `places` decimal places if any."""
+    width = len(str(high // 10**places))
+    fraction = rf"\.[0-9]{{1,{places}}}" if places else ""
+    conditions = [f"/(0|[1-9][0-9]{{0,{width - 1}}}){fraction}/"]
+    if ending:
+        conditions.append(f"/{ending}/")
+    if low:
+        conditions.append(f"/{at_least(low, places)}/")
+    if high + 1 < 10 ** (width + places):
+        conditions.append(f"~/{at_least(high + 1, places)}/")
+    return f"({' & '.join(conditions)})"

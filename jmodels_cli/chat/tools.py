@@ -1,12 +1,15 @@
 """The tools of one request: which the model may call, and the grammar that holds it to that."""
 
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from jmodels_cli.chat.forms import GENERIC, Form, TagsForm
 from jmodels_cli.chat.grammar import Grammar, either, literal, text_without
-from jmodels_cli.chat.json_schema import Schema, closed, enforceable
+from jmodels_cli.chat.json_schema import Schema, SchemaError
+from jmodels_cli.chat.schemas.dialects import unwrapped
+from jmodels_cli.chat.schemas.normal_form import HasText, normal_form
 from jmodels_cli.errors import JModelsError
 
 # Without a bound, a weak model that is held to a grammar can go on calling for ever.
@@ -48,7 +51,7 @@ class Tools:
             function = tool.get("function") if isinstance(tool, Mapping) else None
             if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
                 raise JModelsError("each tool must be a dict whose 'function' has a 'name'")
-            schemas[function["name"]] = function.get("parameters") or {"properties": {}}
+            schemas[function["name"]] = unwrapped(function.get("parameters")) or {"properties": {}}
             if function.get("strict"):
                 strict.add(function["name"])
         allowed: tuple[str, ...] | None = None
@@ -78,48 +81,57 @@ class Tools:
         """A model that was never taught its form gets its calls wrong unless a grammar helps."""
         return self.form is GENERIC and not self.needs_grammar
 
-    def guidance(self) -> str:
-        """Returns the grammar of calls that the model has begun by itself. It leaves the model its
-        own choice of tokens, and takes one call with no list around it too."""
-        grammar, space = Grammar(forces_tokens=False), r"/[ \n]{1,2}/?"
-        call = self._call(grammar, self.schemas)
+    def enforceable(self, has_text: HasText) -> set[str]:
+        """Returns the names of the tools whose schemas have no keyword that would be refused."""
+        names = set()
+        for name, schema in self.schemas.items():
+            with suppress(SchemaError):
+                normal_form(schema, has_text, only_objects=True)
+                names.add(name)
+        return names
+
+    def guidance(self, grammar: Grammar, has_text: HasText, held: Container[str]) -> str:
+        """Matches calls that the model has begun by itself, or one call with no list around it."""
+        call = self._call(grammar, has_text, held)
+        space = r"/[ \n]{1,2}/?"
         listed = f'"[" {call} (", " {call}){{0,{MAX_CONSTRAINED_CALLS - 1}}} "]"'
         opener, closer = map(literal, self.form.tokens)
-        return grammar.text(f"{opener} {space} ({listed} | {call}) {space} {closer}")
+        return f"{opener} {space} ({listed} | {call}) {space} {closer}"
 
-    def grammar(self, answer: Schema | None) -> str:
-        """Returns the grammar of a reply after its thinking. `answer` is the schema for a reply
+    def reply(self, grammar: Grammar, has_text: HasText, answer: Schema | None) -> str:
+        """Matches a reply after its thinking. `answer` is the normal form of the schema for a reply
         that calls nothing."""
-        grammar, form = Grammar(), self.form
+        form = self.form
         # Beside free text, only the tools that ask for it are held to their schemas.
         is_free = answer is None and not self.must_call
-        call = self._call(grammar, self.strict if is_free else self.schemas)
+        call = self._call(grammar, has_text, self.strict if is_free else self.schemas)
         more = (self.most_calls or MAX_CONSTRAINED_CALLS) - 1
         rest = f"({literal(form.separator)} {call}){{0,{more}}}" if more else ""
         calls = grammar.rule(f"{call} {rest} {literal(form.closer)}")
         opener = "" if form.is_bare else form.opener + form.lead
         if self.must_call:
-            return grammar.text(f"{literal(opener)} {calls}")
+            return f"{literal(opener)} {calls}"
         if answer is not None:
-            return grammar.text(
-                f"{literal(opener)} {calls} | {literal(form.answer_opener)} {grammar.json(answer)}"
-            )
+            text = f"{literal(form.answer_opener)} {grammar.json(answer)}"
+            return f"{literal(opener)} {calls} | {text}"
         if form.answer_opener:
             prose = grammar.terminal(text_without(*form.tokens))
-            return grammar.text(
-                f"{literal(opener)} {calls} | {literal(form.answer_opener)} {prose}"
-            )
+            return f"{literal(opener)} {calls} | {literal(form.answer_opener)} {prose}"
         if form.is_bare:
-            return grammar.text(rf"{calls} | /\s*[^{{\s](?s:.*)/")
+            return rf"{calls} | /\s*[^{{\s](?s:.*)/"
         prose = grammar.terminal(text_without(*form.openers))
         openers = [opener, *(form.other_openers if isinstance(form, TagsForm) else ())]
         head = grammar.terminal(f"{prose} {either(map(literal, openers))}")
-        return grammar.text(f"{head} {calls} | {prose}")
+        return f"{head} {calls} | {prose}"
 
-    def _call(self, grammar: Grammar, held: Container[str]) -> str:
+    def _call(self, grammar: Grammar, has_text: HasText, held: Container[str]) -> str:
         """Matches a call of any allowed tool. Those that are not `held` may have any arguments."""
         rules = []
         for name in self.allowed or self.schemas:
-            schema = {**(self.schemas[name] if name in held else {}), "type": "object"}
-            rules.append(self.form.rule(grammar, name, closed(enforceable(schema))))
+            try:
+                schema = self.schemas[name] if name in held else True
+                arguments = normal_form(schema, has_text, only_objects=True)
+                rules.append(self.form.rule(grammar, name, arguments))
+            except SchemaError as error:
+                raise SchemaError(f"{error}, in the tool {name[:100]!r}") from None
         return grammar.rule(either(rules))

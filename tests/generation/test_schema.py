@@ -1,4 +1,7 @@
 import json
+import random
+import re
+from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,7 +11,13 @@ import pydantic
 import pytest
 
 from jmodels_cli import JModelsError, Model
+from jmodels_cli.chat.forms import GENERIC
+from jmodels_cli.chat.json_schema import SchemaError
+from jmodels_cli.chat.tools import Tools
+from jmodels_cli.generation.constraints import Matcher
+from jmodels_cli.system.sandbox import Sandbox, WorkerError
 from random_model import CHAT_TEMPLATE, as_type, write_model
+from schemas import ROUNDS, Validator, random_schema
 from support import assert_refused, jmodels
 from tiny import TINY
 
@@ -43,6 +52,25 @@ def test_random_weights_write_valid_json(tiny, name):
         assert model.chat(HI, json_schema=SCHEMA, max_tokens=3).result().finish_reason == "length"
 
 
+def test_random_schemas_against_random_weights(tiny):
+    counts = Counter()
+    with Model.load(tiny()) as model:
+        for seed in range(80 * ROUNDS):
+            schema = random_schema(random.Random(seed))
+            options = {"json_schema": schema, "temp": 2, "seed": seed, "max_tokens": 150}
+            try:
+                result = model.chat(HI, **options).result()
+            except SchemaError as error:
+                assert re.search("cannot be enforced|no value|leads back", str(error)), schema
+                counts["refused"] += 1
+                continue
+            counts[result.finish_reason] += 1
+            if result.finish_reason == "stop":
+                Validator(schema).validate(json.loads(result.text))
+    print(counts)
+    assert counts["stop"] > 30
+
+
 class Cat(pydantic.BaseModel):
     kind: Literal["cat"] = "cat"
 
@@ -54,7 +82,6 @@ class Dog(pydantic.BaseModel):
 class Awkward(pydantic.BaseModel, extra="forbid"):
     tags: Annotated[set[Literal["a", "b"]], pydantic.Field(max_length=3)]
     path: Annotated[Path, pydantic.Field(json_schema_extra={"maxLength": 5})]
-    price: Decimal
     id: pydantic.UUID4
     flags: dict[Literal["x", "y"], bool]
     pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
@@ -72,6 +99,53 @@ def test_pydantic_accepts_the_answers_to_its_schemas(tiny):
                 .tool_calls
             )
             Awkward.model_validate(call["function"]["arguments"])
+
+
+class Order(pydantic.BaseModel):
+    total: Decimal
+    price: Annotated[Decimal, pydantic.Field(max_digits=5, decimal_places=2)]
+    weight: Annotated[Decimal, pydantic.Field(gt=0)] | None
+    sizes: Annotated[set[Literal["S", "M", "L"]], pydantic.Field(min_length=3)]
+
+
+def test_pydantic_accepts_the_answers_to_a_class(tiny):
+    with Model.load(tiny()) as model:
+        for seed in range(8):
+            text = model.chat(HI, json_schema=Order, temp=2, seed=seed).result().text
+            Order.model_validate_json(text)
+            assert json.loads(text).keys() == Order.model_fields.keys()
+        with pytest.raises(JModelsError, match="only if Pydantic can describe it"):
+            model.chat(HI, json_schema=int)
+
+
+def guides_to(model, call):
+    """Says whether the generic form's guidance allows a call."""
+    members = {"f": {"type": "integer"}, "g": {"contains": {"const": 1}}}
+    tools = [
+        {"function": {"name": name, "parameters": {"properties": {"a": member}}}}
+        for name, member in members.items()
+    ]
+    loaded = model._loaded
+    matcher = Matcher(loaded.grammars.guidance(Tools.of(GENERIC, tools, None)))
+    try:
+        for token in loaded.tokenizer.encode_fragment(f"<tool_call>{json.dumps(call)}"):
+            matcher.advance(token)
+    except SchemaError:
+        return False
+    return True
+
+
+def test_guidance_holds_each_tool_that_it_can_after_its_sandbox_has_failed(tiny, monkeypatch):
+    def dying(*arguments):
+        raise WorkerError("it was killed")
+
+    with Model.load(tiny()) as model:
+        with monkeypatch.context() as patch, pytest.raises(SchemaError, match="killed"):
+            patch.setattr(Sandbox, "run", dying)
+            guides_to(model, {})
+        assert guides_to(model, {"name": "f", "arguments": {"a": 1}})
+        assert not guides_to(model, {"name": "f", "arguments": {"a": "text"}})
+        assert guides_to(model, {"name": "g", "arguments": {"a": "text"}})
 
 
 @pytest.mark.parametrize(
@@ -123,7 +197,7 @@ def test_thinking_comes_before_the_schema_and_is_free_of_it(tmp_path):
 
 @pytest.mark.parametrize(
     "schema",
-    ["{", "[]", {"type": "fish"}, {"$ref": "#/nowhere"}, {"uniqueItems": True, "minItems": 2}],
+    ["{", "[]", {"type": "fish"}, {"$ref": "#/nowhere"}, {"contains": {"const": 1}}],
 )
 def test_a_schema_that_cannot_be_compiled_is_an_error(tiny, schema):
     with Model.load(tiny()) as model, pytest.raises(JModelsError, match="JSON schema") as error:

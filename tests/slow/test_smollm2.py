@@ -64,3 +64,13 @@ def test_json_that_follows_a_schema(smollm2_folder):
         json.dumps(schema | {"additionalProperties": False}),
     )
     assert json.loads(done.stdout) == {"capital": "Paris"}
+
+
+def test_a_weak_model_ends_its_object(smollm2_folder):
+    members = {"name": {"type": "string"}, "age": {"type": "integer"}}
+    schema = {"type": "object", "properties": members, "required": [*members]}
+    with Model.load(SMOLLM2) as model:
+        for what in "a dog", "a cat", "a person", "a wizard", "a pirate":
+            result = model.chat(f"Invent {what}", json_schema=schema, max_tokens=100).result()
+            assert result.finish_reason == "stop"
+            assert json.loads(result.text).keys() == members.keys()
