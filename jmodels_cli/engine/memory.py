@@ -9,7 +9,7 @@ It imports nothing slow, so that a command can fault memory in while Python impo
 import threading
 from collections.abc import Callable, Iterable, Sized
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 from jmodels_cli.engine._native import ffi, lib
@@ -30,7 +30,22 @@ class Holder(Protocol):
         """Yields its KV pages and recurrent states, which other holders may share."""
 
 
-class Cache(Holder, Protocol):
+class Footprint(NamedTuple):
+    """Some allocations, by their identities, and their bytes with each counted once."""
+
+    ids: frozenset[int]
+    size: int
+
+    @staticmethod
+    def of(allocations: Iterable[Sized]) -> "Footprint":
+        sizes = {id(item): len(item) for item in allocations}
+        return Footprint(frozenset(sizes), sum(sizes.values()))
+
+
+class Cache(Protocol):
+    def footprint(self) -> Footprint:
+        """Every request asks for it several times. No two caches share memory."""
+
     def evict(self) -> bool:
         """Drops the entry that was used longest ago, and says whether there was one."""
 
@@ -91,7 +106,7 @@ class MemoryAccount:
 
     def caches_outweigh_free(self) -> bool:
         """Other programs cannot ask for memory back, so the caches leave as much as they hold."""
-        return held_bytes(self._all_caches()) > self._free()
+        return sum(cache.footprint().size for cache in self._all_caches()) > self._free()
 
     def obtainable(self) -> int:
         """Returns the bytes that would be free with no request running, and no idle model."""
@@ -163,7 +178,7 @@ class MemoryAccount:
         return min(free_memory(), physical_memory() - self._weight_bytes() - self._held())
 
     def _held(self, *others: Holder) -> int:
-        return held_bytes([*self.reservations, *self._all_caches(), *others])
+        return held_bytes([*self.reservations, *others], self._all_caches())
 
     # A weak container that another thread adds to cannot be iterated.
 
@@ -176,6 +191,9 @@ class MemoryAccount:
             return sum(self._weights.values())
 
 
-def held_bytes(holders: Iterable[Holder]) -> int:
-    shared_once = {id(item): item for holder in holders for item in holder.allocations()}
-    return sum(map(len, shared_once.values()))
+def held_bytes(holders: Iterable[Holder], caches: Iterable[Cache] = ()) -> int:
+    cached = [cache.footprint() for cache in caches]
+    allocations = [item for holder in holders for item in holder.allocations()]
+    for footprint in cached:
+        allocations = [item for item in allocations if id(item) not in footprint.ids]
+    return Footprint.of(allocations).size + sum(footprint.size for footprint in cached)

@@ -27,7 +27,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.engine.kv_cache import CacheLayout, Sequence
-from jmodels_cli.engine.memory import MemoryAccount
+from jmodels_cli.engine.memory import Footprint, MemoryAccount
 from jmodels_cli.engine.native import PAGE, Bytes
 from jmodels_cli.engine.weights import NUMERICS_VERSION
 from jmodels_cli.errors import JModelsError
@@ -102,6 +102,8 @@ class MemoryCache(PromptCache):
         super().__init__(layout, memory)
         self._entries: dict[Sequence, Tokens] = {}  # The one used longest ago comes first.
         self._is_closed = False
+        self._changes = 0
+        self._footprint = 0, Footprint.of([])  # It held after that many changes.
         self.after_fork()
         forks.register(self)
         memory.add_cache(self)
@@ -131,6 +133,7 @@ class MemoryCache(PromptCache):
                     if not self._replaces(new, tokens, old, seen)
                 } | {new: tokens[: new.length]}
             self._limit_count()
+            self._changes += 1
         while len(self._entries) > len(snapshots) and self._memory.caches_outweigh_free():
             self.evict()
 
@@ -138,6 +141,7 @@ class MemoryCache(PromptCache):
         with self._lock:
             self._is_closed = True
             self._entries = {}
+            self._changes += 1
 
     def distances(self, fresh_tokens: int) -> tuple[int, ...]:
         # These are for going on, for the same prompt again, for a template that drops its last few
@@ -148,11 +152,22 @@ class MemoryCache(PromptCache):
         """Drops the entry that was used longest ago, and says whether there was one."""
         with self._lock:
             oldest = next(iter(self._entries), None)
-            return oldest is not None and self._entries.pop(oldest, None) is not None
+            is_dropped = oldest is not None and self._entries.pop(oldest, None) is not None
+            self._changes += 1
+            return is_dropped
 
-    def allocations(self) -> list[Bytes]:
-        """A snapshot never writes its second state, which therefore takes no memory."""
-        return [m for old in list(self._entries) for m in (old.states[0], *old.pages.values())]
+    def footprint(self) -> Footprint:
+        """It takes no lock, since the account calls it under its own."""
+        changes = self._changes
+        counted, footprint = self._footprint
+        if counted != changes:
+            entries = list(self._entries)
+            # A snapshot never writes its second state, which therefore takes no memory.
+            footprint = Footprint.of(
+                m for old in entries for m in (old.states[0], *old.pages.values())
+            )
+            self._footprint = changes, footprint
+        return footprint
 
     def _limit_count(self) -> None:
         """Short entries go first, so that no number of small requests evicts a conversation."""
@@ -164,6 +179,8 @@ class MemoryCache(PromptCache):
             self._entries.pop(min(older_half, key=lambda entry: entry.length), None)
 
     def _replaces(self, new: Sequence, tokens: Tokens, old: Sequence, seen: Tokens) -> bool:
+        if old.length > new.length or (old.length and seen[-1] != tokens[old.length - 1]):
+            return False
         as_useful = new.length == old.length or self._layout.reusable(new.length, 1) == 1
         return as_useful and shared_length(tokens[: new.length], seen) == old.length
 

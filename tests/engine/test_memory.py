@@ -63,6 +63,9 @@ class Pages:
     def allocations(self):
         return self.pages
 
+    def footprint(self):
+        return memory.Footprint.of(self.pages)
+
     def evict(self):
         return bool(self.pages and self.pages.pop(0))
 

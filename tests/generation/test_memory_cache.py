@@ -9,7 +9,7 @@ from jmodels_cli import Model
 from jmodels_cli.engine import memory
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.program import Program
-from jmodels_cli.generation import prompt_cache
+from jmodels_cli.generation import phases, prompt_cache
 from jmodels_cli.generation.scheduler import Scheduler
 from jmodels_cli.system.resources import free_memory
 from random_model import as_type, write_model
@@ -76,8 +76,9 @@ def test_old_entries_leave_other_programs_as_much_as_they_hold(model, monkeypatc
     cached_tokens(model, PROMPT)
     monkeypatch.setattr(memory, "HEADROOM", 0)
     monkeypatch.setattr(memory, "RESERVE", 0)
-    monkeypatch.setattr(memory, "held_bytes", lambda holders: len(holders) << 31)
-    monkeypatch.setattr(memory.MemoryAccount, "_free", lambda _: 1 << 30)
+    monkeypatch.setattr(phases, "RESERVE", 0)
+    held = model._loaded.generator.prompt_cache.footprint().size
+    monkeypatch.setattr(memory.MemoryAccount, "_free", lambda _: held)
     cached_tokens(model, PROMPT[::-1])
     assert cached_tokens(model, PROMPT) == 0
 
