@@ -86,6 +86,7 @@ def test_digits_are_bounded(schema):
         ({"exclusiveMaximum": 1}, ["0.99", "-5"], ["1", "1.0", "0.99999999999999999"]),
         ({"minimum": 1, "exclusiveMinimum": True}, ["1.5"], ["1"]),
         ({"multipleOf": 0.01, "minimum": 0}, ["3", "0.3", "19.99"], ["0.001", "-1"]),
+        ({"multipleOf": 60000, "minimum": 0, "maximum": 86400000}, ["120000"], ["86460000"]),
         (INTEGER | {"multipleOf": 86400, "minimum": 0}, ["0", "172800"], ["1", "-86400"]),
     ],
 )
@@ -139,6 +140,7 @@ def test_openais_wrappers(wrapper):
         ({"pattern": "(?=a)"}, "pattern"),
         ({"type": "number", "not": {"multipleOf": 2}}, "not .* multipleOf"),
         ({"oneOf": [INTEGER, NUMBER]}, "oneOf"),
+        ({"multipleOf": 86400, "minimum": 0, "maximum": 10**12}, "multipleOf"),
         ({"maxLength": "3"}, "maxLength"),
         (set_of({"type": "boolean"}, minItems=3), "uniqueItems"),
     ],
@@ -173,6 +175,11 @@ def tagged(tag):
             '{"p": 1}',
         ),
         (STRING | {"required": True, "pattern": "^(?i)a(?s:.)$"}, r'"A\n"', '"b "'),
+        (
+            {"additionalProperties": {"$ref": "#"}, "dependentRequired": {"a": ["b"]}},
+            '{"a": {}, "b": 1}',
+            '{"b": {"a": 1}}',
+        ),
         ({"anyOf": [{"not": {}}, STRING]}, '""', "1"),
     ],
 )

@@ -107,7 +107,8 @@ class Splitter:
     def __init__(self, targets: list[Schema]) -> None:
         """`targets` are what references lead to."""
         self._targets = targets
-        self._deadline = time.monotonic() + MAX_SECONDS
+        # A busy machine must not make a schema fail, so only this thread's own time counts.
+        self._deadline = time.thread_time() + MAX_SECONDS
         self._possible: dict[tuple[int, str], bool] = {}
         self._tags: dict[int, tuple[Schema, list[tuple[str, Tags]]]] = {}  # It is by `id`.
         self._is_testing = False  # A test for overlap must err towards too many values.
@@ -118,6 +119,7 @@ class Splitter:
         pending = [_closed(self._without_distant(case)) for case in reversed(cases)]
         done: list[Case] = []
         while pending:
+            self.check_time()
             case = pending.pop()
             if not self._is_possible(case, 0) or not _has_its_format(case):
                 continue
@@ -129,7 +131,7 @@ class Splitter:
         return done
 
     def _split(self, cases: list[Case], schema: Schema) -> list[Case]:
-        self._check_time()
+        self.check_time()
         if isinstance(schema, bool) or not cases:
             return cases if schema else []
         if "type" in schema:
@@ -173,7 +175,7 @@ class Splitter:
                 rivals = value[:index] + value[index + 1 :] if keyword == "oneOf" else []
                 found += [case.without(rivals, keyword) for case in self._split(cases, alternative)]
         # Conditions on one member, as on a tag, would otherwise double the cases with each `if`.
-        depth = 1 if keyword == "if" else 0
+        depth = 1 if keyword == "if" and not self._is_testing else 0
         return [case for case in found if self._is_possible(case, depth)]
 
     def _is_possible(self, case: Case, depth: int) -> bool:
@@ -184,6 +186,7 @@ class Splitter:
         if case.type not in _SIZES:
             return True
         if case.type == "string" and case.value:
+            self.check_time()
             return _allows_text(case, *case.value)
         required = case.names("required") if case.type == "object" else []
         if case.most is not None and case.most < max(case.least, len(required)):
@@ -227,11 +230,11 @@ class Splitter:
                 for kind, tags in self._tags[id(schema)][1]
             )
 
-        self._check_time()
+        self.check_time()
         return replace(case, excluded=tuple(each for each in case.excluded if is_near(each[0])))
 
-    def _check_time(self) -> None:
-        if time.monotonic() > self._deadline:
+    def check_time(self) -> None:
+        if time.thread_time() > self._deadline:
             raise SchemaError(f"a JSON schema takes more than {MAX_SECONDS} seconds to compile")
 
     def _subtracted(self, case: Case) -> list[Case]:

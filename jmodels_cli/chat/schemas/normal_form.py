@@ -24,6 +24,7 @@ from jmodels_cli.chat.schemas.patterns import FORMATS, translated
 
 # With more patternProperties than this, a name may match only one of them.
 MAX_OVERLAPPING_PATTERNS = 4
+MAX_DEPTH = 300
 _NO_LIMIT = 1 << 24  # No reply is this long.
 _MOST_IN_HOSTNAME = 253
 _PLACE = "#/$defs/"
@@ -64,8 +65,16 @@ class _Definitions:
 
     def starting_from(self, root: list[Schema]) -> dict[str, list[Branch]]:
         self._reference(root)
-        # Making a branch asks for the definitions of its children.
-        return {place: self._branches(schemas) for place, schemas in self._asked}
+        definitions: dict[str, list[Branch]] = {}
+        for _ in range(MAX_DEPTH + 1):
+            # Making a branch asks for the definitions of its children.
+            level, self._asked = self._asked, []
+            definitions |= {place: self._branches(schemas) for place, schemas in level}
+        if self._asked:
+            raise SchemaError(
+                f"a JSON schema is nested too deeply: the limit is {MAX_DEPTH} levels"
+            )
+        return definitions
 
     def _reference(self, schemas: Sequence[Schema]) -> Schema:
         distinct = {json.dumps(schema): schema for schema in schemas if schema not in (True, {})}
@@ -110,6 +119,7 @@ class _Definitions:
         return [branch]
 
     def _strings(self, case: Case) -> list[Branch]:
+        self._splitter.check_time()
         formats = case.every("format")
         patterns = case.every("pattern") + [f"^{FORMATS[name]}$" for name in formats]
         for pattern in patterns + case.every("notPattern"):

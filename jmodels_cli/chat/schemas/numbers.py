@@ -24,6 +24,7 @@ _DOUBLE_DIGITS = 15
 _MOST_STEP_IN_RANGE = 5000
 _MOST_STEP = 1 << 24
 _MOST_LISTED = 1000
+_MOST_LARGE_LISTED = 10_000  # Listing is the only way to keep a large step within a range.
 _LOWS, _HIGHS = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
 
 Bound = tuple[int | float, bool]  # It is a number, and whether that itself is ruled out.
@@ -94,7 +95,7 @@ class Numbers:
         kind = int if step.denominator == 1 else float
         if low and high and step != 1:
             first, last = _first_multiple(low, step), -_first_multiple(_negated(high), step)
-            if last - first < _MOST_LISTED:
+            if last - first < (_MOST_LISTED if step <= _MOST_STEP_IN_RANGE else _MOST_LARGE_LISTED):
                 values = [kind(count * step) for count in range(first, last + 1)]
                 values = [value for value in values if value in self]
                 return [{"type": "number", "enum": values}] if values else []
@@ -127,7 +128,8 @@ class Numbers:
             ends.append(kind(_first_double((first, False))))
         branch = {"type": "number" if places else "integer", "multipleOf": kind(step)}
         units = step * 10**places
-        if ends[0] > -ends[1] or units > _MOST_STEP:
+        most_units = _MOST_STEP_IN_RANGE if self.low and self.high else _MOST_STEP
+        if ends[0] > -ends[1] or units > most_units:
             raise SchemaError("a JSON schema's multipleOf cannot be enforced on such long numbers")
         if self.low or units <= _MOST_STEP_IN_RANGE:
             branch["minimum"] = ends[0]
