@@ -167,7 +167,7 @@ def tagged(tag):
     ("schema", "allowed", "forbidden"),
     [
         ({"enum": list(range(6000))}, "5999", "6000"),
-        ({"oneOf": [{"const": n, "title": ""} for n in range(300)]}, "299", "300"),
+        ({"oneOf": [{"const": n, "title": ""} for n in range(3000)]}, "2999", "3000"),
         ({"oneOf": list(map(tagged, range(150)))}, '{"k": 149}', '{"k": 150}'),
         (
             {"properties": {f"p{n}": STRING for n in range(600)}},

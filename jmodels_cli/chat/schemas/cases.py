@@ -171,8 +171,9 @@ class Splitter:
             found = met + self._split(unmet, schema.get("else", True))
         else:
             found = []
+            may_overlap = keyword == "oneOf" and not _are_distinct_constants(value)
             for index, alternative in enumerate(value):
-                rivals = value[:index] + value[index + 1 :] if keyword == "oneOf" else []
+                rivals = value[:index] + value[index + 1 :] if may_overlap else []
                 found += [case.without(rivals, keyword) for case in self._split(cases, alternative)]
         # Conditions on one member, as on a tag, would otherwise double the cases with each `if`.
         depth = 1 if keyword == "if" and not self._is_testing else 0
@@ -354,6 +355,13 @@ def _object_failures(case: Case, schema: Schema, key: str, failing: Failing) -> 
 def _check_count(cases: list[Case], keyword: str) -> None:
     if len(cases) > MAX_CASES and sum(not case.value for case in cases) > MAX_CASES:
         raise SchemaError(f"a JSON schema's {keyword} makes more than {MAX_CASES} alternatives")
+
+
+def _are_distinct_constants(schemas: list[Schema]) -> bool:
+    if not all(isinstance(schema, dict) and "enum" in schema for schema in schemas):
+        return False
+    values = [identity(value) for schema in schemas for value in schema["enum"]]
+    return len(set(values)) == len(values)
 
 
 def _fixed(cases: list[Case], values: list[Any]) -> list[Case]:
