@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.parts import MAX_JSON_BYTES, weight_files
+from jmodels_cli.files.source import FileRows, SourceFile
 from jmodels_cli.system.files import check_regular
 
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
@@ -34,7 +36,7 @@ class SourceTensor:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    data: NDArray[np.uint8]
+    data: FileRows | NDArray[np.uint8]  # Each row is one byte.
     by_column: bool = False  # The matrix is stored transposed, as GPT-2's are.
 
     def check(self) -> None:
@@ -49,9 +51,11 @@ class SourceTensor:
     def stored(self, rows: NDArray[np.intp]) -> NDArray[np.uint8]:
         """Returns some rows of a matrix, or elements of a vector. `check` must have passed."""
         if self.by_column:
-            columns = self.data.reshape(self.shape[1], self.shape[0], -1)
+            columns = self.data[:].reshape(self.shape[1], self.shape[0], -1)
             return columns[:, rows].swapaxes(0, 1).reshape(len(rows), -1)
-        return self.data.reshape(self.shape[0], -1)[rows]
+        size = len(self.data) // self.shape[0]
+        first, last = int(rows.min()), int(rows.max())
+        return self.data[first * size : (last + 1) * size].reshape(-1, size)[rows - first]
 
     def floats(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
         values = dequantize(self.stored(rows), GGMLQuantizationType[self.dtype])
@@ -75,25 +79,27 @@ def header_length(start: bytes) -> int:
 
 
 def read_file(path: Path, size: int | None = None) -> list[SourceTensor]:
-    """Maps a file, which holds the header's length, the header as JSON, and then the data."""
+    """Opens a file, which holds the header's length, the header as JSON, and then the data."""
     try:
         check_regular(path)
-        data = np.asarray(np.memmap(path, mode="r"))
-        start = header_length(data[:8].tobytes())
-        if start > min(len(data), MAX_JSON_BYTES):
+        source = SourceFile(path)
+        content = FileRows(source, 0, (source.size, 1))
+        start = header_length(content[:8].tobytes())
+        if start > min(source.size, MAX_JSON_BYTES):
             raise ValueError("it has no header; if it is a Git LFS pointer, run `git lfs pull`")
-        header = json.loads(data[8:start].tobytes())
-        data = data if size is None else np.broadcast_to(np.uint8(0), size)
+        header = json.loads(content[8:start].tobytes())
         header.pop("__metadata__", None)
         tensors, taken = {}, start
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             first, end = (start + offset for offset in entry["data_offsets"])
             if not taken <= first <= end:
                 raise ValueError(f"tensor {name!r} overlaps another")
-            if (taken := end) > len(data):
+            if (taken := end) > (source.size if size is None else size):
                 raise JModelsError(f"{path} is cut off; download it again")
-            shape = tuple(entry["shape"])
-            tensors[name] = SourceTensor(name, str(entry["dtype"]), shape, data[first:end])
+            length = operator.index(end - first)
+            stored = FileRows(source, operator.index(first), (length, 1))
+            data = stored if size is None else np.broadcast_to(np.uint8(0), length)
+            tensors[name] = SourceTensor(name, str(entry["dtype"]), tuple(entry["shape"]), data)
         return [tensors[name] for name in header]
     except OSError as error:
         raise JModelsError(f"cannot read {path}: {error.strerror}") from None

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jmodels_cli import Model
+from jmodels_cli import JModelsError, Model
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.safetensors import read_file
 from jmodels_cli.store import convert as converter
 from jmodels_cli.store.convert import cached, from_gguf
 from jmodels_cli.system import files
@@ -141,6 +142,14 @@ def test_a_source_that_changes_meanwhile_gives_no_file(source, meanwhile):
     assert not Path("out.gguf").exists()
 
 
+def test_a_source_that_is_cut_short_is_an_error_and_no_crash(tmp_path):
+    path = file_in(make_folder(tmp_path / "folder"))
+    [tensor, *_] = read_file(path)
+    os.truncate(path, 0)
+    with pytest.raises(JModelsError, match="changed while"):
+        tensor.floats(np.arange(1))
+
+
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_no_part_of_the_source_is_ever_replaced(tiny, link):
     model = RawGGUF.read(tiny())
@@ -213,7 +222,7 @@ def test_a_changed_folder_is_converted_again_and_the_stale_files_go(cache, chang
 
 def test_a_change_is_seen_where_the_file_system_keeps_no_ctime(tiny, monkeypatch):
     identity_of = files.identity_of
-    for module in "jmodels_cli.system.files", "jmodels_cli.files.gguf_file":
+    for module in "jmodels_cli.system.files", "jmodels_cli.files.source":
         monkeypatch.setattr(f"{module}.identity_of", lambda file: identity_of(file)[:-1])
     for model in make_folder("ft"), Path(shutil.copy(tiny("llama", "F16"), "model.gguf")):
         succeeded("pack", model)
