@@ -72,7 +72,7 @@ PARSERS = {
         "requests.Requests",
         60,
         "serving/*_api.py serving/job.py serving/protocol.py serving/routes.py chat/messages.py "
-        "chat/tools.py chat/grammar.py chat/json_schema.py",
+        "chat/tools.py chat/grammar.py chat/json_schema.py chat/schemas/*.py",
     ),
 }
 
