@@ -26,6 +26,7 @@ import click
 import coverage
 
 import jmodels_cli
+from jmodels_cli.files import source
 
 PROJECT = Path(__file__).parents[2]
 PACKAGE = Path(jmodels_cli.__file__).parent
@@ -82,6 +83,7 @@ def prepared(parser, scratch):
     os.environ["JMODELS_CACHE_DIR"] = str(scratch / "cache")
     os.environ["HF_HUB_CACHE"] = str(scratch / "hub")
     logging.disable()
+    source.SAMPLES = 1  # Sampling a tiny file would take most of a case's time.
     warnings.simplefilter("error")  # A user would see a warning as a second line.
     # With this limit a huge allocation raises MemoryError, even if it is never written to.
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))

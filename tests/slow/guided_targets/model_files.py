@@ -21,7 +21,7 @@ from jmodels_cli.architectures import (
     has_draft_head,
     is_draft_head,
 )
-from jmodels_cli.files import gguf_file, safetensors, source
+from jmodels_cli.files import gguf_file, safetensors
 from jmodels_cli.files.adapters import PEFT_CONFIG, PEFT_WEIGHTS, open_adapter
 from jmodels_cli.files.gguf_file import GGUFFile, Preview, read_header
 from jmodels_cli.files.parts import ENCODER_TYPES
@@ -100,7 +100,6 @@ class GGUF(Target):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        source.SAMPLES = 1  # Sampling a file would take most of a case's time.
         shard = RawGGUF({}, {"u": [[1], F32, 0]}, bytes(4))
         shard.write(self.folder / "model-00002-of-00002.gguf")
 
@@ -205,7 +204,7 @@ class Safetensors(JsonTarget):
         except JModelsError as refusal:
             assert expected is None, refusal
             raise
-        found = {t.name: (t.dtype, list(t.shape), t.data.tobytes()) for t in tensors}
+        found = {t.name: (t.dtype, list(t.shape), t.data[:].tobytes()) for t in tensors}
         assert expected in (None, found)
         assert sum(len(tensor.data) for tensor in tensors) <= len(data)
         for tensor in tensors:
