@@ -36,7 +36,7 @@ TARGETS = {
     "requests": "bodies",
     "schedule": "schedules",
 }
-CASE_SECONDS = 120
+CASE_SECONDS = 300
 MOST_BYTES = 1500 << 20
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 

@@ -7,6 +7,7 @@ from random import Random
 from jmodels_cli import JModelsError
 from jmodels_cli.engine import kv_cache, memory
 from jmodels_cli.errors import OutOfMemoryError
+from jmodels_cli.generation import speculation
 from jmodels_cli.generation.drafters import DraftModel
 from jmodels_cli.generation.speculation import PassCosts
 from jmodels_cli.system import sandbox
@@ -41,6 +42,7 @@ class Mishaps:
         if random.random() < 0.8:  # By the clock, a tiny model's drafts would hardly ever pay.
             patch.setattr(PassCosts, "seconds", lambda _, span: [1.0] * len(range(1000)[span]))
             patch.setattr(DraftModel, "step_seconds", 0)
+            patch.setattr(speculation, "MOST_GUESSES", random.choice([1, 2, 3, 9]))
 
     def events(self):
         return [self._take_memory, self._refuse_allocations, self._kill_a_sandbox]

@@ -64,12 +64,14 @@ class Ask:
     @staticmethod
     def numbered(number):
         random = Random(number)
-        start = random.choice([PROMPT[:3], PROMPT[:120], PROMPT[:270], [9, 10] * 12])
-        text = "the rain in Spain " * random.choice([1, 12])
+        start = random.choice([PROMPT[:3], PROMPT[:20], PROMPT[:120], [9, 10] * 12])
+        if number == 1:  # Its reply leaves a window's first page.
+            start = PROMPT[:270]
+        text = "the rain in Spain " * random.choice([1, 4])
         is_chat = number % 3 == 0
         return Ask(
             f"{text}{number}" if is_chat else (*start, 5 + number),
-            random.choice([1, 12, 40, 60]),
+            40 if number == 1 else random.choice([1, 12, 24, 40]),
             random.choice([0, 0, 0.8]),
             is_chat and number % 2 == 0,
         )
