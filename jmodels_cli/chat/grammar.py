@@ -42,8 +42,12 @@ class Probe(IntEnum):
 
 
 def literal(text: str) -> str:
-    # Lark's strings take DEL only as an escape.
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+    return _as_json(text) if text else ""
+
+
+def _as_json(value: object) -> str:
+    """DEL is escaped like the other control characters. Lark's strings take it in no other way."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def either(options: Iterable[str]) -> str:
@@ -137,7 +141,7 @@ class Grammar:
                 elif quote and branch["type"] == "string":
                     options.append(f"{literal(quote)} {literal(branch['const'] + quote)}")
                 else:
-                    constants.append(literal(json.dumps(branch["const"], ensure_ascii=False)))
+                    constants.append(literal(_as_json(branch["const"])))
             if constants:  # As one terminal, thousands of them cost the parser no more than one.
                 options.append(self.terminal(either(constants)))
             return either(options)
@@ -156,7 +160,7 @@ class Grammar:
         if quote:
             return self._enclosed("{", self.members(branch, ("", ":"), ",", inner, True), "}")
         listed = {
-            name: f'{literal(json.dumps(name, ensure_ascii=False))} ": " {inner(member)}'
+            name: f'{literal(_as_json(name))} ": " {inner(member)}'
             for name, member in branch["properties"].items()
         }
         others = []
@@ -296,7 +300,7 @@ def _conditions(branch: Branch, is_json: bool) -> list[str]:
         conditions.append(f"/{any_character(is_json)}{length}/")
     conditions += [f"~/{translated(pattern, is_json)}/" for pattern in branch["notPatterns"]]
     if texts := branch["notTexts"]:
-        spelled = (json.dumps(t, ensure_ascii=False)[1:-1] if is_json else t for t in texts)
+        spelled = (_as_json(t)[1:-1] if is_json else t for t in texts)
         conditions.append("~" + either(literal(text) or '""' for text in spelled))
     return conditions
 

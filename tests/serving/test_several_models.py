@@ -47,11 +47,12 @@ def embedded(server, **fields):
 
 
 def test_embeddings(server, expected):
-    ids = [server.ask("/tokenize", {"model": BERT, "content": t})[1]["tokens"] for t in TEXTS]
+    fields = {"model": BERT, "add_special": True}
+    ids = [server.ask("/tokenize", fields | {"content": t})[1]["tokens"] for t in TEXTS]
     for fields in {"input": TEXTS}, {"input": TEXTS, "encoding_format": "float"}, {"input": ids}:
         vectors, response = embedded(server, **fields)
         assert_same_bits(vectors, expected)
-        assert (response.model, response.usage.total_tokens) == (BERT, sum(map(len, ids)) + 6)
+        assert (response.model, response.usage.total_tokens) == (BERT, sum(map(len, ids)))
     for one in TEXTS[0], ids[0]:
         assert_same_bits(embedded(server, input=one)[0], expected[:1])
     short = expected[:, :8] / np.linalg.norm(expected[:, :8], axis=1, keepdims=True)

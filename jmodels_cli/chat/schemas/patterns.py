@@ -89,7 +89,7 @@ _CLASSES = {
 }
 _CONTROLS = dict(zip("0tnvfr", "\0\t\n\v\f\r", strict=True))
 _ANCHORS = {r"\A": "^", r"\Z": "$", r"\z": "$"}
-_ESCAPED_IN_JSON = ['"', "\\", *map(chr, range(32))]
+_ESCAPED_IN_JSON = ['"', "\\", "\x7f", *map(chr, range(32))]
 _MOST_UNROLLED = 100_000
 
 
@@ -243,7 +243,7 @@ def _character(members: str, is_json: bool) -> str:
     if not is_json or not (special := list(filter(matcher.match, _ESCAPED_IN_JSON))):
         return members
     escapes = "|".join("".join(map(_single, json.dumps(each)[1:-1])) for each in special)
-    return rf"(?:[{members}&&[^\x00-\x1f\x22\x5c]]|(?-i:{escapes}))"
+    return rf"(?:[{members}&&[^\x00-\x1f\x22\x5c\x7f]]|(?-i:{escapes}))"
 
 
 @cache
