@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
 import numpy as np
@@ -103,6 +104,7 @@ class MemoryCache(PromptCache):
         self._entries: dict[Sequence, Tokens] = {}  # The one used longest ago comes first.
         self._is_closed = False
         self._changes = 0
+        self._last_used = WeakKeyDictionary[Sequence, int]()  # It counts changes.
         self._footprint = 0, Footprint.of([])  # It held after that many changes.
         self.after_fork()
         forks.register(self)
@@ -120,6 +122,7 @@ class MemoryCache(PromptCache):
             if best is None or not usable[best]:
                 return Sequence(self._layout), max(shared.values(), default=0)
             self._entries[best] = self._entries.pop(best, dict(entries)[best])
+            self._last_used[best] = self._changes
         return best.fork(usable[best]), max(shared.values())
 
     def keep(self, tokens: Tokens, snapshots: list[Sequence]) -> None:
@@ -127,6 +130,7 @@ class MemoryCache(PromptCache):
             if self._is_closed:
                 return
             for new in snapshots:
+                self._last_used[new] = self._changes
                 self._entries = {
                     old: seen
                     for old, seen in list(self._entries.items())
@@ -170,13 +174,17 @@ class MemoryCache(PromptCache):
         return footprint
 
     def _limit_count(self) -> None:
-        """Short entries go first, so that no number of small requests evicts a conversation."""
+        """Short entries go first, so that no number of small requests evicts a conversation. Long
+        ones age too, or the cache would fill with the longest that it has ever seen."""
+
+        def worth(entry: Sequence) -> float:
+            return entry.length / (1 + self._changes - self._last_used[entry])
+
         short = [entry for entry in list(self._entries) if entry.length < PAGE]
         for entry in short[:-MOST_SHORT_ENTRIES]:
             self._entries.pop(entry, None)
         while len(self._entries) > MOST_ENTRIES:
-            older_half = list(self._entries)[: MOST_ENTRIES // 2]
-            self._entries.pop(min(older_half, key=lambda entry: entry.length), None)
+            self._entries.pop(min(list(self._entries), key=worth), None)
 
     def _replaces(self, new: Sequence, tokens: Tokens, old: Sequence, seen: Tokens) -> bool:
         if old.length > new.length or (old.length and seen[-1] != tokens[old.length - 1]):

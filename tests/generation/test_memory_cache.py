@@ -93,6 +93,14 @@ def test_no_number_of_small_requests_evicts_a_conversation(model, monkeypatch):
     assert len(model._loaded.generator.prompt_cache._entries) <= 100
 
 
+def test_a_long_entry_that_nobody_uses_goes_in_the_end(model, monkeypatch):
+    monkeypatch.setattr(prompt_cache, "MOST_ENTRIES", 8)
+    cached_tokens(model, PROMPT)
+    for token in range(5, 35):
+        model.generate([token] * 130, max_tokens=1).result()
+    assert cached_tokens(model, PROMPT) == 0
+
+
 def test_a_large_entry_stays_while_memory_is_free(tmp_path):
     """Each token takes 512 KiB of cache, so the conversation holds 640 MiB."""
     shape = varied(TINY["llama"], {}, layers=8, heads=32, kv_heads=32, head_size=512)

@@ -254,8 +254,10 @@ def through_the_server(random, scene):
             if hang_up_after is not None:
                 time.sleep(hang_up_after)
                 return
-            content = connection.getresponse().read().decode()
-        events = re.findall(r"(?m)^data: (\{.*)", content) if is_streamed else [content]
+            response = connection.getresponse()
+            content = response.read().decode()
+        has_events = is_streamed and response.status == 200
+        events = re.findall(r"(?m)^data: (\{.*)", content) if has_events else [content]
         events = list(map(json.loads, events))
         for event in events:
             if "error" in event:
