@@ -85,6 +85,18 @@ INLINE vbytes vb_look_up(const int8_t table[16], vbytes bytes);
 /* Byte `index` of each lane, as a signed number. */
 INLINE vint vb_signed_byte(vbytes bytes, int index);
 
+/* ---- Floats by lane ----
+ *
+ * A set whose fma can take one factor from a lane of a vector defines these. */
+#ifdef HAS_FMA_BY_LANE
+
+/* A column of a panel, as load_weights gives it. */
+INLINE void load_column(float_format format, const uint8_t *from, vfloat column[JM_PANEL / LANES]);
+
+/* a * b[lane] + c, rounded once. */
+INLINE vfloat vf_fma_by_lane(vfloat a, vfloat b, int lane, vfloat c);
+#endif
+
 /* ---- Activations ---- */
 
 /* Rounds 32 values within [-127, 127] to the nearest integer, ties to even. */

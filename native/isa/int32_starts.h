@@ -17,6 +17,13 @@ INLINE code_sums set_starts(jm_block *block, int32_t first_half, int32_t second_
     return (code_sums){whole, second_half};
 }
 
+INLINE int start_index(int centre, int run) {
+    return centre == 8    ? START_8
+           : centre == 16 ? START_16
+           : centre == 32 ? START_32_FIRST + run
+                          : START_128;
+}
+
 INLINE vint start_from_centre(const quant_format *format, int centre, const jm_block *block,
                               int run) {
     if (centre == 1)
@@ -24,11 +31,7 @@ INLINE vint start_from_centre(const quant_format *format, int centre, const jm_b
     if (centre == 64)
         return format->has_half_scales ? vi_splat(block->offsets[START_32_FIRST + run]) * 2
                                        : vi_splat(block->offsets[START_16]) * 4;
-    int offset = centre == 8    ? START_8
-                 : centre == 16 ? START_16
-                 : centre == 32 ? START_32_FIRST + run
-                                : START_128;
-    return vi_splat(centre ? block->offsets[offset] : 0);
+    return vi_splat(centre ? block->offsets[start_index(centre, run)] : 0);
 }
 
 INLINE vint end_run(const quant_format *format, vint sums, vint half_scale, const jm_block *block) {

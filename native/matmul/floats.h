@@ -22,6 +22,23 @@ typedef struct {
 
 enum { MOST_FLOAT_VECTORS = LONE_TOKEN_PANELS * PANEL_VECTORS };
 
+#ifdef HAS_FMA_BY_LANE
+/* Adds LANES columns of a panel to the sums from `first_vector` on. A lane of `inputs` serves each.
+ */
+INLINE void add_columns(float_format format, const uint8_t *panel, const vfloat inputs[],
+                        int tokens, int first_vector, vfloat sums[][MOST_FLOAT_VECTORS]) {
+    UNROLL for (int lane = 0; lane < LANES; lane++) {
+        vfloat column[PANEL_VECTORS];
+        load_column(format, panel + float_panel_bytes(format, lane), column);
+        UNROLL for (int i = 0; i < tokens * PANEL_VECTORS; i++) {
+            const int t = i % tokens, v = i / tokens;
+            vfloat *sum = &sums[t][first_vector + v];
+            *sum = vf_fma_by_lane(column[v], inputs[t], lane, *sum);
+        }
+    }
+}
+#endif
+
 INLINE void float_tile(float_format format, const float_product *product, int first_panel,
                        int panels, int first_token, int tokens) {
     const uint8_t *weights = product->weights + first_panel * product->panel_bytes;
@@ -41,6 +58,23 @@ INLINE void float_tile(float_format format, const float_product *product, int fi
             sums[t][v] = product->resume ? vf_load(out + t * out_stride + v * LANES) : vf_splat(0);
         }
     }
+#ifdef HAS_FMA_BY_LANE
+    NO_UNROLL for (int steps = product->columns / LANES; steps > 0; steps--) {
+        const int step_bytes = float_panel_bytes(format, LANES);
+        vfloat inputs[FLOAT_TILE_TOKENS];
+        UNROLL for (int t = 0; t < tokens; t++) { inputs[t] = vf_load(x + t * x_stride); }
+        UNROLL for (int p = 0; p < panels; p++) {
+            const uint8_t *panel = weights + p * panel_bytes;
+            UNROLL for (int line = 0; line < step_bytes; line += CACHE_LINE) {
+                if (format != F32 || tokens < FLOAT_TILE_TOKENS)
+                    __builtin_prefetch(panel + ahead + line);
+            }
+            add_columns(format, panel, inputs, tokens, p * PANEL_VECTORS, sums);
+        }
+        x += LANES;
+        weights += step_bytes;
+    }
+#endif
     for (; x < end; x++, weights += float_panel_bytes(format, 1)) {
         vfloat column[MOST_FLOAT_VECTORS];
         if (format == INT8) {
@@ -103,8 +137,14 @@ INLINE void widen_panel(float_format format, const uint8_t *from, int columns, p
                         float *to) {
     for (int column = 0; column < columns; column++, to += JM_PANEL) {
         __builtin_prefetch(from + ahead);
+#ifdef HAS_FMA_BY_LANE
+        vfloat values[PANEL_VECTORS];
+        load_column(format, from, values);
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) { vf_store(to + v * LANES, values[v]); }
+#else
         for (int row = 0; row < JM_PANEL; row += LANES)
             vf_store(to + row, load_weights(format, from + row * float_bytes(format)));
+#endif
         from += float_panel_bytes(format, 1);
     }
 }

@@ -1,6 +1,11 @@
 /* Transcendental functions from +, *, / and fma alone, which IEEE 754 rounds alike everywhere. */
 #pragma once
 
+/* A constant that an fma adds. A set may have a cheaper way to give it than a splat. */
+#ifndef VF_ADDEND
+#define VF_ADDEND vf_splat
+#endif
+
 /* 0 below -87, so that no result is subnormal; exp(88) above 88; NaN for NaN. */
 INLINE vfloat vf_exp(vfloat x) {
     const float lowest = -87.0f, highest = 88.0f, log2_e = 0x1.715476p0f;
@@ -9,17 +14,17 @@ INLINE vfloat vf_exp(vfloat x) {
     const float rounder = 0x1.8p23f + 127;
 
     vfloat capped = vf_min(vf_splat(highest), x);
-    vfloat rounded = vf_fma(capped, vf_splat(log2_e), vf_splat(rounder));
+    vfloat rounded = vf_fma(capped, vf_splat(log2_e), VF_ADDEND(0x1.8p23f + 127));
     vfloat n = rounded - rounder;
     vfloat r = vf_fma(n, vf_splat(-ln2_low), vf_fma(n, vf_splat(-ln2_high), capped));
 
     /* Taylor's series: for |r| <= ln(2) / 2, the first term left out is 1.2e-7. */
-    vfloat series = vf_fma(r, vf_splat(1.0f / 720), vf_splat(1.0f / 120));
-    series = vf_fma(series, r, vf_splat(1.0f / 24));
-    series = vf_fma(series, r, vf_splat(1.0f / 6));
-    series = vf_fma(series, r, vf_splat(0.5f));
-    series = vf_fma(series, r, vf_splat(1.0f));
-    series = vf_fma(series, r, vf_splat(1.0f));
+    vfloat series = vf_fma(r, vf_splat(1.0f / 720), VF_ADDEND(1.0f / 120));
+    series = vf_fma(series, r, VF_ADDEND(1.0f / 24));
+    series = vf_fma(series, r, VF_ADDEND(1.0f / 6));
+    series = vf_fma(series, r, VF_ADDEND(0.5f));
+    series = vf_fma(series, r, VF_ADDEND(1.0f));
+    series = vf_fma(series, r, VF_ADDEND(1.0f));
 
     vfloat power = vf_from_bits((vi_bits(rounded) & 0xFF) << 23);
     return vf_zero_where_less(x, vf_splat(lowest), series * power);

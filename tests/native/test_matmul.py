@@ -47,21 +47,50 @@ def test_random_products(name, rows, batch, int8):
 
 # 0x80 is a weight of -128 and a Q6_K scale of -128. The others fill every plane with an extreme.
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
-@pytest.mark.parametrize("batch", [1, 4, 16])
+@pytest.mark.parametrize("batch", [1, 4, 25])
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_extreme_codes_do_not_overflow(name, batch, fill):
     patterns = [[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, -1], [1, -1, 1, -1]]
-    x = np.tile((patterns * 4)[:batch], 64).astype(float)
+    x = np.tile((patterns * 7)[:batch], 64).astype(float)
     stored = random_rows(np.random.default_rng(fill), name, 20, 256, fill)
     outcome, normed, _ = check_product(name, stored, x)
     assert (np.abs(outcome.blocks(normed)["codes"]) == 127).all()
 
 
-def test_largest_q6_k_sum():
+@pytest.mark.parametrize("scales", [(-128, -128), (-128, 127), (127, -128)])
+def test_largest_q6_k_sum(scales):
+    """Every code is -32. NEON's tiles multiply by the difference of a block's two scales."""
     stored = random_rows(np.random.default_rng(0), "Q6_K", 16, 256, fill=0)
-    stored[:, 192:208] = 0x80  # every weight is -32 * -128
-    for batch in 1, 16:
-        check_product("Q6_K", stored, np.ones((batch, 256)))
+    stored[:, 192:208] = np.array(scales * 8, np.int8).view(np.uint8)
+    for signs in [1, 1], [1, -1]:
+        for batch in 1, 4, 25:
+            check_product("Q6_K", stored, np.tile(np.repeat(signs, 16), (batch, 8)).astype(float))
+
+
+def underflowing_activation():
+    """The largest of a block whose scale, times 2^-24, rounds down by less than 2^-150."""
+    values = np.linspace(1, 2, 100, dtype=np.float32) * np.float32(2.0**-100)
+    scales = values / np.float32(127)
+    errors = (scales * np.float32(2.0**-24)).astype(float) - scales.astype(float) * 2.0**-24
+    return values[(errors < 0) & (errors > -(2.0**-150))][0]
+
+
+@pytest.mark.parametrize("batch", [1, 2, 25])
+def test_a_sum_that_underflows_keeps_its_sign(batch):
+    """Block 0 leaves -0. The others have scales and minimums of zero, and each term is -0."""
+    stored = np.zeros((16, 144), np.uint8)
+    stored[:, [0, 2]] = 1  # d and dmin are 2^-24
+    stored[:, [4, 8]] = 1  # block 0's sc and m
+    stored[:, 16::32] = 0x11  # the first code of each block
+    stored[:, 17] = 1  # and the second of block 0
+    values = np.zeros((8, 32), np.float32)
+    values[0, :2] = underflowing_activation() * np.array([1, -126 / 127])
+    values[1:, :2] = -1, 1
+    rig = Rig()
+    x = rig.graph.norm(rig.input(np.ones((batch, 256))), pad(values.ravel()), 0)
+    [out] = rig.graph.matmul(x, Projection(packed("Q4_K", stored, 256)))
+    sums = rig.run_everywhere([0] * batch).floats(out)
+    assert_same_bits(sums, np.full((batch, 16), -0.0, np.float32))
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -13,14 +13,14 @@ from support import assert_same_bits
 from tiny import random_rows
 
 # Every small batch, and then both sides of each size at which a kernel changes its plan.
-BATCHES = [*range(1, 19), 25]
+BATCHES = [*range(1, 19), 20, 21, 24, 25, 38]
 if any(isa.startswith("avx512") for isa in KERNELS):
     BATCHES = [*range(1, 41), 48, 49, 50, 51, 64, 65, 99]
 
 
 def columns_of(name):
-    """More than one chunk, ending in part of one if the format allows."""
-    return {1: 260, 32: 288, 64: 320, 128: 384, 256: 512}[FORMATS[name].columns]
+    """More than the two chunks that NEON stages, ending in part of one if the format allows."""
+    return {1: 262, 32: 544, 64: 576, 128: 640, 256: 768}[FORMATS[name].columns]
 
 
 def assert_every_batch_equals_scalar(rig, out, batches=BATCHES):

@@ -46,7 +46,6 @@ def on_arm(*arguments, cpu="max"):
 def test_arm_kernels_equal_scalar():
     # The first two run no kernel. The others add nothing to what test_tiles.py runs.
     left_out = "compilation or partition or grid or (matmul and random_products and not 13-float)"
-    left_out += " or (extreme_codes and -4-)"
     on_arm("tests/native", "-k", f"not ({left_out})")
 
 

@@ -28,10 +28,13 @@ enum {
 
 #include "vector.h"
 #include "dot.h"
+#include "floats.h"
 #include "../../matmul/lane_tile.h"
 #include "../../ops/all.h"
+#include "pairs.h"
+#include "strips.h"
 
-const jm_kernels jm_neon_kernels = {SHARED_KERNELS};
+const jm_kernels jm_neon_kernels = {NEON_KERNELS};
 
 END_TARGET
 #endif

@@ -28,18 +28,21 @@ enum {
 
 #include "../neon/vector.h"
 #include "../neon/dot.h"
+#include "../neon/floats.h"
 #include "tile.h"
 #include "../../ops/all.h"
+#include "pairs.h"
+#include "../neon/strips.h"
 
-const jm_kernels jm_neon_i8mm_kernels = {SHARED_KERNELS};
+const jm_kernels jm_neon_i8mm_kernels = {NEON_KERNELS};
 
 /* SME's tables are here because they share nearly all of these kernels. */
 #ifdef BUILDS_SME
 #include "../sme/strips.h"
 
-const jm_kernels jm_sme_kernels = {SHARED_KERNELS, SME_FLOAT_KERNELS,
+const jm_kernels jm_sme_kernels = {NEON_KERNELS, SME_FLOAT_KERNELS,
                                    .strips[PER_CHANNEL_SLOT] = multiply_sme_per_channel};
-const jm_kernels jm_sme2_kernels = {SHARED_KERNELS, SME_FLOAT_KERNELS,
+const jm_kernels jm_sme2_kernels = {NEON_KERNELS, SME_FLOAT_KERNELS,
                                     .strips[PER_CHANNEL_SLOT] = multiply_sme2_per_channel};
 #endif
 

@@ -1,5 +1,6 @@
-/* The prefill tile with smmla, which multiplies two tokens by two rows over eight columns. Decode
- * has no second token, and stays with sdot. ../contract.h says what each function does. */
+/* The tile for per-channel weights and the rarer formats, with smmla, which multiplies two tokens
+ * by two rows over eight columns. Decode has no second token, and stays with sdot. ../contract.h
+ * says what each function does. */
 #pragma once
 
 #include "../../matmul/lane_dots.h"
