@@ -50,7 +50,9 @@ INLINE lone_block read_lone_block(const quant_format *format, const jm_block *in
 INLINE void sum_run(const quant_format *format, const uint8_t *panel, block_place at, int row,
                     const lone_block *block, int run, vfloat dots[2]) {
     const int length = format->has_half_scales ? BLOCK_QUADS / 2 : BLOCK_QUADS;
-    vfloat sums[2] = {load_bias(), load_bias()};
+    vfloat sums[2];
+    /* Codes of eight bits need no unpacking and many loads, so there a copy costs less. */
+    UNROLL for (int i = 0; i < 2; i++) { sums[i] = format->bits == 8 ? BIASES : load_bias(); }
     /* Quads that share planes are unpacked together, as far as the registers allow. */
     const int together = format->bits == 4 || format->bits == 8 ? 2 : 4;
     UNROLL for (int step = 0; step < length; step += together) {
