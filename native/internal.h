@@ -100,6 +100,9 @@ INLINE int matmul_strips(const jm_matmul *matmul) {
     return strips;
 }
 
+/* ops/sketch.h has the layout. */
+INLINE size_t sketch_panel_bytes(int columns) { return JM_PANEL * (sizeof(float) + columns / 4); }
+
 INLINE uint32_t load_u32(const void *from) {
     uint32_t word;
     memcpy(&word, from, sizeof word);

@@ -125,6 +125,9 @@ typedef enum {
     JM_MIX,
     JM_AVERAGE,
     JM_SELECT,
+    JM_SKETCH,
+    JM_SCORE,
+    JM_SHORTLIST,
     JM_OP_KINDS
 } jm_op_kind;
 
@@ -326,6 +329,36 @@ typedef struct {
     int32_t last;
 } jm_select;
 
+/* Makes a 2-bit copy of (head - centres) * factors, which have a float for each column. The head's
+ * columns are whole blocks. The copy has jm_sketch_panel_bytes for each of its panels. */
+typedef struct {
+    jm_matrix head;
+    const float *centres, *factors;
+    uint8_t *sketch;
+} jm_sketch;
+
+int64_t jm_sketch_panel_bytes(int32_t columns);
+
+/* scores[panel] = the largest of that panel's rows of sketch * in.row_blocks, for a call's one row.
+ */
+typedef struct {
+    jm_value in;
+    const uint8_t *sketch;
+    int32_t strips;
+    float *scores;
+} jm_score;
+
+/* logits[i] = what a jm_matmul with this scale and soft cap gives for panels[i] of the head, for a
+ * call's one row. A thread's scratch has room for a strip of the head past jm_scratch_bytes(1). */
+typedef struct {
+    jm_value in;
+    jm_matrix head;
+    float scale, softcap;
+    const int32_t *panels;
+    int32_t count; /* of panels, which is even */
+    float *logits; /* [count][JM_PANEL] */
+} jm_shortlist;
+
 typedef struct {
     jm_op_kind kind;
     union {
@@ -347,6 +380,9 @@ typedef struct {
         jm_mix mix;
         jm_average average;
         jm_select select;
+        jm_sketch sketch;
+        jm_score score;
+        jm_shortlist shortlist;
     };
 } jm_op;
 

@@ -10,7 +10,7 @@ import pytest
 from jmodels_cli import JModelsError
 from jmodels_cli.engine.native import KERNELS
 from jmodels_cli.generation.drafters import DraftModel
-from jmodels_cli.generation.speculation import PassCosts
+from jmodels_cli.generation.pass_costs import PassCosts
 from jmodels_cli.store.resolving import find_source
 from make_models import GPT2, SMOLLM2
 from random_model import as_type, write_model

@@ -109,11 +109,12 @@ class Graph:
         self.lookups: list[Lookup] = []
         self.outputs: dict[str, Value] = {}
         self.for_every_row: set[Value] = set()
+        self.head: ops.Matmul | None = None  # It gives the logits, and is the last operation.
         self.cache = CacheLayout(int8_cache)
         self.token_limit = self.position_limit = 1 << 31
         self.ahead = 0  # A row is rotated as if it stood this many positions further on.
         self.is_causal = True  # Otherwise a text cannot be split between passes.
-        self._int8_activations = int8_activations
+        self.int8_activations = int8_activations
 
     def input(self, name: str, width: int) -> Value:
         """Declares floats that the caller gives for each row."""
@@ -125,6 +126,13 @@ class Graph:
         if every_row:  # The wanted rows of the value itself will move to its front.
             self.for_every_row.add(value := self.multiply(value))
         self.outputs[name] = self.read(value)
+
+    def logits(self, x: Value, head: Projection, softcap: float = 0, scale: float = 1) -> None:
+        """Ends the graph in its output head. A pass may stop short of that, and give `x`."""
+        [logits] = self.matmul(self.read(x), head, softcap=softcap, scale=scale, label="output")
+        self.output("logits", logits)
+        assert isinstance(self.ops[-1], ops.Matmul) and x not in self.outputs.values()
+        self.head = self.ops[-1]
 
     def add(self, op: Op, label: str = "") -> None:
         self.ops.append(op)
@@ -198,7 +206,7 @@ class Graph:
         scale: float = 1,
     ) -> list[Value]:
         assert len(projections) <= (1 if add_to else lib.JM_MAX_PARTS)
-        parts = self._adapted(self._feed(x, *projections), projections, routes)
+        parts = self._adapted(self.feed(x, *projections), projections, routes)
         parts = [replace(p, out=self._target(p.matrix.rows, add_to, x.copies)) for p in parts]
         steps = add_to is not None, softcap, routes, activation, 0 if scale == 1 else scale
         self.add(op := ops.Matmul(x, parts, len(parts), *steps), label)
@@ -215,7 +223,7 @@ class Graph:
     ) -> Value:
         assert gate.matrix.rows == up.matrix.rows
         assert activation in ("silu", "gelu", "clamped_swiglu")
-        gate, up = self._adapted(self._feed(x, gate, up), (gate, up), routes)
+        gate, up = self._adapted(self.feed(x, gate, up), (gate, up), routes)
         out = Value(up.matrix.rows, x.copies)
         self.add(ops.Gated(x, out, gate, up, activation, routes), label)
         return out
@@ -336,7 +344,7 @@ class Graph:
         routes, slots = Routes(experts.used), Value(x.width, experts.used)
         sigmoid = experts.biases, experts.unnormalized
         self.add(ops.Route(self.read(scores), experts.scales, experts.used, routes, *sigmoid))
-        self.add(ops.Scatter(self._feed(x, *first), slots, routes))
+        self.add(ops.Scatter(self.feed(x, *first), slots, routes))
         matrices = [part.matrix for part in (*first, down)]
         self.add(ops.Fetch(routes, matrices, [m.size // m.stack for m in matrices], len(matrices)))
         if gate:
@@ -375,6 +383,7 @@ class Graph:
         twin, value = copy.copy(self), self.outputs[name]
         last = max(at for at, op in enumerate(self.ops) if value in op.results())
         twin.ops, twin.outputs = self.ops[: last + 1], {name: value}
+        twin.head = None
         return twin
 
     def given(self) -> list[Value]:
@@ -390,14 +399,14 @@ class Graph:
             for matrix in op.find(Matrix)
         )
 
-    def _feed(self, x: Value, *projections: Projection) -> Value:
+    def feed(self, x: Value, *projections: Projection) -> Value:
         """Reads `x` in the form that each of the matrices multiplies."""
         for part in *projections, *(p.low_rank[0] for p in projections if p.low_rank):
             matrix = part.matrix
             assert matrix.columns == x.width
             assert part.bias is None or len(part.bias) == matrix.stack * padded(matrix.rows)
             assert part.scales is None or len(part.scales) >= matrix.stack
-            is_int8 = matrix.format.quantized and self._int8_activations
+            is_int8 = matrix.format.quantized and self.int8_activations
             self.read(x, "row_blocks" if matrix.per_channel else "blocks" if is_int8 else "floats")
         return x
 

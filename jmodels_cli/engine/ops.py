@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.engine.kv_cache import LayerCache
-from jmodels_cli.engine.native import Floats
+from jmodels_cli.engine.native import Bytes, Floats
 from jmodels_cli.engine.weights import Matrix
 
 Activation = Literal[
@@ -278,3 +278,42 @@ class Select(Op):
     KIND, WRITES, RESULT = "select", FLOATS, "value"
     value: Value
     last: bool
+
+
+@dataclass(eq=False)
+class MakeSketch(Op):
+    KIND = "sketch"
+    head: Matrix
+    centres: Floats
+    factors: Floats
+    sketch: Bytes
+
+    def results(self) -> list[Value]:
+        return []
+
+
+@dataclass(eq=False)
+class Score(Op):
+    KIND = "score"
+    x: Value
+    sketch: Bytes
+    strips: int
+    scores: Floats
+
+    def results(self) -> list[Value]:
+        return []
+
+
+@dataclass(eq=False)
+class Shortlist(Op):
+    KIND = "shortlist"
+    x: Value
+    head: Matrix
+    scale: float
+    softcap: float
+    panels: NDArray[np.int32]
+    count: int
+    logits: Floats
+
+    def results(self) -> list[Value]:
+        return []

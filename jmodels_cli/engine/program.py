@@ -36,7 +36,9 @@ TRIAL_PRODUCTS = 64 << 20
 TRIAL_ROWS, TRIAL_ROUNDS = 64, 3
 
 _C_NAMES = {"merge": "attend", "x": "in"}
-_C_TYPES = {"float32": "float", "uint64": "uint64_t"}
+_C_TYPES = {"float32": "float", "int32": "int32_t", "uint8": "uint8_t", "uint64": "uint64_t"}
+
+HEAD_INPUT = "inputs of the head"  # A pass that skips the head gives these in place of the logits.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,13 @@ class Segment:
     sequence: Sequence
     tokens: list[int]
     wanted: list[int]  # These tokens' outputs are needed, by ascending index.
+    ahead: int = 0  # It goes on from this many rows of a draft, which earlier passes computed.
+    needs_logits: bool = True  # Otherwise the inputs of the head will do.
+
+    @property
+    def start(self) -> int:
+        """The position of its first token."""
+        return self.sequence.length + self.ahead
 
 
 class Program:
@@ -80,7 +89,7 @@ class Program:
         unless the graph declares otherwise."""
         graph, tokens = self.graph, [token for segment in segments for token in segment.tokens]
         assert min(tokens) >= 0 and max(tokens) < graph.token_limit
-        assert all(s.sequence.length + len(s.tokens) <= graph.position_limit for s in segments)
+        assert all(s.start + len(s.tokens) <= graph.position_limit for s in segments)
         call = self._calls.make(segments, self.device.threads_for(len(tokens)))
         call.nanoseconds = pointer(self.profile, "int64_t")
         if isinstance(self.store, MappedStore):
@@ -88,19 +97,28 @@ class Program:
             call.is_mapped = True
         self._fill_inputs(tokens, inputs or {})
 
+        skips_head = not all(s.needs_logits for s in segments)
+        skips_head &= not any(s.needs_logits and s.wanted for s in segments)
+
         # C writes straight into new arrays, since a copy of the logits would be a megabyte a token.
         outputs = {}
         for name, value in graph.outputs.items():
+            if skips_head and name == "logits":
+                continue
             count = call.row_count if value in graph.for_every_row else call.wanted_count
             rows = np.empty((count, padded(value.width)), np.float32)
             for struct in self._output_structs[name]:
                 struct.floats = pointer(rows, "float")
             outputs[name] = rows[:, : value.width]
         isa = self.decode_isa if len(tokens) <= DECODE_ROWS else self.prefill_isa
-        self.device.run(isa, self._ops, call, cancelled)
+        self.device.run(isa, self._ops[0 : len(graph.ops) - skips_head], call, cancelled)
+        if skips_head:
+            assert graph.head
+            outputs[HEAD_INPUT] = self._floats(graph.head.x, call.wanted_count).copy()
         for name, rows in outputs.items():
             if not np.isfinite(rows).all():
-                raise JModelsError(f"the model's {name} are not finite; its file may be damaged")
+                what = "logits" if name == HEAD_INPUT else name
+                raise JModelsError(f"the model's {what} are not finite; its file may be damaged")
         return outputs
 
     def _faster_isa(self, rows: int) -> str:
@@ -137,18 +155,24 @@ class Program:
             parts = rows.reshape(len(tokens), len(lookup.outs), -1).swapaxes(0, 1)
             given += zip(lookup.outs, parts, strict=True)
         for value, rows in given:
-            floats = self._buffers[value, "floats"].view(np.float32)
-            floats = floats.reshape(-1, padded(value.width))[: len(tokens)]
+            floats = self._floats(value, len(tokens))
             floats[:, : value.width], floats[:, value.width :] = rows, 0
+
+    def _floats(self, value: Value, rows: int) -> Floats:
+        """Returns a view of a value's first rows, with their padding."""
+        floats = self._buffers[value, "floats"].view(np.float32)
+        return floats.reshape(-1, padded(value.width))[:rows]
 
 
 class Calls:
     """Makes the jm_call for each batch, and owns the scratch memory that it points to."""
 
-    def __init__(self, layout: CacheLayout, rows: int, threads: int) -> None:
+    def __init__(
+        self, layout: CacheLayout, rows: int, threads: int, extra_scratch: int = 0
+    ) -> None:
         self._layout, self._rows, self._threads = layout, rows, threads
         # Each thread gets whole pages, so that no two write to one cache line.
-        self._scratch_bytes = round_up(lib.jm_scratch_bytes(rows), 4096)
+        self._scratch_bytes = round_up(lib.jm_scratch_bytes(rows) + extra_scratch, 4096)
         self._scratch = allocate(self._scratch_bytes * threads)
         self._partials = allocate(0)
         self._alive: object = None  # A cffi struct does not hold the arrays that it points to.
@@ -160,11 +184,13 @@ class Calls:
         wanted: list[int] = []
         for index, segment in enumerate(segments):
             sequence, tokens = segment.sequence, segment.tokens
-            assert sequence.layout is self._layout and sequence.has_room(len(tokens))
+            assert sequence.layout is self._layout and sequence.has_room(
+                segment.ahead + len(tokens)
+            )
             assert segment.wanted == sorted(set(segment.wanted).intersection(range(len(tokens))))
             wanted += [len(rows) + at for at in segment.wanted]
-            last = sequence.length + len(tokens) - 1
-            rows += [(token, index, at, last) for at, token in enumerate(tokens, sequence.length)]
+            last = segment.start + len(tokens) - 1
+            rows += [(token, index, at, last) for at, token in enumerate(tokens, segment.start)]
         sequences = [segment.sequence for segment in segments]
         assert len(rows) <= self._rows and threads <= self._threads
         assert len(set(sequences)) == len(sequences)
@@ -196,8 +222,11 @@ class Calls:
 
 def _state_of(segment: Segment) -> tuple[Any, Any, bool]:
     """Returns the fields of a jm_state."""
-    before, *after = (pointer(state, "float") for state in segment.sequence.states)
-    each_row = segment.kind == "draft" and segment.sequence.layout.state_bytes > 0
+    if not segment.sequence.layout.state_bytes:
+        return ffi.NULL, ffi.NULL, False
+    states = segment.sequence.states[segment.ahead :]
+    before, *after = (pointer(state, "float") for state in states)
+    each_row = segment.kind == "draft"
     assert len(after) >= (len(segment.tokens) if each_row else 1)
     return before, ffi.new("float *[]", after), each_row
 

@@ -8,7 +8,7 @@ from jmodels_cli.chat.replies import Part, Reply
 from jmodels_cli.chat.templates import Prompt
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.softmax import Distribution
-from jmodels_cli.generation.constraints import Guide
+from jmodels_cli.generation.constraints import Guide, Lookahead
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.result import FinishReason, TokenLogProbabilities
 from jmodels_cli.generation.sampling import Sampler, log_probabilities
@@ -58,6 +58,12 @@ class Answer:
         if self.reply.stopped or self.guide.is_complete:
             return "stop"
         return "length" if len(self.tokens) == self.most_tokens else None
+
+    def forced_tokens(self) -> list[int]:
+        return self.guide.forced_tokens()
+
+    def lookahead(self) -> Lookahead | None:
+        return self.guide.lookahead()
 
     def before_any_end(self, guesses: list[int]) -> list[int]:
         return list(takewhile(lambda token: token not in self._ends, guesses))

@@ -133,6 +133,10 @@ class Matcher:
         self._matcher = compiled.matcher.deep_copy()
         self._repeats = compiled.repeats() if compiled.repeats else None
 
+    def twin(self) -> "Matcher":
+        """Returns one that goes on from here by itself, and allows repeats."""
+        return Matcher(Compiled(self._matcher))
+
     @property
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
@@ -276,6 +280,12 @@ class Guide:
             return list(self._forced)
         return self._matcher.forced_tokens()
 
+    def lookahead(self) -> "Lookahead | None":
+        """Returns None where any token may come."""
+        if not self._matcher or self._reply.thinking or self._matcher.is_complete:
+            return None
+        return Lookahead(self._matcher.twin(), len(self._tokenizer.vocabulary))
+
     def advance(self, token: int) -> None:
         """Takes a token that does not end the reply, before the reply's parser does."""
         opener, self._opener = self._opener, None
@@ -333,3 +343,26 @@ class Guide:
         if self._opener is not None:
             allowed[self._opener] = True
         return allowed
+
+
+class Lookahead:
+    """Follows guesses through a copy of a reply's grammar. It knows nothing of the guide's other
+    rules, which can only cost a miss."""
+
+    def __init__(self, matcher: Matcher, size: int) -> None:
+        self._matcher = matcher
+        self._size = size
+
+    def allowed(self) -> NDArray[np.bool_]:
+        try:
+            return self._matcher.allowed(self._size)
+        except SchemaError:  # The guide will say so, if the guesses were right.
+            return np.zeros(self._size, bool)
+
+    def advance(self, token: int) -> bool:
+        """Says whether to guess on. Several forced tokens go faster as a draft."""
+        try:
+            self._matcher.advance(token)
+        except SchemaError:
+            return False
+        return not self._matcher.is_complete and len(self._matcher.forced_tokens()) < 2

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice, zip_longest
 from statistics import median_low
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,10 @@ from jmodels_cli.architectures.layers.network import HIDDEN, JOINED, Join, Netwo
 from jmodels_cli.engine.device import DECODE_ROWS, Device
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import Floats
-from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.engine.program import HEAD_INPUT, Program, Segment
+from jmodels_cli.engine.sketch import Shortlist, Sketch
 from jmodels_cli.engine.softmax import softmax_weights
+from jmodels_cli.engine.weights import Matrix
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.prompt_cache import shared_length
@@ -44,6 +47,18 @@ MOST_DIFFERENT_TOKENS = 0.01
 Guess = tuple[int, float]  # This is a token, and the drafter's confidence in it.
 
 
+class Draft(NamedTuple):
+    guesses: list[int]
+    # The sketch has already taken its guesses through the layers. It gives the logits that follow
+    # the last certain token, and each guess.
+    logits: list[Floats] | None = None
+
+
+def shortlist_panels(sketch: Sketch, sampler: Sampler) -> int:
+    """A draw depends on every token that it could give, so it needs more than the best one."""
+    return max(32, sketch.panels // 128) if sampler.is_greedy else max(64, sketch.panels // 20)
+
+
 class PromptLookup:
     """Finds the last few tokens earlier in the context, and guesses what followed them there. It
     serves one generation, whose tokens only grow from call to call."""
@@ -52,11 +67,13 @@ class PromptLookup:
         self._ends: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         self._indexed = KEY_TOKENS
 
-    def guesses(self, tokens: list[int]) -> Iterator[Guess]:
-        """The longer a match has held, the likelier it is to go on."""
-        for end in range(self._indexed, len(tokens)):
+    def guesses(self, tokens: list[int], unconfirmed: int = 0) -> Iterator[Guess]:
+        """The longer a match has held, the likelier it is to go on. The last `unconfirmed` tokens
+        may still be taken back."""
+        certain = len(tokens) - unconfirmed
+        for end in range(self._indexed, certain):
             self._ends[tuple(tokens[end - KEY_TOKENS : end])].append(end)
-        self._indexed = max(self._indexed, len(tokens))
+        self._indexed = max(self._indexed, certain)
         if ends := self._ends.get(tuple(tokens[-KEY_TOKENS:])):
             match, end = max((_match_length(tokens, end), end) for end in ends[-CANDIDATES:])
             for index in count():
@@ -82,6 +99,7 @@ class DraftModel:
     context: int  # A sequence of its own never holds more tokens.
     join: Join | None = None  # A head has one, since it reads the target's hidden states.
     shares_cache: bool = False  # It attends to the target's keys and values, and stores none.
+    sketch: Sketch | None = None  # It takes the place of the head, with nothing to confirm.
     _steps: deque[float] = field(default_factory=lambda: deque(maxlen=5))
 
     @staticmethod
@@ -92,16 +110,22 @@ class DraftModel:
         if context < 2 * MOST_MODEL_GUESSES:
             raise JModelsError(f"its context of {context} tokens is too short to draft in")
         with loading(file, network.weights, device) as store:
-            return DraftModel(Program(device, network.graph, store), size, context // 4, context)
+            program = Program(device, network.graph, store)
+        return DraftModel(program, size, context // 4, context, sketch=Sketch.of(program, size))
 
     @staticmethod
-    def of_head(file: GGUFFile, target: Network, program: Program, size: int) -> "DraftModel":
+    def of_head(
+        file: GGUFFile, target: Network, program: Program, size: int, sketch: Sketch | None
+    ) -> "DraftModel":
+        """`program` and `sketch` are the target's."""
         network, join = build_draft_head(file, target)
         shares_cache = network.graph.cache is target.graph.cache
         window = 1 if shares_cache else HEAD_WINDOW
         with filling(network.weights, program.device) as store:
             own = Program(program.device, network.graph, {**program.store, **store})
-        return DraftModel(own, size, window, 4 * window, join, shares_cache)
+        if not (sketch and own.graph.head and sketch.matrix in own.graph.head.find(Matrix)):
+            sketch = Sketch.of(own, size)
+        return DraftModel(own, size, window, 4 * window, join, shares_cache, sketch)
 
     def __post_init__(self) -> None:
         self.after_fork()
@@ -113,7 +137,7 @@ class DraftModel:
     def close(self) -> None:
         """Lets the weights go, even if some stream still refers to it."""
         with self._lock:
-            self._program = self.join = None
+            self._program = self.join = self.sketch = None
 
     @property
     def program(self) -> Program:
@@ -127,22 +151,45 @@ class DraftModel:
         steps = list(self._steps)
         return median_low(steps) if len(steps) >= 3 else 0
 
-    def run(self, sequence: Sequence, tokens: list[int], hidden: list[Floats]) -> dict[str, Floats]:
-        """Returns the last token's outputs. Each token was picked from a row of `hidden`."""
+    def run(
+        self, sequence: Sequence, tokens: list[int], hidden: list[Floats], sampler: Sampler
+    ) -> "Step":
+        """Returns what follows the last token. Each token was picked from a row of `hidden`."""
         limit, size = self.program.graph.token_limit, self.program.device.settings.batch_size
         with self._lock, np.errstate(all="ignore"):
+            sketch = self.sketch if self.sketch and self.sketch.make() else None
             start = time.perf_counter()
             for at in range(0, len(tokens), size):
                 part = [token if token < limit else 0 for token in tokens[at : at + size]]
                 inputs = self.join and {JOINED: self.join(part, np.array(hidden[at : at + size]))}
                 wanted = [len(part) - 1] * (at + size >= len(tokens))
-                segment = Segment("prompt", sequence, part, wanted)
+                segment = Segment("prompt", sequence, part, wanted, needs_logits=not sketch)
                 outputs = self.program.run([segment], inputs=inputs)
                 if not self.shares_cache:
                     sequence.commit(len(part))
+            step = Step(self._shortlist(outputs, sketch, sampler), list(outputs.get(HIDDEN, ())))
             if len(tokens) <= DECODE_ROWS:
                 self._steps.append(time.perf_counter() - start)
-        return outputs
+        return step
+
+    def _shortlist(
+        self, outputs: dict[str, Floats], sketch: Sketch | None, sampler: Sampler
+    ) -> Shortlist:
+        if not sketch:
+            [logits] = outputs["logits"]
+        else:
+            [x] = outputs[HEAD_INPUT]
+            panels = shortlist_panels(sketch, sampler)
+            if shortlist := sketch.shortlist(x, panels, favoured=sampler.favoured):
+                return shortlist
+            [logits] = sketch.logits([x])  # The copy has just been evicted.
+        logits = logits[: self.vocabulary_size]
+        return Shortlist(logits, np.arange(len(logits)))
+
+
+class Step(NamedTuple):
+    shortlist: Shortlist
+    hidden: list[Floats]  # A head's next step starts from this.
 
 
 def check_same_vocabulary(draft: GGUFFile, target: GGUFFile) -> None:
@@ -173,17 +220,18 @@ class ModelDrafter:
         """Each guess costs a step. There are none while memory is short."""
         if self.model.shares_cache:
             branch = self._request.sequence.branch(back=1)
-            outputs = self.model.run(branch, tokens[-1:], [self._request.hidden[-1]])
+            step = self.model.run(branch, tokens[-1:], [self._request.hidden[-1]], self._sampler)
         elif sequence := self._settled_sequence(tokens):
-            outputs, branch = self._catch_up(sequence, tokens), sequence.branch()
+            step = self._catch_up(sequence, tokens)
+            branch = sequence.branch()
         else:
             return
         history = tokens.copy()
         for _ in range(MOST_MODEL_GUESSES):
-            token, confidence = self._pick(outputs["logits"][0], history)
+            token, confidence = self._pick(step.shortlist, history)
             yield token, confidence
             history.append(token)
-            outputs = self.model.run(branch, [token], list(outputs.get(HIDDEN, ())))
+            step = self.model.run(branch, [token], step.hidden, self._sampler)
             self._written.append(token)
 
     def forget(self) -> None:
@@ -207,20 +255,19 @@ class ModelDrafter:
                 self._sequence, self._seen = Sequence(self._layout), len(tokens) - reach
         return self._sequence
 
-    def _catch_up(self, sequence: Sequence, tokens: list[int]) -> dict[str, Floats]:
+    def _catch_up(self, sequence: Sequence, tokens: list[int]) -> Step:
         unseen = tokens[self._seen :]
         if not (sequence.length or self.model.join):
             unseen[0] = tokens[0]  # Many models are lost without their first token.
         hidden = list(islice(reversed(self._request.hidden), len(unseen)))[::-1]
         sequence.reserve(len(unseen) + MOST_MODEL_GUESSES)
         self._seen = len(tokens)
-        return self.model.run(sequence, unseen, hidden)
+        return self.model.run(sequence, unseen, hidden, self._sampler)
 
-    def _pick(self, logits: Floats, history: list[int]) -> Guess:
+    def _pick(self, shortlist: Shortlist, history: list[int]) -> Guess:
         """The target's sampler draws the same random number here as it will there."""
-        kernels, logits = self.model.program.device.kernels, logits[: self.model.vocabulary_size]
-        if missing := self.model.vocabulary_size - len(logits):
-            logits = np.pad(logits, (0, missing), constant_values=-np.inf)
-        token = self._sampler.pick(kernels, logits, history)
+        kernels = self.model.program.device.kernels
+        logits, tokens = shortlist
+        token = self._sampler.pick(kernels, logits, history, tokens)
         weights = softmax_weights(kernels, logits, float(np.float32(self._sampler.temp)) or 1)
-        return token, float(weights[token] / weights.sum())
+        return token, float(weights[tokens.searchsorted(token)] / weights.sum())

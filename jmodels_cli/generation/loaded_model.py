@@ -13,6 +13,7 @@ from jmodels_cli.engine.device import Device
 from jmodels_cli.engine.memory import MemoryAccount
 from jmodels_cli.engine.native import DefaultFloatMode
 from jmodels_cli.engine.program import Program
+from jmodels_cli.engine.sketch import Sketch
 from jmodels_cli.engine.weights import Store
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
@@ -119,7 +120,11 @@ class LoadedModel:
         if program:
             speculation = None
             if options.speculate:
-                speculation = Speculation(self._draft_model(weights, program, draft))
+                vocabulary = self.tokenizer.vocabulary
+                sketch = Sketch.of(program, len(vocabulary), vocabulary.suppressed)
+                speculation = Speculation(
+                    self._draft_model(weights, program, sketch, draft), sketch
+                )
             generator = Generator(program, _prompt_cache(weights, options, device), speculation)
         self._parts: _Parts | None = _Parts(weights, generator, embedder)
 
@@ -184,7 +189,7 @@ class LoadedModel:
         return parts
 
     def _draft_model(
-        self, weights: ModelWeights, program: Program, file: GGUFFile | None
+        self, weights: ModelWeights, program: Program, sketch: Sketch | None, file: GGUFFile | None
     ) -> DraftModel | None:
         """A file's own draft block was not asked for, so the model runs without one that fails."""
         if not file:
@@ -192,7 +197,7 @@ class LoadedModel:
         try:
             size = len(self.tokenizer.vocabulary)
             if weights.network.shows_hidden:
-                return DraftModel.of_head(file, weights.network, program, size)
+                return DraftModel.of_head(file, weights.network, program, size, sketch)
             return DraftModel.of_model(file, self.device, size)
         except JModelsError as error:
             if file is not weights.file:

@@ -18,8 +18,9 @@ from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import DefaultFloatMode
 from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.generation.answer import Answer
+from jmodels_cli.generation.drafters import Draft
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.generation.phases import Decode, Prefill, memory_hint
+from jmodels_cli.generation.phases import Decode, Prefill, Tally, memory_hint
 from jmodels_cli.generation.result import FinishReason, Result, TokenLogProbabilities
 from jmodels_cli.generation.scheduler import Request
 from jmodels_cli.generation.speculation import Controller
@@ -73,7 +74,7 @@ class Generation(Iterator[Part]):
         self._controller: Controller | None = None
         if options["speculate"] and generator.speculation:
             self._controller = Controller(
-                generator.speculation, generator.scheduler, self._request, self._answer.sampler
+                generator.speculation, generator.scheduler, self._request, self._answer
             )
         self._clock = _Clock()
         self._parts_read = 0
@@ -118,7 +119,7 @@ class Generation(Iterator[Part]):
             try:
                 if self._request.aborted:
                     raise AbortedError
-                reason = self._answer.take(self._decode.next_logits(self._guesses))
+                reason = self._answer.take(self._decode.next_logits(self._guess))
                 self._clock.add_step(time.perf_counter() - start)
                 if reason:
                     self._finish(reason)
@@ -201,8 +202,8 @@ class Generation(Iterator[Part]):
         self._parts_read = len(answer.parts)
         text = answer.text_of("text")
         prompt_tokens = len(self._prefill.prompt)
-        drafted = self._decode.drafted if self._decode else 0
-        accepted = self._decode.accepted if self._decode else 0
+        drafted = self._decode.drafted if self._decode else Tally()
+        sketched = self._decode.sketched if self._decode else Tally()
         return Result(
             text=text,
             token_ids=answer.tokens[prompt_tokens:],
@@ -220,15 +221,14 @@ class Generation(Iterator[Part]):
             tool_calls=answer.reply.tool_calls(),
             logprobs=None if self._options["logprobs"] is None else answer.logprobs,
             prompt_logprobs=answer.prompt_logprobs if self._options["prompt_logprobs"] else None,
-            drafted_tokens=drafted,
-            acceptance_rate=accepted / drafted if drafted else None,
+            drafted_tokens=drafted.guesses,
+            acceptance_rate=drafted.hit_rate,
+            sketched_tokens=sketched.guesses,
+            sketch_acceptance_rate=sketched.hit_rate,
         )
 
-    def _guesses(self, most: int) -> list[int]:
-        if not self._controller:
-            return []
-        forced = self._answer.guide.forced_tokens()
-        return self._answer.before_any_end(self._controller.propose(self.tokens, most, forced))
+    def _guess(self, most: int) -> Draft:
+        return self._controller.propose(most) if self._controller else Draft([])
 
     def _finish(self, reason: FinishReason) -> None:
         self._release(self._answer.finish(reason))

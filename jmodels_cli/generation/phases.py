@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from jmodels_cli.engine.memory import RESERVE
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.program import Segment
 from jmodels_cli.errors import OutOfMemoryError, mebibytes
+from jmodels_cli.generation.drafters import Draft
 from jmodels_cli.generation.generator import Generator
 from jmodels_cli.generation.prompt_cache import PromptCache, shared_length
 from jmodels_cli.generation.scheduler import Request, Scheduler
@@ -19,7 +21,7 @@ from jmodels_cli.reporting import progress
 # It takes a token of the prompt, and the logits that came before it.
 Score = Callable[[Floats, int], None]
 # It returns guesses at the next tokens, and takes the most that a pass has room for.
-Guess = Callable[[int], list[int]]
+Guess = Callable[[int], Draft]
 
 
 class Prefill:
@@ -94,6 +96,16 @@ class Prefill:
                     return rows[-1]
 
 
+@dataclass
+class Tally:
+    guesses: int = 0
+    hits: int = 0
+
+    @property
+    def hit_rate(self) -> float | None:
+        return self.hits / self.guesses if self.guesses else None
+
+
 class Decode:
     """Gives the logits that follow a text, as its owner appends a token at a time. A pass over a
     draft gives those of several steps, for as long as the tokens are the draft's."""
@@ -107,15 +119,15 @@ class Decode:
         self._tokens = tokens
         self._rows = deque([logits])  # These are computed, and no token is picked from them yet.
         self._draft: Segment | None = None  # It has been run, and is not committed yet.
-        self.drafted = 0
-        self.accepted = 0
+        self._is_sketched = False
+        self.drafted = Tally()
+        self.sketched = Tally()
 
     def next_logits(self, guess: Guess) -> Floats:
         if not (self._rows and self._follows_draft()):
             self._settle_draft()
-            segment = self._next_segment(guess)
-            self._rows = deque(self._scheduler.run(self._request, segment))
-            self._draft = segment if segment.kind == "draft" else None
+            room = self._request.most_tokens - len(self._tokens)
+            self._compute(guess(min(self._scheduler.batch_size, room) - 1))
         return self._rows.popleft()
 
     def end(self) -> None:
@@ -134,16 +146,22 @@ class Decode:
             picked = self._tokens[draft.sequence.length :]
             right = shared_length(np.array(draft.tokens), np.array(picked))
             self._scheduler.accept(self._request, draft, right)
-            self.drafted += len(draft.tokens) - 1
-            self.accepted += right - 1
+            tally = self.sketched if self._is_sketched else self.drafted
+            tally.guesses += len(draft.tokens) - 1
+            tally.hits += right - 1
 
-    def _next_segment(self, guess: Guess) -> Segment:
-        sequence, last = self._request.sequence, self._tokens[-1]
-        room = self._request.most_tokens - len(self._tokens)
-        rows = [last, *guess(min(self._scheduler.batch_size, room) - 1)]
-        if len(rows) > 1 and self._scheduler.make_room_for_draft(sequence, len(rows)):
-            return Segment("draft", sequence, rows, list(range(len(rows))))
-        return Segment("token", sequence, [last], [0])
+    def _compute(self, draft: Draft) -> None:
+        sequence = self._request.sequence
+        rows = [self._tokens[-1], *draft.guesses]
+        segment = Segment("draft", sequence, rows, list(range(len(rows))))
+        self._is_sketched = draft.logits is not None
+        has_draft = self._is_sketched or (
+            len(rows) > 1 and self._scheduler.make_room_for_draft(sequence, len(rows))
+        )
+        if not has_draft:
+            segment = Segment("token", sequence, rows[:1], [0])
+        self._rows = deque(draft.logits or self._scheduler.run(self._request, segment))
+        self._draft = segment if has_draft else None
 
 
 def memory_hint(generator: Generator) -> str:

@@ -39,6 +39,8 @@ class Result:
     prompt_logprobs: list[TokenLogProbabilities] | None = None
     drafted_tokens: int = 0
     acceptance_rate: float | None = None
+    sketched_tokens: int = 0
+    sketch_acceptance_rate: float | None = None
 
     @property
     def message(self) -> dict[str, Any]:

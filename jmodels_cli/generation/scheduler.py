@@ -20,7 +20,7 @@ from jmodels_cli.architectures.layers.network import HIDDEN
 from jmodels_cli.engine.device import AbortedError
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import Bytes, Floats
-from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.engine.program import HEAD_INPUT, Program, Segment
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
 from jmodels_cli.generation.prompt_cache import Tokens, shared_length
 from jmodels_cli.system import forks
@@ -67,6 +67,7 @@ class _Ticket:
     segment: Segment
     start: int
     logits: list[Floats] = field(default_factory=list)
+    skipped_head: bool = False  # Its logits are then the inputs of the head.
     failure: tuple[type[JModelsError], str] | None = None
     alone: bool = False  # A pass that it was in has failed, and nobody knows whose fault that was.
 
@@ -87,7 +88,9 @@ class _Ticket:
         wanted = [at - first for at in whole.wanted if first <= at < first + count]
         return Segment(whole.kind, whole.sequence, whole.tokens[first : first + count], wanted)
 
-    def advance(self, part: Segment, logits: Floats) -> None:
+    def advance(self, part: Segment, outputs: dict[str, Floats], first: int) -> None:
+        self.skipped_head = HEAD_INPUT in outputs
+        logits = outputs[HEAD_INPUT if self.skipped_head else "logits"][first:][: len(part.wanted)]
         done = part.sequence.length - self.start
         self.logits[sum(at < done for at in self.segment.wanted) :] = logits
         if part.kind != "draft":
@@ -98,6 +101,7 @@ class Scheduler:
     def __init__(self, program: Program) -> None:
         self.program: Program | None = program
         self._memory, self.batch_size = program.device.memory, program.device.settings.batch_size
+        self.kernels = program.device.kernels
         self.after_fork()
         forks.register(self)
 
@@ -195,6 +199,31 @@ class Scheduler:
     def run(self, request: Request, segment: Segment) -> list[Floats]:
         """Returns the segment's wanted logits, and commits it unless it is a draft. If this raises,
         the sequence is sound, and holds the passes that finished."""
+        return self._complete(request, segment).logits
+
+    def run_ahead(self, request: Request, token: int, ahead: int) -> tuple[Floats, bool]:
+        """Adds one row to a draft that has `ahead` so far, and room for more. Returns the input of
+        the head and False, or the logits and True if another request needed the head."""
+        segment = Segment("draft", request.sequence, [token], [0], ahead, needs_logits=False)
+        ticket = self._complete(request, segment)
+        return ticket.logits[0], not ticket.skipped_head
+
+    def run_together(self, segments: list[Segment]) -> None:
+        """Makes the pass that as many requests would share, for a caller that is the only one."""
+        assert self.program and not self._queue
+        for segment in segments:
+            self._grow(segment)
+        self.program.run(segments)
+        for segment in segments:
+            segment.sequence.commit(len(segment.tokens))
+
+    def accept(self, request: Request, draft: Segment, count: int) -> None:
+        """Commits the first tokens of a draft."""
+        draft.sequence.commit(count, of_draft=True)
+        for _ in range(min(len(draft.tokens) - count, len(request.hidden))):
+            request.hidden.pop()
+
+    def _complete(self, request: Request, segment: Segment) -> _Ticket:
         self.admit(request)
         self._grow(segment)
         ticket = _Ticket(request, segment, segment.sequence.length)
@@ -220,22 +249,7 @@ class Scheduler:
         if ticket.failure:
             raise ticket.failure[0](ticket.failure[1])
         self._check(request)
-        return ticket.logits
-
-    def run_together(self, segments: list[Segment]) -> None:
-        """Makes the pass that as many requests would share, for a caller that is the only one."""
-        assert self.program and not self._queue
-        for segment in segments:
-            self._grow(segment)
-        self.program.run(segments)
-        for segment in segments:
-            segment.sequence.commit(len(segment.tokens))
-
-    def accept(self, request: Request, draft: Segment, count: int) -> None:
-        """Commits the first tokens of a draft."""
-        draft.sequence.commit(count, of_draft=True)
-        for _ in range(min(len(draft.tokens) - count, len(request.hidden))):
-            request.hidden.pop()
+        return ticket
 
     def _leave(self, ticket: _Ticket) -> None:
         """Gives the sequence back to its request, once C has stopped writing to it. Ctrl-C may come
@@ -263,7 +277,8 @@ class Scheduler:
 
     def _grow(self, segment: Segment) -> None:
         """The system would grant more pages than it has, and kill the process as they fill."""
-        sequence, count = segment.sequence, len(segment.tokens)
+        sequence = segment.sequence
+        count = segment.ahead + len(segment.tokens)
         if not sequence.has_room(count):
             if not self._memory.make_room(sequence.layout.growth(count)):
                 raise OutOfMemoryError(
@@ -328,7 +343,8 @@ class Scheduler:
         self, batch: dict[_Ticket, Segment], outputs: dict[str, Floats] | None, seconds: float
     ) -> None:
         rows = sum(len(part.tokens) for part in batch.values())
-        timing = (0, 0) if any(p.kind == "prompt" for p in batch.values()) else (rows, seconds)
+        is_typical = not any(part.kind == "prompt" for part in batch.values())
+        timing = (rows, seconds) if is_typical else (0, 0)
         with self._changed:
             first = first_hidden = 0
             hidden = (outputs or {}).get(HIDDEN, ())
@@ -336,7 +352,7 @@ class Scheduler:
                 end_hidden = first_hidden + len(part.tokens if len(hidden) == rows else part.wanted)
                 # A request that has left the queue is only waiting for the pass to end.
                 if outputs and ticket in self._queue:
-                    ticket.advance(part, outputs["logits"][first : first + len(part.wanted)])
+                    ticket.advance(part, outputs, first)
                     request = ticket.request
                     request.is_decoding, request.last_pass = part.kind != "prompt", timing
                     request.hidden.extend(hidden[first_hidden:end_hidden])

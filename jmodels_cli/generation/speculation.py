@@ -5,58 +5,26 @@ otherwise. Chances come from the drafter's confidence and its record, and times 
 own passes. Below, the unit of time is a pass with no draft.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from operator import mul
 
-import numpy as np
-
+from jmodels_cli.engine.sketch import Sketch
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
-from jmodels_cli.generation.drafters import DraftModel, Guess, ModelDrafter, PromptLookup
-from jmodels_cli.generation.sampling import Sampler
+from jmodels_cli.generation.drafters import Draft, DraftModel, Guess, ModelDrafter, PromptLookup
+from jmodels_cli.generation.pass_costs import MOST_PASS_ROWS, PassCosts
 from jmodels_cli.generation.scheduler import Request, Scheduler
+from jmodels_cli.generation.sketching import Sketcher, SketchRecords, Text
 from jmodels_cli.reporting import log
 
 MOST_GUESSES = 31
 MOST_RECURRENT_GUESSES = 7  # Each row of such a draft takes a whole state's memory.
-MOST_PASS_ROWS = 64  # Rows are not cheap in any larger pass.
 # A model that has stopped paying is tried again after these many passes, doubling each time.
 SHORTEST_REST, LONGEST_REST = 16, 1024
-
-# Row n says how much of each doubling, from 1 row to 2 and so on, a pass of n rows has undergone.
-_DOUBLINGS = np.log2(np.arange(MOST_PASS_ROWS + 1).clip(1))[:, None] - np.arange(6)
-_FEATURES = np.hstack([np.ones((MOST_PASS_ROWS + 1, 1)), _DOUBLINGS.clip(0, 1)])
-
-
-class PassCosts:
-    """The time of a pass, by its rows. A Kalman filter follows the logarithms of one row's time,
-    which drifts with the context and the machine's load, and of the factor for each doubling."""
-
-    NOISE = 0.1**2
-    DRIFT = np.diag([0.03**2] + [0.003**2] * 6)
-
-    def __init__(self) -> None:
-        typical = np.log([0.05, 1.12, 1.25, 1.55, 1.8, 1.9, 1.95])
-        self._belief = typical, np.diag([100] + [0.1**2] * 6)  # Threads replace it whole.
-
-    def observe(self, rows: int, seconds: float) -> None:
-        (mean, covariance), features = self._belief, _FEATURES[rows]
-        covariance = covariance + self.DRIFT
-        spread = covariance @ features
-        variance = features @ spread + self.NOISE
-        # A pass that the system interrupted says little about the next.
-        most = 2 * math.sqrt(variance)
-        surprise = min(max(math.log(seconds) - features @ mean, -most), most)
-        gain = spread / variance
-        self._belief = mean + gain * surprise, covariance - gain[:, None] * spread
-
-    def seconds(self, rows: slice) -> list[float]:
-        mean = self._belief[0].copy()
-        mean[1:] = mean[1:].clip(0.01, math.log(2))
-        return list(np.exp(_FEATURES[rows] @ mean).tolist())
+# The sketch gives way to a lookup whose first guesses are likely to give this many tokens.
+LOOKUP_GUESSES, LOOKUP_GAIN = 8, 2
 
 
 @dataclass
@@ -90,15 +58,17 @@ class Record:
 
 
 class Speculation:
-    """What a model's requests share: its draft model, and all that has been measured."""
+    """What a model's requests share: its draft model, its sketch, and all that was measured."""
 
-    def __init__(self, model: DraftModel | None) -> None:
+    def __init__(self, model: DraftModel | None, sketch: Sketch | None) -> None:
         self.model = model
+        self.sketching = SketchRecords(sketch)
         self.costs = PassCosts()
         # The keys are a kind of drafter, and whether the request samples.
         self.records: defaultdict[tuple[type, bool], Record] = defaultdict(Record)
 
     def close(self) -> None:
+        self.sketching.sketch = None
         model, self.model = self.model, None
         if model:
             model.close()
@@ -108,8 +78,11 @@ class Controller:
     """Drafts for one generation."""
 
     def __init__(
-        self, shared: Speculation, scheduler: Scheduler, request: Request, sampler: Sampler
+        self, shared: Speculation, scheduler: Scheduler, request: Request, text: Text
     ) -> None:
+        sampler = text.sampler
+        self._text = text
+        self._sketcher = Sketcher(shared.sketching, scheduler, request, text)
         self._shared, self._scheduler, self._request = shared, scheduler, request
         self._lookup = PromptLookup()
         self._drafter = shared.model and ModelDrafter(shared.model, request, sampler)
@@ -117,19 +90,32 @@ class Controller:
         self._model_record = shared.records[ModelDrafter, bool(sampler.temp)]
         # These describe the last round. Guesses that were not used are scored too, at no cost.
         self._length, self._cost, self._is_trial = 0, 1.0, False
+        self._cost_of_token = 0.0  # A run of the sketch adds this for each token that it gave.
         self._looked_up: list[Guess] = []
         self._drafted: list[Guess] = []
         self._recent_tokens = self._recent_time = 1.0
 
-    def propose(self, tokens: list[int], most: int, forced: list[int]) -> list[int]:
-        """Guesses up to `most` of the tokens that follow. A grammar demands the `forced` ones."""
+    def propose(self, most: int) -> Draft:
+        """Guesses up to `most` of the tokens that follow."""
+        tokens = self._text.tokens
         self._learn(tokens)
         most = min(most, MOST_GUESSES)
         if self._request.sequence.layout.state_bytes:
             most = min(most, MOST_RECURRENT_GUESSES)
-        if forced:
+        if forced := self._text.forced_tokens():
             self._length = 0  # What they gain says nothing of the drafters.
-            return forced[:most]
+            return Draft(self._text.before_any_end(forced[:most]))
+        run = self._sketcher.plan(most)
+        if guesses := self._guesses(tokens, most, run.cost if run else 1):
+            return Draft(self._text.before_any_end(guesses))
+        if not run:
+            return Draft([])
+        self._cost -= 1
+        self._cost_of_token = run.cost
+        return self._sketcher.draft(run, self._lookup_would_pay)
+
+    def _guesses(self, tokens: list[int], most: int, undrafted_cost: float) -> list[int]:
+        """Asks the drafters, and keeps the guesses that beat a token's cost without them."""
         self._looked_up = list(islice(self._lookup.guesses(tokens), most))
         if not (self._looked_up or self._drafter):
             return []
@@ -140,6 +126,7 @@ class Controller:
             return []
         seconds = self._shared.costs.seconds(slice(crowd, crowd * (most + 1) + 1, crowd))
         costs = [each / seconds[0] for each in seconds]
+        costs[0] = undrafted_cost
         guesses, chances = self._looked_up, self._lookup_record.chances(self._looked_up)
         if self._drafter:
             step = crowd * self._drafter.model.step_seconds / seconds[0]
@@ -151,9 +138,13 @@ class Controller:
                 self._cost += step * len(guesses)
         gains = zip(accumulate(chances, initial=0.0), costs, strict=False)
         surpluses = [gain - self._speed * cost for gain, cost in gains]
-        count = surpluses.index(max(surpluses))
-        self._cost += costs[count] - 1
+        if count := surpluses.index(max(surpluses)):
+            self._cost += costs[count] - 1
         return [token for token, _ in guesses[:count]]
+
+    def _lookup_would_pay(self, tokens: list[int], unconfirmed: int) -> bool:
+        guesses = list(islice(self._lookup.guesses(tokens, unconfirmed), LOOKUP_GUESSES))
+        return sum(self._lookup_record.chances(guesses)) >= LOOKUP_GAIN
 
     @property
     def _speed(self) -> float:
@@ -163,6 +154,7 @@ class Controller:
     def _learn(self, tokens: list[int]) -> None:
         if self._length:
             new, record = tokens[self._length :], self._model_record
+            self._cost += self._cost_of_token * len(new)
             self._recent_tokens = 0.95 * self._recent_tokens + len(new)
             self._recent_time = 0.95 * self._recent_time + self._cost
             self._lookup_record.score(self._looked_up, new)
@@ -172,6 +164,8 @@ class Controller:
                 elif record.hit_rate < 0.8:  # A trial that goes well goes on.
                     record.idle = record.rest = max(SHORTEST_REST, record.rest // 2)
         self._length, self._cost, self._looked_up, self._drafted = len(tokens), 1, [], []
+        self._cost_of_token = 0
+        self._sketcher.learn()
         rows, seconds = self._request.last_pass
         # While nothing is drafted, a sample of the passes will do.
         if 0 < rows <= MOST_PASS_ROWS and (rows > 1 or self._drafter or len(tokens) % 4 == 0):

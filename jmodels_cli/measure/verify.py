@@ -13,6 +13,7 @@ import numpy as np
 
 from jmodels_cli.engine.device import Device, Settings, isas_up_to
 from jmodels_cli.engine.native import PAGE, DefaultFloatMode, Floats
+from jmodels_cli.generation.drafters import Draft
 from jmodels_cli.generation.embedding import Text
 from jmodels_cli.generation.generator import Generator
 from jmodels_cli.generation.loaded_model import ModelWeights
@@ -94,9 +95,9 @@ class _Check:
         """Takes the largest logit at each step, and returns the prompt with those tokens."""
         tokens = self.prompt.copy()
 
-        def guess(most: int) -> list[int]:
+        def guess(most: int) -> Draft:
             guesses = (self.expected or [])[len(tokens) :][:most]
-            return [*guesses[:-1], int(not guesses[-1])] if len(guesses) > 1 else guesses
+            return Draft([*guesses[:-1], int(not guesses[-1])] if len(guesses) > 1 else guesses)
 
         # The last token is picked, and never run.
         with generator.request(len(tokens) + self.steps + 1) as request:

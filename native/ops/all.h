@@ -13,6 +13,7 @@
 #include "matmul.h"
 #include "norm.h"
 #include "scan.h"
+#include "sketch.h"
 #include "softmax.h"
 
 /* clang-format off */
@@ -37,6 +38,9 @@
         [JM_MIX] = run_mix,                     \
         [JM_AVERAGE] = run_average,             \
         [JM_SELECT] = run_select,               \
+        [JM_SKETCH] = run_sketch,               \
+        [JM_SCORE] = run_score,                 \
+        [JM_SHORTLIST] = run_shortlist,         \
     },                                          \
     SHARED_STRIP_KERNELS,                       \
     .softmax_weights = softmax_weights

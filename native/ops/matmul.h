@@ -48,6 +48,16 @@ INLINE void activate_strip(jm_activation activation, const jm_projection *part, 
     }
 }
 
+INLINE void scale_and_cap(float scale, float softcap, vfloat values[BLOCK_VECTORS]) {
+    if (scale != 0)
+        scale_block(scale, values);
+    if (softcap != 0) {
+        UNROLL_4 for (int v = 0; v < BLOCK_VECTORS; v++) {
+            values[v] = soft_cap(values[v], softcap);
+        }
+    }
+}
+
 INLINE void write_strip(const jm_matmul *matmul, const jm_projection *part, int strip,
                         jm_bucket bucket, float (*sums)[JM_STRIP]) {
     const jm_value out = bucket_value(&part->out, bucket);
@@ -60,13 +70,7 @@ INLINE void write_strip(const jm_matmul *matmul, const jm_projection *part, int 
             load_block(sums[row], values);
         else
             load_projected(sums, part, strip, bucket, row, values);
-        if (matmul->scale != 0)
-            scale_block(matmul->scale, values);
-        if (matmul->softcap != 0) {
-            UNROLL_4 for (int v = 0; v < BLOCK_VECTORS; v++) {
-                values[v] = soft_cap(values[v], matmul->softcap);
-            }
-        }
+        scale_and_cap(matmul->scale, matmul->softcap, values);
         if (matmul->accumulate)
             add_block(row_floats(&out, row) + strip * JM_STRIP, values);
         write_block(&out, bucket.count, row, strip, values);

@@ -9,6 +9,8 @@ int64_t jm_scratch_bytes(int32_t rows) {
     return matmul > sizeof(attention_scratch) ? matmul : sizeof(attention_scratch);
 }
 
+int64_t jm_sketch_panel_bytes(int32_t columns) { return sketch_panel_bytes(columns); }
+
 /* Decode streams from memory and wants long claims. In prefill a strip is long work in itself, and
  * short claims keep a descheduled thread from holding up the rest. */
 static jm_plan plan_strips(int strips, const jm_routes *routes, const jm_call *call) {
@@ -48,6 +50,12 @@ jm_plan jm_plan_op(const jm_op *op, const jm_call *call) {
         return (jm_plan){op->average.in.stride / JM_BLOCK, 8};
     case JM_SELECT:
         return (jm_plan){1, 1};
+    case JM_SKETCH:
+        return (jm_plan){2 * strip_count(&op->sketch.head), 256};
+    case JM_SCORE:
+        return (jm_plan){op->score.strips, 256};
+    case JM_SHORTLIST:
+        return (jm_plan){op->shortlist.count / 2, 16};
     default:
         return (jm_plan){call->row_count, 32};
     }

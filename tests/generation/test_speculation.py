@@ -14,7 +14,7 @@ from jmodels_cli.engine.program import Program
 from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.generation import drafters, scheduler
 from jmodels_cli.generation.drafters import ModelDrafter, PromptLookup
-from jmodels_cli.generation.speculation import PassCosts
+from jmodels_cli.generation.pass_costs import PassCosts
 from random_model import as_type, write_model
 from support import assert_refused, invoke
 from tiny import DRAFTING, PROMPT, TINY
@@ -120,9 +120,9 @@ def test_a_drafter_starts_again_past_its_context(tiny, monkeypatch, costs, no_lo
     monkeypatch.setattr(drafters, "HEAD_WINDOW", 10)
     costs.row, lengths, run = 0.01, [], drafters.DraftModel.run
 
-    def recorded(model, sequence, tokens, hidden):
+    def recorded(model, sequence, tokens, *others):
         lengths.append(sequence.length + len(tokens))
-        return run(model, sequence, tokens, hidden)
+        return run(model, sequence, tokens, *others)
 
     monkeypatch.setattr(drafters.DraftModel, "run", recorded)
     with Model.load(tiny(name), draft=draft and tiny(draft)) as model:
@@ -263,9 +263,9 @@ def without(*starts):
 
 
 def test_a_draft_block_may_be_in_a_file_of_its_own(tiny, tmp_path, monkeypatch, costs, no_lookup):
-    def recorded(drafter, logits, history):
-        guesses[-1].append(logits.tobytes())
-        return pick(drafter, logits, history)
+    def recorded(drafter, shortlist, history):
+        guesses[-1].append(shortlist.logits.tobytes())
+        return pick(drafter, shortlist, history)
 
     shape, guesses, pick = DRAFTING["qwen35-mtp"], [], ModelDrafter._pick
     stripped = edited(tmp_path / "stripped.gguf", shape, without("blk.4."))

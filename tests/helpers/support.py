@@ -100,3 +100,19 @@ def vocabulary_cases(name):
     assert len(ids) > 40
     separator = "\n__ggml_vocab_test__\n"
     return list(zip(texts.removesuffix(separator).split(separator), ids, strict=True))
+
+
+def force_sketch(patch, length=6, panels=32):
+    """Makes a tiny model decode in runs of that length, whatever the clock says. A shortlist of 32
+    panels holds its whole vocabulary, and one of 2 often misses."""
+    from jmodels_cli.engine import sketch
+    from jmodels_cli.generation import drafters, sketching
+
+    def best_run(records, record, share, most, crowd):
+        return sketching.Run(min(length, most), 0.8)
+
+    patch.setattr(sketch, "LEAST_HEAD_BYTES", 0)
+    patch.setattr(sketching, "LONGEST_HOLD_SECONDS", 1000)
+    patch.setattr(sketching.SketchRecords, "best_run", best_run)
+    for module in drafters, sketching:
+        patch.setattr(module, "shortlist_panels", lambda *_: panels)

@@ -132,12 +132,11 @@ class Network:
             self.weights.skip("output.")
             return
         self.tasks.append("generate")
-        if self.shows_hidden:
-            self.graph.output(HIDDEN, x, every_row=self.shows_hidden == "every")
-        [logits] = self.graph.matmul(
-            x, head or self.head(), softcap=softcap, scale=scale, label="output"
-        )
-        self.graph.output("logits", logits)
+        if self.shows_hidden == "every":
+            self.graph.output(HIDDEN, x, every_row=True)
+        elif self.shows_hidden:
+            self.graph.output(HIDDEN, self.graph.multiply(x))
+        self.graph.logits(x, head or self.head(), softcap, scale)
 
     def pool(self, x: Value, classified: str = "first") -> None:
         """Ends the graph in a vector for each text, or in a classifier on its `classified` row."""

@@ -220,6 +220,9 @@ def _closing_line(result: "Result") -> str:
         prefill += f" after {result.cached_tokens} cached"
     if result.drafted_tokens:
         decode += f", {result.acceptance_rate:.0%} of {result.drafted_tokens} drafted accepted"
+    if result.sketched_tokens:
+        share = result.sketch_acceptance_rate
+        decode += f", {share:.0%} of {result.sketched_tokens} sketched confirmed"
     parts = [prefill, decode, f"{result.isa}, {result.threads} thread{'s' * (result.threads > 1)}"]
     return " | ".join(parts if result.seed is None else [*parts, f"seed {result.seed}"])
 

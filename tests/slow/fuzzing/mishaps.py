@@ -9,8 +9,9 @@ from jmodels_cli.engine import kv_cache, memory
 from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.generation import speculation
 from jmodels_cli.generation.drafters import DraftModel
-from jmodels_cli.generation.speculation import PassCosts
+from jmodels_cli.generation.pass_costs import PassCosts
 from jmodels_cli.system import sandbox
+from support import force_sketch
 
 PLENTY = 8 << 30
 SHORTAGES = [memory.HEADROOM + (300 << 10), memory.RESERVE + (1 << 20), memory.RESERVE, 0]
@@ -43,6 +44,8 @@ class Mishaps:
             patch.setattr(PassCosts, "seconds", lambda _, span: [1.0] * len(range(1000)[span]))
             patch.setattr(DraftModel, "step_seconds", 0)
             patch.setattr(speculation, "MOST_GUESSES", random.choice([1, 2, 3, 9]))
+        if random.random() < 0.5:
+            force_sketch(patch, random.choice([2, 5, 16]), panels=random.choice([2, 32]))
 
     def events(self):
         return [self._take_memory, self._refuse_allocations, self._kill_a_sandbox]
