@@ -187,7 +187,8 @@ typedef struct {
     float softcap;           /* if not 0, out = softcap * tanh(out / softcap) */
     const jm_routes *routes; /* or NULL */
     jm_activation activation;
-    float scale; /* 0 stands for 1 */
+    float scale;        /* 0 stands for 1 */
+    int32_t is_checked; /* a result that is not finite sets call->not_finite */
 } jm_matmul;
 
 /* out = activation(gate * in) * (up * in), for SiLU, GELU or the clamped SwiGLU */
@@ -418,6 +419,7 @@ typedef struct {
     int32_t is_mapped;    /* the weights lie in a file, and may not be in memory */
     int32_t cancel;       /* another thread may set this during the call */
     int64_t *nanoseconds; /* if not NULL, each operation's time is added here */
+    int32_t *not_finite;
 } jm_call;
 
 typedef struct jm_kernels jm_kernels;

@@ -133,6 +133,7 @@ class Graph:
         self.output("logits", logits)
         assert isinstance(self.ops[-1], ops.Matmul) and x not in self.outputs.values()
         self.head = self.ops[-1]
+        self.head.is_checked = True  # NumPy would have to read a megabyte a token again.
 
     def add(self, op: Op, label: str = "") -> None:
         self.ops.append(op)

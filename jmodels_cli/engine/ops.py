@@ -111,6 +111,7 @@ class Matmul(Op):
     routes: Routes | None
     activation: Activation = "identity"
     scale: float = 0
+    is_checked: bool = False
 
     def results(self) -> list[Value]:
         return [part.out for part in self.parts if part.out]

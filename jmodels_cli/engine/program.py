@@ -72,6 +72,7 @@ class Program:
         self.profile: NDArray[np.int64] | None = None  # Set it to collect each op's nanoseconds.
         self._buffers = _share_buffers(graph, batch_size, allocate)
         self._ops = lower(graph.ops, self._buffers, store)
+        self._layers = self._ops[0 : len(graph.ops) - 1]  # These are all but the head.
         self._calls = Calls(graph.cache, batch_size, device.most_threads)
         self._output_structs = {
             name: list(_structs_of(value, graph.ops, self._ops))
@@ -87,38 +88,48 @@ class Program:
     ) -> dict[str, Floats]:
         """Makes one forward pass. Inputs have a row for each token, and outputs for each wanted,
         unless the graph declares otherwise."""
-        graph, tokens = self.graph, [token for segment in segments for token in segment.tokens]
+        graph = self.graph
+        tokens: list[int] = []
+        skips_head = needs_head = False
+        for segment in segments:
+            assert segment.start + len(segment.tokens) <= graph.position_limit
+            tokens += segment.tokens
+            skips_head |= not segment.needs_logits
+            needs_head |= segment.needs_logits and bool(segment.wanted)
+        skips_head &= not needs_head
         assert min(tokens) >= 0 and max(tokens) < graph.token_limit
-        assert all(s.start + len(s.tokens) <= graph.position_limit for s in segments)
+
         call = self._calls.make(segments, self.device.threads_for(len(tokens)))
         call.nanoseconds = pointer(self.profile, "int64_t")
         if isinstance(self.store, MappedStore):
             self.store.check()
             call.is_mapped = True
-        self._fill_inputs(tokens, inputs or {})
-
-        skips_head = not all(s.needs_logits for s in segments)
-        skips_head &= not any(s.needs_logits and s.wanted for s in segments)
-
-        # C writes straight into new arrays, since a copy of the logits would be a megabyte a token.
-        outputs = {}
-        for name, value in graph.outputs.items():
-            if skips_head and name == "logits":
-                continue
-            count = call.row_count if value in graph.for_every_row else call.wanted_count
-            rows = np.empty((count, padded(value.width)), np.float32)
-            for struct in self._output_structs[name]:
-                struct.floats = pointer(rows, "float")
-            outputs[name] = rows[:, : value.width]
+        if graph.inputs or graph.lookups:
+            self._fill_inputs(tokens, inputs or {})
+        outputs = self._new_outputs(call, skips_head)
         isa = self.decode_isa if len(tokens) <= DECODE_ROWS else self.prefill_isa
-        self.device.run(isa, self._ops[0 : len(graph.ops) - skips_head], call, cancelled)
-        if skips_head:
-            assert graph.head
+        self.device.run(isa, self._layers if skips_head else self._ops, call, cancelled)
+
+        if skips_head and graph.head:
             outputs[HEAD_INPUT] = self._floats(graph.head.x, call.wanted_count).copy()
         for name, rows in outputs.items():
-            if not np.isfinite(rows).all():
+            is_heads = graph.head and name == "logits"
+            if call.not_finite[0] if is_heads else not np.isfinite(rows).all():
                 what = "logits" if name == HEAD_INPUT else name
                 raise JModelsError(f"the model's {what} are not finite; its file may be damaged")
+        return outputs
+
+    def _new_outputs(self, call: Any, skips_head: bool) -> dict[str, Floats]:
+        """C writes straight into new arrays, since copying logits would take a megabyte a token."""
+        outputs = {}
+        for name, value in self.graph.outputs.items():
+            if skips_head and name == "logits":
+                continue
+            count = call.row_count if value in self.graph.for_every_row else call.wanted_count
+            rows = np.empty((count, padded(value.width)), np.float32)
+            for struct in self._output_structs[name]:
+                struct.floats = ffi.from_buffer("float[]", rows)
+            outputs[name] = rows[:, : value.width]
         return outputs
 
     def _faster_isa(self, rows: int) -> str:
@@ -165,70 +176,85 @@ class Program:
 
 
 class Calls:
-    """Makes the jm_call for each batch, and owns the scratch memory that it points to."""
+    """Fills in the jm_call for each batch, and owns the memory that it points to. A step of decode
+    finds Python's own code and data out of the caches, so little is made anew."""
 
     def __init__(
         self, layout: CacheLayout, rows: int, threads: int, extra_scratch: int = 0
     ) -> None:
-        self._layout, self._rows, self._threads = layout, rows, threads
+        self._layout = layout
+        self._threads = threads
         # Each thread gets whole pages, so that no two write to one cache line.
-        self._scratch_bytes = round_up(lib.jm_scratch_bytes(rows) + extra_scratch, 4096)
-        self._scratch = allocate(self._scratch_bytes * threads)
+        scratch_bytes = round_up(lib.jm_scratch_bytes(rows) + extra_scratch, 4096)
+        self._scratch = allocate(scratch_bytes * threads)
         self._partials = allocate(0)
-        self._alive: object = None  # A cffi struct does not hold the arrays that it points to.
+        # cffi checks every index into these.
+        self._rows = ffi.new("jm_row[]", rows)
+        self._wanted = ffi.new("int32_t[]", rows)
+        self._wanted_rows = ffi.new("jm_row[]", rows)
+        self._tables = ffi.new("uint64_t *[]", rows)
+        self._states = ffi.new("jm_state[]", rows)
+        self._not_finite = ffi.new("int32_t *")
+        self._alive: list[object] = []  # A cffi struct does not hold the arrays that it points to.
+        self._template = ffi.new("jm_call *")
+        call = self._template
+        call.rows = self._rows
+        call.wanted = self._wanted
+        call.wanted_rows = self._wanted_rows
+        call.sequences = self._tables
+        call.table_count = len(layout.page_bytes)
+        call.states = self._states
+        call.scratch = pointer(self._scratch, "uint8_t")
+        call.scratch_bytes = scratch_bytes
+        call.not_finite = self._not_finite
 
     def make(self, segments: list[Segment], threads: int) -> Any:
         """Returns a jm_call, which is valid until the next one is made. The sequences must keep
         their pages and states until it has run."""
-        rows: list[tuple[int, int, int, int]] = []
-        wanted: list[int] = []
+        assert threads <= self._threads
+        assert len({segment.sequence for segment in segments}) == len(segments)
+        self._alive = []
+        rows = wanted = pages = 0
         for index, segment in enumerate(segments):
-            sequence, tokens = segment.sequence, segment.tokens
-            assert sequence.layout is self._layout and sequence.has_room(
-                segment.ahead + len(tokens)
-            )
-            assert segment.wanted == sorted(set(segment.wanted).intersection(range(len(tokens))))
-            wanted += [len(rows) + at for at in segment.wanted]
-            last = segment.start + len(tokens) - 1
-            rows += [(token, index, at, last) for at, token in enumerate(tokens, segment.start)]
-        sequences = [segment.sequence for segment in segments]
-        assert len(rows) <= self._rows and threads <= self._threads
-        assert len(set(sequences)) == len(sequences)
+            sequence = segment.sequence
+            count = len(segment.tokens)
+            assert sequence.layout is self._layout and sequence.has_room(segment.ahead + count)
+            start = segment.start
+            for at, token in enumerate(segment.tokens):
+                self._rows[rows + at] = token, index, start + at, start + count - 1
+            previous = -1
+            for at in segment.wanted:
+                assert previous < at < count
+                self._wanted[wanted] = rows + at
+                self._wanted_rows[wanted] = self._rows[rows + at]
+                wanted += 1
+                previous = at
+            rows += count
+            pages = max(pages, len(sequence.addresses))
+            self._point_at(index, segment)
 
-        tables = [sequence.addresses for sequence in sequences]
-        states = list(map(_state_of, segments))
-        arrays = {
-            "rows": ffi.new("jm_row[]", rows),
-            "wanted": ffi.new("int32_t[]", wanted),
-            "wanted_rows": ffi.new("jm_row[]", [rows[at] for at in wanted]),
-            "sequences": ffi.new("uint64_t *[]", [pointer(table, "uint64_t") for table in tables]),
-            "states": ffi.new("jm_state[]", states),
-        }
-        self._alive = arrays, tables, states
-        size = max(map(len, tables)) * lib.JM_SPLIT_ROWS * self._layout.partial_floats * 4
+        size = pages * lib.JM_SPLIT_ROWS * self._layout.partial_floats * 4
         if size > len(self._partials):
             self._partials = allocate(2 * size)
-        fields = {
-            "row_count": len(rows),
-            "wanted_count": len(wanted),
-            "table_count": len(self._layout.page_bytes),
-            "partials": pointer(self._partials, "float"),
-            "scratch": pointer(self._scratch, "uint8_t"),
-            "scratch_bytes": self._scratch_bytes,
-            "threads": threads,
-        }
-        return ffi.new("jm_call *", arrays | fields)
+            self._template.partials = pointer(self._partials, "float")
+        self._not_finite[0] = 0
+        # A thread that was started for a cancelled call may still look at that one's flag.
+        call = ffi.new("jm_call *", self._template[0])
+        call.row_count = rows
+        call.wanted_count = wanted
+        call.threads = threads
+        return call
 
-
-def _state_of(segment: Segment) -> tuple[Any, Any, bool]:
-    """Returns the fields of a jm_state."""
-    if not segment.sequence.layout.state_bytes:
-        return ffi.NULL, ffi.NULL, False
-    states = segment.sequence.states[segment.ahead :]
-    before, *after = (pointer(state, "float") for state in states)
-    each_row = segment.kind == "draft"
-    assert len(after) >= (len(segment.tokens) if each_row else 1)
-    return before, ffi.new("float *[]", after), each_row
+    def _point_at(self, index: int, segment: Segment) -> None:
+        sequence = segment.sequence
+        self._tables[index] = table = ffi.from_buffer("uint64_t[]", sequence.addresses)
+        self._alive.append(table)
+        if self._layout.state_bytes:
+            before, *after = (pointer(state, "float") for state in sequence.states[segment.ahead :])
+            each_row = segment.kind == "draft"
+            assert len(after) >= (len(segment.tokens) if each_row else 1)
+            self._alive.append(array := ffi.new("float *[]", after))
+            self._states[index] = before, array, each_row
 
 
 def lower(ops: list[Op], buffers: Buffers, store: Store) -> Any:

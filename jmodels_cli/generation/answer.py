@@ -82,7 +82,8 @@ class Answer:
         unbiased = None
         if self._alternatives is not None:
             unbiased = Distribution(self._kernels, logits.copy())
-        logits[vocabulary.suppressed] = -np.inf
+        if vocabulary.suppressed:
+            logits[vocabulary.suppressed] = -np.inf
         token = self.sampler.pick(self._kernels, self.guide.mask(logits), self.tokens)
         if token not in self._ends:
             self.guide.advance(token)

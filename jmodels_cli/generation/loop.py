@@ -109,7 +109,8 @@ class Generation(Iterator[Part]):
 
     def step(self) -> list[Part]:
         """Picks one token, and returns the text that it makes certain."""
-        self.prefill()
+        if self.phase is Phase.PREFILL:
+            self.prefill()
         with self._lock, DefaultFloatMode():
             if self.phase is Phase.FINISHED:
                 return []

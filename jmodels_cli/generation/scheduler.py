@@ -322,6 +322,8 @@ class Scheduler:
 
     def _next_batch(self, leader: _Ticket) -> dict[_Ticket, Segment]:
         """Takes the decoding rows first, and then prompts in order of arrival."""
+        if len(self._queue) == 1 and leader.segment.kind != "prompt":
+            return {leader: leader.segment}
         tickets = [t for t in self._queue if t.left and (t is leader or not t.request.aborted)]
         tickets = [t for t in tickets if t.alone][:1] or tickets
         has_decoders = any(t.segment.kind != "prompt" for t in tickets) or any(

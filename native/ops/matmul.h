@@ -58,11 +58,13 @@ INLINE void scale_and_cap(float scale, float softcap, vfloat values[BLOCK_VECTOR
     }
 }
 
-INLINE void write_strip(const jm_matmul *matmul, const jm_projection *part, int strip,
+/* Returns false if the strip is checked, and not finite. */
+INLINE bool write_strip(const jm_matmul *matmul, const jm_projection *part, int strip,
                         jm_bucket bucket, float (*sums)[JM_STRIP]) {
     const jm_value out = bucket_value(&part->out, bucket);
     if (matmul->activation != JM_IDENTITY)
         activate_strip(matmul->activation, part, strip, bucket, sums);
+    vint magnitudes = vi_splat(0);
     for (int row = 0; row < bucket.count; row++) {
         vfloat values[BLOCK_VECTORS];
         prefetch_output(&out, bucket.count, row, strip);
@@ -73,8 +75,10 @@ INLINE void write_strip(const jm_matmul *matmul, const jm_projection *part, int 
         scale_and_cap(matmul->scale, matmul->softcap, values);
         if (matmul->accumulate)
             add_block(row_floats(&out, row) + strip * JM_STRIP, values);
+        magnitudes = larger_magnitudes(magnitudes, values);
         write_block(&out, bucket.count, row, strip, values);
     }
+    return !matmul->is_checked || vi_max_across(magnitudes) < 0x7F800000;
 }
 
 /* Neighbouring strips of a matrix go to the kernel in pairs. */
@@ -97,7 +101,8 @@ static void run_matmul(const jm_op *op, const jm_call *call, int first, int end,
         const jm_value in = bucket_value(&matmul->in, bucket);
         multiply_strips(strips, count, &in, bucket.count, context);
         for (int s = 0; s < count; s++)
-            write_strip(matmul, part, strip + s, bucket, strips[s].out);
+            if (!write_strip(matmul, part, strip + s, bucket, strips[s].out))
+                __atomic_store_n(call->not_finite, 1, __ATOMIC_RELAXED);
     }
 }
 
