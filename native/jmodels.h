@@ -417,9 +417,9 @@ typedef struct {
     int64_t scratch_bytes;
     int32_t threads;
     int32_t is_mapped;    /* the weights lie in a file, and may not be in memory */
-    int32_t cancel;       /* another thread may set this during the call */
     int64_t *nanoseconds; /* if not NULL, each operation's time is added here */
     int32_t *not_finite;
+    int32_t cancel; /* jm_cancel sets it. It is last, since the rest is copied during a call. */
 } jm_call;
 
 typedef struct jm_kernels jm_kernels;
@@ -448,6 +448,9 @@ int64_t jm_scratch_bytes(int32_t rows);
 int32_t jm_forward(jm_pool *pool, const jm_kernels *kernels, const jm_op *ops, int32_t op_count,
                    const jm_call *call);
 
+/* Ends a call after its current operation. Any thread may do so. */
+void jm_cancel(jm_call *call);
+
 /* How an operation is cut up: any thread may compute any range of its units. */
 typedef struct {
     int32_t units;
@@ -456,7 +459,12 @@ typedef struct {
 
 jm_plan jm_plan_op(const jm_op *op, const jm_call *call);
 
-/* The units in a thread's next claim, when `left` of them are unclaimed. */
+enum { JM_MOST_TEAMS = 16 };
+
+/* Threads form teams of neighbours, and each team gets an equal share of an operation's units. */
+int32_t jm_team_count(int32_t threads);
+
+/* The units in a thread's next claim, when `left` of its team's are unclaimed. */
 int32_t jm_claim_size(jm_plan plan, int32_t left, int32_t threads);
 
 /* Computes units [first, end) of one operation on the calling thread. */

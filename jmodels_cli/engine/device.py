@@ -120,7 +120,7 @@ class Device:
                     raise AbortedError
                 helper.join(0.05)  # A signal that lands on another thread does not end the wait.
         finally:
-            call.cancel = 1
+            lib.jm_cancel(call)
             # C must be done with our buffers before we leave, however often Ctrl-C comes.
             while True:
                 with suppress(KeyboardInterrupt), running:

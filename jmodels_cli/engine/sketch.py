@@ -216,7 +216,7 @@ class _Copy:
         self._scoring = lower(graph.ops[:scoring], self._buffers, head.store)
         self._listing = lower(graph.ops[scoring:], self._buffers, head.store)
         threads = head.device.settings.decode_threads
-        self._calls = Calls(graph.cache, 1, threads, extra_scratch=2 * matrix.panel_bytes)
+        self._calls = Calls(graph.cache, 1, head.device.most_threads, 2 * matrix.panel_bytes)
         self._call = self._calls.make([_segment(graph, [0])], threads)
 
     def _fill(self) -> None:

@@ -127,7 +127,11 @@ class Decode:
         if not (self._rows and self._follows_draft()):
             self._settle_draft()
             room = self._request.most_tokens - len(self._tokens)
-            self._compute(guess(min(self._scheduler.batch_size, room) - 1))
+            draft = guess(min(self._scheduler.batch_size, room) - 1)
+            segment = self._segment_of(draft)
+            self._rows = deque(draft.logits or self._scheduler.run(self._request, segment))
+            self._draft = segment if segment.kind == "draft" else None
+            self._is_sketched = draft.logits is not None
         return self._rows.popleft()
 
     def end(self) -> None:
@@ -150,18 +154,14 @@ class Decode:
             tally.guesses += len(draft.tokens) - 1
             tally.hits += right - 1
 
-    def _compute(self, draft: Draft) -> None:
+    def _segment_of(self, draft: Draft) -> Segment:
         sequence = self._request.sequence
         rows = [self._tokens[-1], *draft.guesses]
-        segment = Segment("draft", sequence, rows, list(range(len(rows))))
-        self._is_sketched = draft.logits is not None
-        has_draft = self._is_sketched or (
-            len(rows) > 1 and self._scheduler.make_room_for_draft(sequence, len(rows))
-        )
-        if not has_draft:
-            segment = Segment("token", sequence, rows[:1], [0])
-        self._rows = deque(draft.logits or self._scheduler.run(self._request, segment))
-        self._draft = segment if has_draft else None
+        if draft.logits or (
+            draft.guesses and self._scheduler.make_room_for_draft(sequence, len(rows))
+        ):
+            return Segment("draft", sequence, rows, list(range(len(rows))))
+        return Segment("token", sequence, rows[:1], [0])
 
 
 def memory_hint(generator: Generator) -> str:

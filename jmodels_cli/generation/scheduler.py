@@ -47,6 +47,7 @@ class Request:
     thread: int = 0  # It last ran on this one.
     idle_since: float = math.inf
     last_pass: tuple[int, float] = 0, 0  # It gives the rows and seconds, unless it held a prompt.
+    skipped_head: bool = False  # Its last pass gave the inputs of the head, and no logits.
     # A draft head keeps the hidden states of the latest rows here.
     hidden: deque[Floats] = field(default_factory=lambda: deque(maxlen=0))
 
@@ -67,7 +68,6 @@ class _Ticket:
     segment: Segment
     start: int
     logits: list[Floats] = field(default_factory=list)
-    skipped_head: bool = False  # Its logits are then the inputs of the head.
     failure: tuple[type[JModelsError], str] | None = None
     alone: bool = False  # A pass that it was in has failed, and nobody knows whose fault that was.
 
@@ -89,8 +89,9 @@ class _Ticket:
         return Segment(whole.kind, whole.sequence, whole.tokens[first : first + count], wanted)
 
     def advance(self, part: Segment, outputs: dict[str, Floats], first: int) -> None:
-        self.skipped_head = HEAD_INPUT in outputs
-        logits = outputs[HEAD_INPUT if self.skipped_head else "logits"][first:][: len(part.wanted)]
+        self.request.skipped_head = HEAD_INPUT in outputs
+        name = HEAD_INPUT if self.request.skipped_head else "logits"
+        logits = outputs[name][first : first + len(part.wanted)]
         done = part.sequence.length - self.start
         self.logits[sum(at < done for at in self.segment.wanted) :] = logits
         if part.kind != "draft":
@@ -199,31 +200,6 @@ class Scheduler:
     def run(self, request: Request, segment: Segment) -> list[Floats]:
         """Returns the segment's wanted logits, and commits it unless it is a draft. If this raises,
         the sequence is sound, and holds the passes that finished."""
-        return self._complete(request, segment).logits
-
-    def run_ahead(self, request: Request, token: int, ahead: int) -> tuple[Floats, bool]:
-        """Adds one row to a draft that has `ahead` so far, and room for more. Returns the input of
-        the head and False, or the logits and True if another request needed the head."""
-        segment = Segment("draft", request.sequence, [token], [0], ahead, needs_logits=False)
-        ticket = self._complete(request, segment)
-        return ticket.logits[0], not ticket.skipped_head
-
-    def run_together(self, segments: list[Segment]) -> None:
-        """Makes the pass that as many requests would share, for a caller that is the only one."""
-        assert self.program and not self._queue
-        for segment in segments:
-            self._grow(segment)
-        self.program.run(segments)
-        for segment in segments:
-            segment.sequence.commit(len(segment.tokens))
-
-    def accept(self, request: Request, draft: Segment, count: int) -> None:
-        """Commits the first tokens of a draft."""
-        draft.sequence.commit(count, of_draft=True)
-        for _ in range(min(len(draft.tokens) - count, len(request.hidden))):
-            request.hidden.pop()
-
-    def _complete(self, request: Request, segment: Segment) -> _Ticket:
         self.admit(request)
         self._grow(segment)
         ticket = _Ticket(request, segment, segment.sequence.length)
@@ -249,7 +225,29 @@ class Scheduler:
         if ticket.failure:
             raise ticket.failure[0](ticket.failure[1])
         self._check(request)
-        return ticket
+        return ticket.logits
+
+    def run_ahead(self, request: Request, token: int, ahead: int) -> tuple[Floats, bool]:
+        """Adds one row to a draft that has `ahead` so far, and room for more. Returns the input of
+        the head and False, or the logits and True if another request needed the head."""
+        segment = Segment("draft", request.sequence, [token], [0], ahead, needs_logits=False)
+        [row] = self.run(request, segment)
+        return row, not request.skipped_head
+
+    def run_together(self, segments: list[Segment]) -> None:
+        """Makes the pass that as many requests would share, for a caller that is the only one."""
+        assert self.program and not self._queue
+        for segment in segments:
+            self._grow(segment)
+        self.program.run(segments)
+        for segment in segments:
+            segment.sequence.commit(len(segment.tokens))
+
+    def accept(self, request: Request, draft: Segment, count: int) -> None:
+        """Commits the first tokens of a draft."""
+        draft.sequence.commit(count, of_draft=True)
+        for _ in range(min(len(draft.tokens) - count, len(request.hidden))):
+            request.hidden.pop()
 
     def _leave(self, ticket: _Ticket) -> None:
         """Gives the sequence back to its request, once C has stopped writing to it. Ctrl-C may come

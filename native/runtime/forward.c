@@ -64,11 +64,14 @@ int32_t jm_forward(jm_pool *pool, const jm_kernels *kernels, const jm_op *ops, i
                    const jm_call *call) {
     jm_float_mode mode;
     jm_enter_default_float_mode(&mode);
-    forward_pass pass = {kernels, ops, op_count, -1, *call, &call->cancel, 0};
+    forward_pass pass = {kernels, ops, op_count, -1, .cancel = &call->cancel};
+    memcpy(&pass.call, call, offsetof(jm_call, cancel));
     jm_pool_run(pool, &(pool_job){advance, run, &pass}, call->threads);
     jm_restore_float_mode(&mode);
     return pass.current == op_count;
 }
+
+void jm_cancel(jm_call *call) { __atomic_store_n(&call->cancel, 1, __ATOMIC_RELAXED); }
 
 void jm_run_units(const jm_kernels *kernels, const jm_op *op, const jm_call *call, int32_t first,
                   int32_t end) {

@@ -61,6 +61,8 @@ jm_plan jm_plan_op(const jm_op *op, const jm_call *call) {
     }
 }
 
+int32_t jm_team_count(int32_t threads) { return min_int(ceil_div(threads, 8), JM_MOST_TEAMS); }
+
 /* Claims shrink with the work that is left, so threads finish together whatever their speeds. */
 int32_t jm_claim_size(jm_plan plan, int32_t left, int32_t threads) {
     return min_int(plan.most, max_int(1, left / (2 * threads)));

@@ -1,6 +1,9 @@
 /* There is no barrier: a step ends when its units are done, whichever threads did them. The thread
  * that finishes the last unit plans the next step, and runs it at once if it is a single unit. So a
- * thread that the system has put aside delays the others only while it holds a claim. */
+ * thread that the system has put aside delays the others only while it holds a claim.
+ *
+ * Each team of threads has a share of the units, on a cache line of its own, and helps the other
+ * teams once that is gone. One counter for all would take longer to go round than a step lasts. */
 #include "pool.h"
 
 #include <stdatomic.h>
@@ -17,13 +20,17 @@ typedef struct {
     system_thread thread;
 } worker;
 
-struct jm_pool {
-    /* These two are written only while no unit is unclaimed, and read only by a claim's holder. */
-    pool_job job;
-    int units;
+typedef struct {
+    ALIGNED atomic_int unclaimed; /* A late claim may take it below zero. */
+    int end;                      /* of the share. It is written and read as the pool's `job` is. */
+} team;
 
-    ALIGNED atomic_int unclaimed;
-    atomic_int most; /* a stale value only changes the size of one claim */
+struct jm_pool {
+    /* It is written only while no unit is unclaimed, and read only by a claim's holder. */
+    pool_job job;
+
+    team teams[JM_MOST_TEAMS];
+    ALIGNED atomic_int most; /* a stale value only changes the size of one claim */
     atomic_int threads;
     atomic_bool finished, stopping;
     ALIGNED atomic_int unfinished;
@@ -57,15 +64,29 @@ static void wake_sleepers(jm_pool *pool) {
         broadcast(pool, &pool->work);
 }
 
+/* Atomic stores cost a cache line's journey each, so those that order nothing are relaxed. */
+static void share_out(jm_pool *pool, jm_plan plan) {
+    const int teams = jm_team_count(pool->threads);
+    if (pool->most != plan.most)
+        atomic_store_explicit(&pool->most, plan.most, memory_order_relaxed);
+    atomic_store_explicit(&pool->unfinished, plan.units, memory_order_relaxed);
+    for (int t = 0, first = 0; t < teams; t++) {
+        const int end = (int64_t)plan.units * (t + 1) / teams;
+        if (end > first) {
+            pool->teams[t].end = end;
+            atomic_store_explicit(&pool->teams[t].unclaimed, end - first, memory_order_release);
+        }
+        first = end;
+    }
+    atomic_thread_fence(memory_order_seq_cst);
+    wake_sleepers(pool);
+}
+
 static void publish_next_step(jm_pool *pool, int thread) {
     jm_plan plan;
     while (pool->job.advance(pool->job.context, &plan)) {
         if (plan.units > 1 && pool->threads > 1) {
-            pool->units = plan.units;
-            atomic_store_explicit(&pool->most, plan.most, memory_order_relaxed);
-            atomic_store_explicit(&pool->unfinished, plan.units, memory_order_relaxed);
-            pool->unclaimed = plan.units;
-            wake_sleepers(pool);
+            share_out(pool, plan);
             return;
         }
         if (plan.units > 0)
@@ -75,22 +96,41 @@ static void publish_next_step(jm_pool *pool, int thread) {
     wake_sleepers(pool);
 }
 
-static void run_claims(jm_pool *pool, int thread) {
-    int left;
-    while ((left = pool->unclaimed) > 0 && thread < pool->threads) {
-        int size = jm_claim_size((jm_plan){.most = pool->most}, left, pool->threads);
-        /* This may succeed on a later step with as many units left. That claim is just as good. */
-        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - size))
-            continue;
-        int first = pool->units - left;
+/* Returns the number of units that it computed. */
+static int run_share(jm_pool *pool, team *team, int team_threads, int thread) {
+    int done = 0, left;
+    while ((left = team->unclaimed) > 0 && thread < pool->threads) {
+        int size = jm_claim_size((jm_plan){.most = pool->most}, left, team_threads);
+        /* This never has to try again. It may land on a later step, and is then just as good. */
+        if ((left = atomic_fetch_sub(&team->unclaimed, size)) <= 0)
+            break;
+        size = min_int(size, left);
+        const int first = team->end - left;
         pool->job.run(pool->job.context, first, first + size, thread);
-        if (atomic_fetch_sub(&pool->unfinished, size) == size)
-            publish_next_step(pool, thread);
+        done += size;
     }
+    return done;
+}
+
+/* A thread reports its units once, when it finds no more. */
+static void run_claims(jm_pool *pool, int thread) {
+    const int threads = pool->threads;
+    if (thread >= threads)
+        return;
+    const int teams = jm_team_count(threads);
+    const int own = thread * teams / threads;
+    int done = 0;
+    for (int t = own; t < own + teams; t++)
+        done += run_share(pool, &pool->teams[t % teams], ceil_div(threads, teams), thread);
+    if (done && atomic_fetch_sub(&pool->unfinished, done) == done)
+        publish_next_step(pool, thread);
 }
 
 static bool has_news(jm_pool *pool, int thread) {
-    return pool->unclaimed > 0 || (thread == 0 ? pool->finished : pool->stopping);
+    for (int t = 0; t < jm_team_count(pool->threads); t++)
+        if (pool->teams[t].unclaimed > 0)
+            return true;
+    return thread == 0 ? pool->finished : pool->stopping;
 }
 
 static void wait_for_news(jm_pool *pool, int thread) {

@@ -150,16 +150,21 @@ def test_ctrl_c_cancels_a_prefill_and_commits_nothing(model, monkeypatch):
 
     sequence = Sequence(model.kv_layout)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(device, "lib", SimpleNamespace(jm_forward=interrupted))
+        patch.setattr(device, "lib", SimpleNamespace(**vars(lib) | {"jm_forward": interrupted}))
         last_logits(model, PROMPT[::-1], sequence)
     assert (finished, sequence.length) == ([False], 0)
     assert_same_bits(last_logits(model, PROMPT[:50], sequence), last_logits(model, PROMPT[:50]))
 
 
 def test_a_pass_that_fails_at_its_end_leaves_the_state_as_it_was(model, monkeypatch):
+    def overflowing(isa, ops, call, cancelled):
+        run(isa, ops, call, cancelled)
+        call.not_finite[0] = 1
+
+    run = model.device.run
     last_logits(model, PROMPT[:9], sequence := Sequence(model.kv_layout))
     with monkeypatch.context() as patch, pytest.raises(JModelsError):
-        patch.setattr(np, "isfinite", np.isnan)
+        patch.setattr(model.device, "run", overflowing)
         last_logits(model, [1, 2, 3], sequence)
     assert_same_bits(last_logits(model, PROMPT[9:12], sequence), last_logits(model, PROMPT[:12]))
 

@@ -2,7 +2,9 @@
 
 import pytest
 
+from jmodels_cli import Model
 from jmodels_cli.engine.native import ffi, lib
+from tiny import PROMPT
 
 CORES = 64
 
@@ -19,14 +21,18 @@ def plan(op, positions):
 
 
 def loads(work):
-    """Units for each core, if each claim goes to the core that is free first."""
-    taken, left = [0] * CORES, work.units
-    while left:
-        size = lib.jm_claim_size(work, left, CORES)
-        assert 1 <= size <= min(left, work.most)
-        taken[taken.index(min(taken))] += size
-        left -= size
-    return taken
+    """Units for each core, if each claim goes to the core of its team that is free first."""
+    teams, everyone = lib.jm_team_count(CORES), []
+    for team in range(teams):
+        taken = [0] * (CORES // teams)
+        left = work.units * (team + 1) // teams - work.units * team // teams
+        while left:
+            size = lib.jm_claim_size(work, left, len(taken))
+            assert 1 <= size <= min(left, work.most)
+            taken[taken.index(min(taken))] += size
+            left -= size
+        everyone += taken
+    return everyone
 
 
 def product(rows):
@@ -68,3 +74,14 @@ def test_every_core_gets_an_equal_share(op, positions):
     taken = loads(plan(op, positions))
     assert min(taken) >= 1
     assert max(taken) - min(taken) <= 1
+
+
+@pytest.mark.parametrize(("threads", "decode_threads"), [(19, 19), (24, 9), (3, 17)])
+def test_teams_compute_every_unit_once(tiny, threads, decode_threads):
+    """Some operations have fewer units than there are teams, and most threads are never running."""
+    results = []
+    for options in {"threads": 1}, {"threads": threads, "decode_threads": decode_threads}:
+        with Model.load(tiny("qwen35moe"), **options) as model:
+            stream = model.generate(PROMPT[:40], max_tokens=10, ignore_eos=True, logprobs=1)
+            results.append(stream.result().logprobs)
+    assert results[0] == results[1]

@@ -138,7 +138,7 @@ class Scene:
         self._other = other_weights(first)
         for path in self._other, *(versions[0] for versions in self.versions.values()):
             alone(path)
-        self.threads = random.choice([1, 2, 3])
+        self.threads = random.choice([1, 1, 2, 2, 3, 9])
         self.batch_size = random.choice([7, 32, 256])
         self.mishaps = Mishaps(random, patch)
         self.finished = 0
