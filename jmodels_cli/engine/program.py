@@ -326,11 +326,12 @@ def buffer_bytes(graph: Graph, rows: int) -> int:
 def _share_buffers(
     graph: Graph, rows: int, make: Callable[[int], Buffer]
 ) -> dict[tuple[Value, str], Buffer]:
-    """A buffer is free again after its value's last use, so all layers work in the same few."""
+    """A buffer is free again after its value's last use, so all layers work in the same few.
+    It keeps its form: a tile reads past the last row, where floats would overflow its integers."""
     steps = [graph.given(), *(list(op.find(Value)) for op in graph.ops)]
     last_use = {value: index for index, step in enumerate(steps) for value in step}
     buffers: dict[tuple[Value, str], Buffer] = {}
-    free: defaultdict[int, list[Buffer]] = defaultdict(list)
+    free: defaultdict[tuple[str, int], list[Buffer]] = defaultdict(list)
     for index, step in enumerate(steps):
         sizes = {
             (value, form): size
@@ -340,8 +341,9 @@ def _share_buffers(
         }
         for key, size in sizes.items():
             if key not in buffers:
-                buffers[key] = free[size].pop() if free[size] else make(size)
+                spare = free[key[1], size]
+                buffers[key] = spare.pop() if spare else make(size)
         for key, size in sizes.items():
             if last_use[key[0]] == index:
-                free[size].append(buffers[key])
+                free[key[1], size].append(buffers[key])
     return buffers

@@ -14,7 +14,7 @@ import numpy as np
 from jmodels_cli.chat.replies import Part, Reply
 from jmodels_cli.chat.templates import Prompt
 from jmodels_cli.engine.device import AbortedError
-from jmodels_cli.engine.kv_cache import Sequence
+from jmodels_cli.engine.kv_cache import CacheLayout, Sequence
 from jmodels_cli.engine.native import DefaultFloatMode
 from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.generation.answer import Answer
@@ -249,7 +249,7 @@ class Generation(Iterator[Part]):
             self.finish_reason = reason
             self._controller = None
             self._generator.scheduler.release(request)
-            request.sequence = Sequence(self._generator.kv_layout)
+            request.sequence = Sequence(CacheLayout())  # It needs no memory, which may be short.
             request.hidden.clear()
 
 

@@ -58,9 +58,9 @@ static void broadcast(jm_pool *pool, system_condition *condition) {
 }
 
 /* A sleeper counts itself before it looks for work, and work is published before this looks for
- * sleepers, so one of the two always sees the other. */
+ * sleepers, so one of the two always sees the other. Adding zero is what orders the look. */
 static void wake_sleepers(jm_pool *pool) {
-    if (pool->sleepers)
+    if (atomic_fetch_add(&pool->sleepers, 0))
         broadcast(pool, &pool->work);
 }
 
@@ -78,7 +78,6 @@ static void share_out(jm_pool *pool, jm_plan plan) {
         }
         first = end;
     }
-    atomic_thread_fence(memory_order_seq_cst);
     wake_sleepers(pool);
 }
 

@@ -179,10 +179,13 @@ class Scene:
 
 
 def schedule(random, folder):
+    unheard = []  # Exceptions in a finalizer, or on a thread that nobody waits for.
     interval = sys.getswitchinterval()
     sys.setswitchinterval(random.choice([interval, 1e-4, 1e-5]))
     try:
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "unraisablehook", unheard.append)
+            patch.setattr(threading, "excepthook", unheard.append)
             scene = Scene(random, folder, patch)
             random.choice([through_python, through_python, through_the_server])(random, scene)
     except JModelsError as error:
@@ -190,6 +193,7 @@ def schedule(random, folder):
     finally:
         sys.setswitchinterval(interval)
     assert scene.finished
+    assert not unheard, [event.exc_value for event in unheard]
 
 
 def through_python(random, scene):
