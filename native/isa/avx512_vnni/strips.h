@@ -1,5 +1,6 @@
 /* Strip kernels that need 32 registers of 16 lanes. They take the place of the shared ones.
- * Up to DIRECT_TILE_TOKENS go direct, as they do there. More are held or go in wide tiles. */
+ * Up to DIRECT_TILE_TOKENS go direct, as they do there. More are held, and many go in wide tiles,
+ * or else in the shared staged ones. */
 #pragma once
 
 #include "../../matmul/strip.h"
@@ -7,8 +8,8 @@
 enum {
     HELD_STEP = 4,         /* tokens at a time: eight sums hide the latency of vpdpbusd */
     MOST_HELD_TOKENS = 48, /* whose inputs and sums stay in the first-level cache for a chunk */
+    MOST_HELD_WITH_HALF_SCALES = 23,
     WIDE_TOKENS = 3,
-    FEWEST_WIDE_TOKENS = 49,
 };
 
 /* ---- Held: a block of the strip fills 16 registers, and the sums are in the first-level cache.
@@ -24,8 +25,7 @@ INLINE void held_step(const quant_format *format, const packed_block blocks[],
     store_sums(sums, STRIP_VECTORS, tokens, out);
 }
 
-INLINE void multiply_held(const quant_format *format, const strip_chunk *chunk, int first,
-                          int end) {
+INLINE void multiply_held(const quant_format *format, const strip_chunk *chunk, int tokens) {
     NO_UNROLL for (int b = 0; b < chunk->blocks; b++) {
         packed_block blocks[STRIP_VECTORS];
         block_scales scales[STRIP_VECTORS];
@@ -37,8 +37,8 @@ INLINE void multiply_held(const quant_format *format, const strip_chunk *chunk, 
             stage_codes(format, quads, v, &held);
             blocks[v].planes = (const uint8_t *)held.planes[v];
         }
-        const jm_block *inputs = chunk->inputs + first * CHUNK_BLOCKS + b;
-        float (*out)[JM_STRIP] = chunk->out + first, (*stop)[JM_STRIP] = chunk->out + end;
+        const jm_block *inputs = chunk->inputs + b;
+        float (*out)[JM_STRIP] = chunk->out, (*stop)[JM_STRIP] = chunk->out + tokens;
         /* A step that is one token short runs into the slack, which is faster than going singly. */
         NO_UNROLL for (; out + HELD_STEP - 1 <= stop; out += HELD_STEP) {
             held_step(format, blocks, scales, inputs, HELD_STEP, *out);
@@ -126,27 +126,27 @@ INLINE void multiply_wide(const quant_format *format, const strip_product *produ
     }
 }
 
-_Static_assert(FEWEST_WIDE_TOKENS >= MOST_STRIPS * CHUNK_BLOCKS * WIDE_TOKENS,
+_Static_assert(MOST_HELD_TOKENS >= MOST_STRIPS * CHUNK_BLOCKS * WIDE_TOKENS,
                "each block of a chunk needs a tile to prefetch it");
 
 /* Half scales need a second set of integer sums, for which a wide tile has no registers. */
 INLINE void multiply_avx512(const quant_format *format, const strip_product *product) {
     const int tokens = product->tokens;
-    if (product->strip_count == 2 && tokens >= FEWEST_WIDE_TOKENS && !format->has_half_scales) {
+    if (product->strip_count == 2 && tokens > MOST_HELD_TOKENS && !format->has_half_scales) {
         multiply_wide(format, product);
         return;
     }
-    const int at_a_time =
-        ceil_div(tokens, ceil_div(tokens, MOST_HELD_TOKENS) * HELD_STEP) * HELD_STEP;
+    const int most_held = format->has_half_scales ? MOST_HELD_WITH_HALF_SCALES : MOST_HELD_TOKENS;
     for (int s = 0; s < product->strip_count; s++) {
         clear_sums(product, s);
         for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
             const strip_chunk chunk = find_chunk(format, product, s, first);
             if (tokens <= at_most_few(format, DIRECT_TILE_TOKENS))
                 multiply_direct(format, &chunk, 0, tokens);
+            else if (tokens <= most_held)
+                multiply_held(format, &chunk, tokens);
             else
-                for (int token = 0; token < tokens; token += at_a_time)
-                    multiply_held(format, &chunk, token, min_int(token + at_a_time, tokens));
+                multiply_staged(format, &chunk, tokens, product->stage);
         }
     }
 }
