@@ -56,7 +56,7 @@ class Draft(NamedTuple):
 
 def shortlist_panels(sketch: Sketch, sampler: Sampler) -> int:
     """A draw depends on every token that it could give, so it needs more than the best one."""
-    return max(32, sketch.panels // 128) if sampler.is_greedy else max(64, sketch.panels // 20)
+    return 128 if sampler.is_greedy else max(256, sketch.panels // 20)
 
 
 class PromptLookup:

@@ -5,7 +5,7 @@ shortlist. One pass of the real head then gives the logits of the whole run. To 
 that is a draft which has already been checked, so a miss rewinds, and no guess is ever shown.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import median_low
@@ -25,11 +25,13 @@ from jmodels_cli.generation.scheduler import Request, Scheduler
 
 LONGEST_HOLD_SECONDS = 0.3  # No text is shown during a run.
 MOST_COST = 0.97  # The estimates cannot tell a smaller gain from a loss.
+NEAR_TIE = 0.01
 MOST_CROWD = 3  # More requests than this share one reading of the real head well enough.
 # A probe is a run of one token. It costs what a plain step does, and times the layers and the head
 # apart. Making the sketch takes about as long as it saves in this many tokens, so these come first.
 FIRST_PROBES = 8
 PASSES_BETWEEN_PROBES = 32  # while the sketch does not pay
+PROBED_TOKENS = 128
 
 
 class Text(Protocol):
@@ -70,10 +72,16 @@ class SketchRecords:
 
     def __init__(self, sketch: Sketch | None) -> None:
         self.sketch = sketch
+        self.probes = 0
         self.layer_seconds = deque[float](maxlen=5)
         self.head_costs = PassCosts()
-        # The keys say whether a sampler is greedy, and whether it has a top-k.
-        self.records: defaultdict[tuple[bool, bool], _Record] = defaultdict(_Record)
+        # A sampler that looks only at the best tokens starts from what real models have shown.
+        self.greedy = _Record(tries=20, hits=20)
+        self.top_k = _Record(tries=10, hits=10)
+        self.unbounded = _Record()
+
+    def record_of(self, sampler: Sampler) -> _Record:
+        return self.greedy if sampler.is_greedy else self.top_k if sampler.top_k else self.unbounded
 
     def best_run(self, record: _Record, share: float, most: int, crowd: int) -> Run:
         """`share` is the sketch's size over the head's. Requests share the passes through the
@@ -82,16 +90,18 @@ class SketchRecords:
         head = self.head_costs.seconds(slice(MOST_ROWS + 1))
         timings = list(record.guess_seconds)
         guess = median_low(timings) if len(timings) >= 3 else 1.2 * share * head[1]
-        best = Run(1, 1)
+        runs = []
         for length in range(2, most + 1):
             seconds = length * layers + crowd * ((length - 1) * guess + head[length])
             if seconds > LONGEST_HOLD_SECONDS:
                 break
             tokens = sum(record.hit_rate**row for row in range(length))
             cost = seconds / tokens / (layers + head[crowd])
-            if cost < min(best.cost, MOST_COST):
-                best = Run(length, cost)
-        return best
+            if cost < MOST_COST:
+                runs.append(Run(length, cost))
+        # The head's time is learnt only for lengths that are tried, so a tie goes to the longer.
+        least = min((run.cost for run in runs), default=1)
+        return max((run for run in runs if run.cost <= least + NEAR_TIE), default=Run(1, 1))
 
 
 class Sketcher:
@@ -104,8 +114,7 @@ class Sketcher:
         self._scheduler = scheduler
         self._request = request
         self._text = text
-        sampler = text.sampler
-        self._record = shared.records[sampler.is_greedy, sampler.top_k > 0]
+        self._record = shared.record_of(text.sampler)
         self._idle_passes = 0  # This many go by before the next probe.
         self._crowd = 1
         self._guesses: list[int] = []
@@ -130,7 +139,8 @@ class Sketcher:
         self._crowd = self._scheduler.crowd()
         if self._crowd > MOST_CROWD:
             return None
-        if record.tries < FIRST_PROBES - 1 or not self._shared.layer_seconds:
+        is_unknown = record.tries < FIRST_PROBES - 1 or not self._shared.layer_seconds
+        if is_unknown or self._shared.probes < FIRST_PROBES:
             return Run(1, 1)
         most = min(most_guesses + 1, MOST_ROWS)
         run = self._shared.best_run(record, sketch.share_of_head, most, self._crowd)
@@ -217,12 +227,13 @@ class Sketcher:
     def _probe(self, logits: Floats, lookahead: Lookahead | None) -> list[int]:
         """Returns the guess of a perfect sketch. A sampler that draws from a long tail misses even
         with that, and then no sketch is made."""
+        self._shared.probes += 1
         sampler = self._text.sampler
         if lookahead:
             allowed = lookahead.allowed()
             logits = np.where(allowed, logits[: len(allowed)], np.float32(-np.inf))
-        best = largest(logits, min(256, len(logits)))
-        best = np.union1d(best, np.array(sampler.favoured, np.intp))
+        best = largest(logits, min(PROBED_TOKENS, len(logits)))
+        best = np.array(sorted({*best.tolist(), *sampler.favoured}))
         if not np.isfinite(logits[best].max()):
             return []
         return [self._pick(Shortlist(logits[best], best), self._text.tokens)]

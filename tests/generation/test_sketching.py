@@ -210,7 +210,7 @@ def test_runs_are_as_long_as_pays(layers, head, hit_rate, crowd, lengths):
     shared = SketchRecords(None)
     shared.layer_seconds.append(layers)
     shared.head_costs.observe(1, head)
-    record = shared.records[True, False]
+    record = shared.greedy
     record.tries, record.hits = 100, 100 * hit_rate
     assert shared.best_run(record, 0.25, sketch.MOST_ROWS, crowd).length in lengths
 
