@@ -36,6 +36,8 @@ static void convolve_rows(const jm_convolve *convolve, const jm_call *call, int 
             write_block(&convolve->out, call->row_count, row, i / JM_BLOCK, sums);
         }
     }
+    if (kept == 0) /* The sequence may then have no state at all. */
+        return;
     for (int next = state->each_row ? first + 1 : end; next <= end; next++) {
         float *after = state_after(state, next - first) + convolve->state;
         for (int slot = 0; slot < kept; slot++)

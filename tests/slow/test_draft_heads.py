@@ -32,9 +32,10 @@ def drafts(monkeypatch, costs):
         drafter.start = len(tokens)
         return guesses(drafter, tokens)
 
-    def recorded(drafter, logits, history):
-        found[drafter.start, len(history) - drafter.start] = logits.copy()
-        return pick(drafter, logits, history)
+    def recorded(drafter, shortlist, history):
+        assert len(shortlist.tokens) == VOCABULARY  # A head this small has no sketch.
+        found[drafter.start, len(history) - drafter.start] = shortlist.logits.copy()
+        return pick(drafter, shortlist, history)
 
     monkeypatch.setattr(PromptLookup, "guesses", lambda *_: iter(()))
     monkeypatch.setattr(ModelDrafter, "guesses", starting)

@@ -36,7 +36,8 @@ def encoders(random, folder):
     texts = [text[:99] for text in random.choices(TEXTS, k=2)] + ["a " * random.choice([1, 200])]
     settings = {"policy": random.choice(POLICIES), "batch_size": random.choice([9, 256])}
     with closing(LoadedModel.load(path, LoadOptions(threads=2, **settings))) as model:
-        route, body = "/v1/embeddings", {"input": [*texts, [5, 6]], "dimensions": 3}
+        ids = model.text_format.single([5, 6], "ids").tokens
+        route, body = "/v1/embeddings", {"input": [*texts, ids], "dimensions": 3}
         if "rerank" in model.tasks:
             route, body = "/v1/rerank", {"query": "the rain", "documents": texts, "top_n": 2}
         body |= {"truncate": True}
