@@ -1,7 +1,8 @@
 """Sends a server mixed requests, with disconnects and malformed bodies. It needs Linux.
 
 It exits with 1 if the server gives a 5xx, prints anything, answers one request in two ways, or
-grows by more than 10% in memory over the second half of the run.
+grows by more than 10% in memory over the second half of the run. The prompt cache takes thousands
+of requests to fill, so a short run needs --no-prompt-cache.
 """
 
 import json
@@ -104,12 +105,14 @@ def resident_mebibytes(server: Server) -> float:
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, required=True)
 @click.option("--requests", "count", default=2000, show_default=True)
-def main(models: tuple[str, ...], count: int) -> None:
+@click.option("--no-prompt-cache", is_flag=True)
+def main(models: tuple[str, ...], count: int, no_prompt_cache: bool) -> None:
     outcomes = Counter[str]()
     sizes = []
     answers: dict[tuple[str, int], object] = {}
     names = [Path(model).name for model in models]
-    with serving(*models) as server, ThreadPoolExecutor(12) as clients:
+    options = ["--no-prompt-cache"] if no_prompt_cache else []
+    with serving(*models, *options) as server, ThreadPoolExecutor(12) as clients:
         for phase in range(PHASES):
             numbers = range(phase, count, PHASES)
             outcomes.update(clients.map(lambda n: exchange(server, names, n, answers), numbers))

@@ -174,7 +174,8 @@ def test_editing_pasting_and_history(tiny, tmp_path, terminal):
     assert child.wait() == 0
     asked = [message["content"] for message in json.loads((tmp_path / "c.json").read_bytes())[::2]]
     assert asked == ["one\ntwo", "hello", "hello!"]
-    enter(terminal(tiny(), *SHORT), "\x1b[A", "saved 0")  # The history outlives the process.
+    # The history outlives the process, and its last entry names the first conversation's file.
+    enter(terminal(tiny(), *SHORT), "\x1b[A", "/save! replaces it")
 
 
 def test_a_users_file_with_the_historys_name_is_left_alone(tiny, tmp_path, terminal, monkeypatch):

@@ -133,6 +133,6 @@ def test_a_real_limit_ends_a_reply_and_not_the_process(tmp_path):
     path = write_model(tmp_path / "wide.gguf", shape, as_type("Q4_0"))
     arguments = "run", path, "--raw", "hi", "--ignore-eos", "--json", "-t", 2, "-c", 4096
     done = jmodels(*arguments, limits={"RLIMIT_DATA": 450 << 20})
-    assert done.returncode == 0 and "no memory for a longer context" in done.stderr, done.stderr
+    assert done.returncode == 1 and "no memory for a longer context" in done.stderr, done.stderr
     result = json.loads(done.stdout)
     assert result["finish_reason"] == "length" and 100 < len(result["token_ids"]) < 900

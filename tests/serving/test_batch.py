@@ -288,16 +288,17 @@ def test_a_row_that_was_cut_short_is_done_again(small, cut, place):
     assert answers(small.out) == expected and raw_rows(small.out)[:place] == rows[:place]
 
 
-@pytest.mark.parametrize("call", ["shutil.copymode", "Output._open"])
+@pytest.mark.parametrize("call", ["permissions.inherit", "Output._open"])
 @pytest.mark.slow
 def test_a_kill_while_stale_rows_are_removed_loses_no_answer(small, tiny, call):
     small.write(["{", *small.lines])
     small.run()
     good = raw_rows(small.out)[1:]
     small.write([request(9), *small.lines])
-    code = f"""import os, shutil
+    code = f"""import os
 from jmodels_cli.commands import main
 from jmodels_cli.serving.batch_files import Output
+from jmodels_cli.system import permissions
 remove = Output._remove_stale_rows
 def dying(output):
     {call} = lambda *_: os._exit(9)

@@ -385,5 +385,6 @@ def test_without_the_extra_it_says_how_to_install_it(tiny, monkeypatch):
 def test_a_short_soak(tiny):
     script = PROJECT / "scripts/benchmarks/soak.py"
     command = [sys.executable, script, tiny("qwen35"), tiny("gemma3"), "--requests", "400"]
+    command.append("--no-prompt-cache")
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -11,6 +11,8 @@ import pytest
 from support import PROJECT, jmodels, require
 
 EMULATE = PROJECT / "scripts" / "emulate"
+# Where OpenBLAS is pinned to the host's kernels, importing NumPy kills a CPU that has no AVX.
+SCALAR_X86 = "Haswell,-f16c" if "OPENBLAS_CORETYPE" in os.environ else "Nehalem"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -73,7 +75,7 @@ def test_every_architecture_has_its_hash_on_arm():
         ("neoverse-n1", ["--kv-type", "q8"], "nemotron_h_moe", "neon"),
         ("sme", ["--policy", "per-channel"], "llama", "sme"),
         ("cortex-a72", [], "llama", "scalar"),
-        ("Nehalem", [], "llama-ragged", "scalar"),
+        (SCALAR_X86, [], "llama-ragged", "scalar"),
     ],
 )
 def test_one_hash_on_every_cpu(tiny, cpu, flags, name, isa):

@@ -27,7 +27,8 @@ def test_simulated_kernels_equal_scalar(tmp_path):
                 "-include",
                 "tests/native/simde_shim.h",
                 f"native/isa/{isa}/kernels.c",
-                "native/runtime/memory.c",  # Every table has one of its functions.
+                "native/runtime/memory.c",  # Every table calls functions of these two.
+                "native/runtime/plan.c",
                 "-o",
                 tmp_path / f"{isa}.so",
             ],
