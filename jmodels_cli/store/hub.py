@@ -21,7 +21,8 @@ from jmodels_cli.store import hub_cache
 from jmodels_cli.system.files import lock, open_renamable
 
 RETRY_SECONDS = 0.5, 1, 2, 4, 8
-LONGEST_WAIT = 60
+LONGEST_WAIT = 300  # The hub counts requests in windows of this many seconds.
+_RATE_LIMIT_RESET = re.compile(r"\bt=(\d+)")
 _PASSING_FAILURES = 429, 500, 502, 503, 504, 520, 522, 524, 529
 _ETAG, _SHA256 = re.compile(r"[\w-]+"), re.compile(r"[0-9a-f]{64}")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -59,13 +60,15 @@ class Repository:
         return hub_cache.repository_folder(self.name) / "snapshots" / self._commit
 
     def file(self, name: str) -> RemoteFile:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
         if name not in self.files:
             raise JModelsError(f"{self.name} lacks the file {name}")
         if name not in self._known:
             url = hf_hub_url(self.name, name, revision=self._commit or None)
-            about = self._request(lambda: get_hf_file_metadata(url))
+            about = self._request(
+                lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            )
             commit, etag = about.commit_hash or "", about.etag or ""
             if not (_COMMIT.fullmatch(commit) and _ETAG.fullmatch(etag)) or about.size is None:
                 raise HubError(f"the hub does not give the revision, hash and size of {name}")
@@ -177,10 +180,23 @@ class Repository:
 def _wait_after(error: BaseException, seconds: float) -> float | None:
     """Returns how long to wait, or None if the failure will not pass."""
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
-    if response is None or response.status_code not in _PASSING_FAILURES:
+    if response is None:
+        return seconds if _is_timeout(error) else None
+    if response.status_code not in _PASSING_FAILURES:
         return None
     asked = response.headers.get("Retry-After", "")
-    return min(int(asked), LONGEST_WAIT) if asked.isdecimal() else seconds
+    if response.status_code == 429 and not asked.isdecimal():
+        resets = _RATE_LIMIT_RESET.search(response.headers.get("RateLimit", ""))
+        asked = resets[1] if resets else ""
+    return min(int(asked[:9]), LONGEST_WAIT) if asked.isdecimal() else seconds
+
+
+def _is_timeout(error: BaseException | None) -> bool:
+    """It goes by name, since the client's HTTP library changes with its version. A hub that never
+    took the connection is out of reach, and not busy."""
+    if error is None:
+        return False
+    return type(error).__name__ == "ReadTimeout" or _is_timeout(error.__cause__)
 
 
 def _complete(remote: RemoteFile, target: BinaryIO) -> bool:

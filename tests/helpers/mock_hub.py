@@ -47,7 +47,10 @@ class Hub(BaseHTTPRequestHandler):
         server.requests.append(self.path)
         repository = repository and repository[0]
         if server.failures.get(self.command):
-            self.reply(server.failures[self.command].pop(), b"", {"Retry-After": "0"})
+            if status := server.failures[self.command].pop():
+                self.reply(status, b"", server.busy_headers)
+            else:
+                server.released.wait(1)  # The client gives up first.
         elif repository == "acme/gated":
             self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
         elif repository not in REPOSITORIES:
@@ -96,6 +99,7 @@ def mock_hub(model, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.model, server.requests, server.downloads = model.read_bytes(), [], []
         server.contents, server.failures, server.corrupts, server.takes_ranges = {}, {}, False, True
+        server.busy_headers = {"Retry-After": "0"}
         server.commit, server.next_commit = "a" * 40, None
         server.stall, server.released = False, threading.Event()
         monkeypatch.setenv("JMODELS_CACHE_DIR", str(tmp_path / "jmodels"))

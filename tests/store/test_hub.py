@@ -263,6 +263,19 @@ def test_a_busy_hub_is_asked_again(hub, method):
     assert chosen("acme/one") == "model.gguf" and not hub.failures[method]
 
 
+def test_it_waits_as_long_as_the_rate_limit_says(hub, monkeypatch):
+    waits = []
+    monkeypatch.setattr("jmodels_cli.store.hub.time", SimpleNamespace(sleep=waits.append))
+    hub.failures["HEAD"], hub.busy_headers = [429], {"RateLimit": '"resolvers";r=0;t=137'}
+    assert chosen("acme/one") == "model.gguf" and waits == [137]
+
+
+def test_a_request_that_times_out_is_made_again(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 0.2)
+    hub.failures["HEAD"] = [None]
+    assert chosen("acme/one") == "model.gguf" and not hub.failures["HEAD"]
+
+
 def model_bytes(tmp_path, **keys):
     return write_model(
         tmp_path / "m", TINY["llama"], as_type("Q8_0"), lambda k, _: k.update(keys)
