@@ -12,6 +12,7 @@ from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.templates import Chat, Prompt, check_date, read_template
 from jmodels_cli.chat.tools import Tool, ToolChoice
 from jmodels_cli.errors import JModelsError, check_flag, check_integer
+from jmodels_cli.files.overrides import Given, Overrides
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.loop import Generation, run_together
@@ -115,11 +116,13 @@ class Model:
         lora_scale: float | None = None,
         kv_type: str = "f16",
         chat_template: ModelName | None = None,
+        override_key: Given = None,
         **unknown: NoReturn,
     ) -> "Model":
         """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face.
         `draft` names a small model that guesses its tokens, which changes only the speed.
-        `lora` names a GGUF adapter or a PEFT folder, and `chat_template` a Jinja file."""
+        `lora` names a GGUF adapter or a PEFT folder, and `chat_template` a Jinja file.
+        `override_key` maps keys of the file to new values, or to None to remove them."""
         refuse_unknown(unknown, cls.load.__kwdefaults__ or ())
         options = LoadOptions(
             policy=policy,
@@ -129,6 +132,7 @@ class Model:
             lora_scale=lora_scale,
             template=None if chat_template is None else read_template(chat_template),
             date=check_date(date),
+            override_key=Overrides.parse(override_key),
             isa=isa,
             disable_neon=disable_neon,
             disable_avx2=disable_avx2,
@@ -252,14 +256,20 @@ class Model:
         return run_together((Generation(loaded, start, options) for start in starts), width)
 
     def embed(
-        self, texts: str | Iterable[str | Iterable[int]], *, truncate: bool = False
+        self,
+        texts: str | Iterable[str | Iterable[int]],
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
     ) -> NDArray[np.float32]:
         """Returns a row for each text, or one vector for a plain string. It is pooled and
-        normalized as the model says. `truncate` cuts a text that is too long."""
+        normalized as the model says. `truncate` cuts a text that is too long. `prompt_name` picks
+        one of the prefixes that the model declares, in place of its default."""
         if isinstance(texts, str):
-            return np.asarray(self.embed([texts], truncate=truncate)[0])
+            return np.asarray(self.embed([texts], truncate=truncate, prompt_name=prompt_name)[0])
         loaded, cuts = self._loaded.require("embed"), check_flag("truncate", truncate)
-        framed = [loaded.text_format.single(*item, cuts) for item in _named("texts", texts)]
+        prefix = loaded.text_format.prefix(prompt_name)
+        framed = [loaded.text_format.single(*item, cuts, prefix) for item in _named("texts", texts)]
         row = np.dtype((np.float32, (loaded.embedder.width,)))
         return np.fromiter(loaded.embedder.vectors(framed), row, len(framed))
 

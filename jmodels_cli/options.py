@@ -87,7 +87,12 @@ NUMBERS = {
     "seed": Number(int, None, 0, (1 << 64) - 1, "The same seed samples the same tokens anywhere."),
     "logprobs": Number(int, None, 0, 100, "Report log-probabilities, with N alternatives."),
 }
-FLAGS = {"prompt_logprobs": False, "speculate": True, "prompt_cache": True}
+FLAGS = {
+    "prompt_logprobs": False,
+    "speculate": True,
+    "prompt_cache": True,
+    "skip_special_tokens": True,
+}
 # These are too unlike our names to be found by their spelling.
 OTHER_RUNNERS_NAMES = {
     "temperature": "temp",
@@ -121,6 +126,7 @@ class Options(TypedDict, total=False):
     prompt_logprobs: bool
     speculate: bool
     prompt_cache: bool
+    skip_special_tokens: bool
 
 
 def checked(name: str, value: object) -> Any:

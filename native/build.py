@@ -24,10 +24,11 @@ FLAGS = [
 ]
 
 builder = FFI()
-builder.cdef((NATIVE / "jmodels.h").read_text(encoding="utf-8"))
+for header in sorted(NATIVE.glob("abi/*.h")):
+    builder.cdef(header.read_text(encoding="utf-8"))
 builder.set_source(
     "jmodels_cli.engine._native",
-    '#include <stdint.h>\n#include "jmodels.h"',
+    '#include "jmodels.h"',
     sources=SOURCES,
     depends=sorted(map(str, NATIVE.rglob("*.h"))),
     include_dirs=[str(NATIVE)],

@@ -39,7 +39,7 @@ typedef struct {
 } code_sums;
 
 /* The formats' own slots in the kernel table come first, in the order of jm_format_at. */
-enum { FORMAT_COUNT = 25, PER_CHANNEL_SLOT = FORMAT_COUNT, STRIP_SLOTS };
+enum { FORMAT_COUNT = 27, PER_CHANNEL_SLOT = FORMAT_COUNT, STRIP_SLOTS };
 
 /* Two strips together make a tile of 64 rows possible. */
 enum { MOST_STRIPS = 2 };

@@ -69,7 +69,7 @@ def tiny(tmp_path_factory):
     def make(name="llama", kind="Q8_0"):
         if name in ENCODERS:
             return write_encoder(folder / f"{name}-{kind}.gguf", name, kind)
-        encode = mixed_types() if kind == "mixed" else as_type(kind)
+        encode = mixed_types(bonsai="bonsai" in name) if kind == "mixed" else as_type(kind)
         return write_model(folder / f"{name}-{kind}.gguf", (TINY | DRAFTING)[name], encode)
 
     return make

@@ -1,19 +1,24 @@
 """One module for each family of architectures, named as in GGUF. Each has `build(network)`."""
 
-import re
 from collections.abc import Callable
 
 from jmodels_cli.architectures import (
     bert,
+    deepseek2,
     gemma2,
     gemma3,
     gemma4,
+    glm4,
     gpt2,
     gpt_oss,
     granite,
+    inkling2,
     lfm2,
+    lfm3,
     llama,
     mistral3,
+    modern_bert,
+    muse_glimmer,
     nemotron_h,
     phi3,
     qwen,
@@ -21,30 +26,36 @@ from jmodels_cli.architectures import (
     smollm3,
 )
 from jmodels_cli.architectures.layers.network import HiddenRows, Join, Network
+from jmodels_cli.architectures.layers.unused_keys import check_unused_keys
 from jmodels_cli.engine.program import buffer_bytes
 from jmodels_cli.engine.weights import DEFAULT_NUMERICS, Numerics
 from jmodels_cli.errors import JModelsError, mebibytes
 from jmodels_cli.files.adapters import Adapter, is_adapter
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.options import DEFAULT_BATCH_SIZE
-from jmodels_cli.reporting import log
 
 BUILDERS = {
-    **dict.fromkeys(("bert", "nomic-bert"), bert.build),
+    **dict.fromkeys(("bert", "nomic-bert", "nomic-bert-moe"), bert.build),
+    "deepseek2": deepseek2.build,
     "gemma2": gemma2.build,
     **dict.fromkeys(("gemma3", "gemma-embedding"), gemma3.build),
     "gemma4": gemma4.build,
+    "gemma-embedding2": gemma4.build_encoder,
+    "glm4": glm4.build,
     "gpt2": gpt2.build,
     "gpt-oss": gpt_oss.build,
     **dict.fromkeys(("granite", "granitehybrid", "granitemoe"), granite.build),
+    **dict.fromkeys(("inkling2", "inkling2_loop"), inkling2.build),
     **dict.fromkeys(("lfm2", "lfm2moe"), lfm2.build),
+    "lfm3": lfm3.build,
     "llama": llama.build,
     "mistral3": mistral3.build,
+    "modern-bert": modern_bert.build,
+    "muse-glimmer": muse_glimmer.build,
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), nemotron_h.build),
     "phi3": phi3.build,
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), qwen.build),
-    **dict.fromkeys(("qwen35", "qwen35moe"), qwen35.build),
+    **dict.fromkeys(("qwen2", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), qwen.build),
+    **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), qwen35.build),
     "smollm3": smollm3.build,
 }
 
@@ -60,49 +71,6 @@ DRAFT_HEADS: dict[str, tuple[str, HiddenRows, Callable[[Network, Network], Join]
 NOT_FOR_TEXT = "v.", "a.", "mm.", "mtp.", "model.vision_tower."
 LEAST_WORKING_MEMORY = 128 << 20
 LOGIT_ROWS = 32  # The longest draft has this many.
-
-# Each of these changes a model's arithmetic, unless it has one of the values beside it.
-NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "attention.causal": (True,),
-    "attention.clamp_kqv": (0,),
-    "attention.max_alibi_bias": (0,),
-    "attention.output_scale": (0, 1),
-    "attention.scale": (0,),
-    "attention.shared_kv_layers": (0,),
-    "attention.temperature_scale": (0,),
-    "attn_logit_softcapping": (0,),
-    "embedding_length_per_layer_input": (0,),
-    "embedding_scale": (0, 1),
-    "expert_count": (0,),
-    "expert_gating_func": (0, 1),
-    "expert_group_count": (0, 1),
-    "expert_weights_norm": (True,),
-    "expert_weights_scale": (0, 1),
-    "final_logit_softcapping": (0,),
-    "logit_scale": (0, 1),
-    "norm_top_k_prob": (True,),
-    "residual_scale": (0, 1),
-    "rope.scaling.alpha": (0,),
-    "rope.scaling.yarn_ext_factor": (-1, 1),
-    "rope.scaling.yarn_log_multiplier": (0,),
-    "rope.section_order": ("tyxz",),
-    "router_logit_softcapping": (0,),
-    "ssm.v_head_reordered": (True,),
-    "swiglu_clamp": (0,),
-    "swiglu_clamp_exp": (0,),
-    "swiglu_clamp_shexp": (0,),
-    "use_parallel_residual": (False,),
-}
-
-# These repeat what tensors or other keys say, or describe a part that text never meets.
-# Like llama.cpp, we give Mistral and Phi-3 full attention, whatever window they declare.
-HARMLESS = re.compile(
-    r"(vision|audio|mm)[._].*|.*_token_id|.*mrope_.*|vocab_size|classifier\.output_labels|tensor_data_layout"
-    r"|(expert_(shared_)?)?feed_forward_length|expert_(used|shared|group_used)_count"
-    r"|full_attention_interval"
-    r"|attention\.(sliding_window|value_length(_swa)?)|ssm\.inner_size"
-    r"|rope\.(scale_linear|scaling\.(finetuned|original_context_length))"
-)
 
 
 def build_network(
@@ -121,10 +89,6 @@ def build_network(
         raise JModelsError("the file only drafts tokens for another model; give it as --draft")
     if name not in BUILDERS:
         raise JModelsError(f"unknown architecture {name!r}; jmodels runs {', '.join(BUILDERS)}")
-    if "prism.hadamard.version" in file.metadata:
-        raise JModelsError(
-            "the model's weights are rotated (prism.hadamard), which jmodels cannot undo"
-        )
     network = Network(file, name, numerics, ctx_size, adapter=adapter)
     if head:
         needed, network.shows_hidden, _ = DRAFT_HEADS[head.metadata.text("general.architecture")]
@@ -133,7 +97,8 @@ def build_network(
     BUILDERS[name](network)
     network.weights.skip(*NOT_FOR_TEXT)
     network.weights.check_all_used()
-    _check_unused_keys(network.keys)
+    network.bases.check_all_applied(network.weights.read)
+    check_unused_keys(file.metadata, name)
     network.graph.finish()
     _check_proportions(network, file.size)
     return network
@@ -167,20 +132,6 @@ def build_draft_head(file: GGUFFile, target: Network) -> tuple[Network, Join]:
     network.graph.finish()
     _check_proportions(network, file.size + target.weights.size)
     return network, join
-
-
-def _check_unused_keys(keys: Metadata) -> None:
-    """Refuses a key that would change the arithmetic, and mentions one that is unknown."""
-    unknown = []
-    for key in keys.unread():
-        if key not in NEUTRAL_VALUES:
-            unknown += [] if HARMLESS.fullmatch(key) else [key]
-        elif not keys.is_among(key, NEUTRAL_VALUES[key]):
-            raise JModelsError(
-                f"the model file sets {keys.prefix}{key}, which jmodels cannot apply"
-            )
-    if unknown:
-        log.warning("jmodels does not use the model file's key %r", keys.prefix + unknown[0])
 
 
 def _check_proportions(network: Network, file_size: int) -> None:

@@ -5,9 +5,10 @@ import math
 from dataclasses import replace
 
 from jmodels_cli.architectures.layers import feed_forward
-from jmodels_cli.architectures.layers.attention import Attention, slides
+from jmodels_cli.architectures.layers.attention import Attention, half_window, slides
 from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count, sliding_rotation
+from jmodels_cli.errors import JModelsError
 
 LAYERS_OF_27B = 62
 
@@ -22,7 +23,13 @@ def build(network: Network) -> None:
     if network.architecture == "gemma-embedding":
         network.keys.skip("attention.causal", "dense_")
         whole.bidirectional = True
-        window = window and window // 2 + 1  # The file's window covers both sides.
+        window = half_window(window)
+        if "dense_3.weight" not in network.top or "dense_2.weight" not in network.top:
+            raise JModelsError(
+                "the file lacks EmbeddingGemma's dense layers, so its vectors would not be the "
+                "model's; use ggml-org/embeddinggemma-300M-GGUF, or convert it with llama.cpp's "
+                "--sentence-transformers-dense-modules"
+            )
     sliding = replace(whole, rotation=sliding_rotation(network, pair_count(network)), window=window)
 
     attentions = [sliding if slides(layer, 6) and window else whole for layer in network.layers]

@@ -1,5 +1,6 @@
 """Gemma 4: wider heads in global layers, last layers that reuse a cache, and by model, an
-embedding for each layer or experts beside the dense block."""
+embedding for each layer or experts beside the dense block. EmbeddingGemma 2 has its block, with
+attention both ways."""
 
 import math
 from dataclasses import replace
@@ -7,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from jmodels_cli.architectures.layers import feed_forward
-from jmodels_cli.architectures.layers.attention import Attention
-from jmodels_cli.architectures.layers.network import HIDDEN, JOINED, Join, Layer, Network
+from jmodels_cli.architectures.layers.attention import Attention, half_window, slides
+from jmodels_cli.architectures.layers.layer import Layer
+from jmodels_cli.architectures.layers.network import HIDDEN, JOINED, Join, Network
 from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count, sliding_rotation
 from jmodels_cli.engine.ops import Attend, Value
 
@@ -23,6 +25,22 @@ def build(network: Network) -> None:
         _block(layer, x, attentions[layer.index], layer.index >= owners, embeddings)
     softcap = network.keys.number("final_logit_softcapping", 30)
     network.logits(network.top.norm(x, "output_norm"), softcap)
+
+
+def build_encoder(network: Network) -> None:
+    keys = network.keys.section("attention")
+    keys.skip("causal")
+    whole, sliding = _both_kinds(network, keys.integer("key_length_swa", network.head_size()))
+    whole.bidirectional = sliding.bidirectional = True
+    sliding.window = half_window(sliding.window)
+
+    x = network.embed(scale=math.sqrt(network.width))
+    embeddings = _LayerEmbeddings(network, x, has_table=False)
+    for layer in network.layers:
+        _block(layer, x, sliding if slides(layer, 6) else whole, False, embeddings)
+    network.keys.skip("embedding_length_out")
+    network.weights.shape("output.weight")
+    network.pool(network.top.norm(x, "output_norm"), dense=("output",))
 
 
 def build_draft_head(network: Network, target: Network) -> Join:
@@ -54,17 +72,19 @@ def build_draft_head(network: Network, target: Network) -> Join:
 def _attentions(network: Network) -> list[Attention]:
     """Returns one of the two kinds for each block."""
     keys = network.keys.section("attention")
-    size = keys.integer("key_length_swa")
     network.weights.shape("rope_freqs.weight")  # Without it, pairs that must stay put would turn.
+    whole, sliding = _both_kinds(network, keys.integer("key_length_swa"))
+    pattern = keys.integers("sliding_window_pattern", network.block_count)
+    return [sliding if is_sliding else whole for is_sliding in pattern]
+
+
+def _both_kinds(network: Network, sliding_size: int) -> tuple[Attention, Attention]:
     whole = Attention(
         declared_rotation(network), scale=1, normalizes_heads=True, normalizes_values=True
     )
-    rotation = sliding_rotation(network, pair_count(network, "dimension_count_swa", size))
-    sliding = replace(
-        whole, rotation=rotation, window=keys.integer("sliding_window"), head_size=size
-    )
-    pattern = keys.integers("sliding_window_pattern", network.block_count)
-    return [sliding if slides else whole for slides in pattern]
+    rotation = sliding_rotation(network, pair_count(network, "dimension_count_swa", sliding_size))
+    window = network.keys.integer("attention.sliding_window")
+    return whole, replace(whole, rotation=rotation, window=window, head_size=sliding_size)
 
 
 def _block(
@@ -97,27 +117,28 @@ def _feed_forward(layer: Layer, x: Value) -> Value:
 
 
 class _LayerEmbeddings:
-    """Each layer has a part of a table that stays in the file, and of a projection of the token."""
+    """Each layer has a part of a projection of the token, and of a table that stays in the file."""
 
-    def __init__(self, network: Network, x: Value) -> None:
+    def __init__(self, network: Network, x: Value, has_table: bool = True) -> None:
         size, count = network.keys.integer("embedding_length_per_layer_input"), len(network.layers)
-        table = network.weights.mapped(
-            "per_layer_token_embd.weight", network.vocabulary_size, count * size
-        )
-        self._rows = network.graph.look_up(table, math.sqrt(size / 2), parts=count)
+        self._norm = network.top.vector("per_layer_proj_norm.weight", size)
+        self._rows: list[Value] = []
+        if has_table:
+            shape = network.vocabulary_size, count * size
+            table = network.weights.mapped("per_layer_token_embd.weight", *shape)
+            self._rows = network.graph.look_up(table, math.sqrt(size / 2), parts=count)
+            self._norm *= np.float32(math.sqrt(0.5))
         self._projections = network.top.fused_linears(
             "per_layer_model_proj", [size] * count, x.width
-        )
-        self._norm = network.top.vector("per_layer_proj_norm.weight", size) * np.float32(
-            math.sqrt(0.5)
         )
         self._token = network.graph.multiply(x)
 
     def mix(self, layer: Layer, x: Value) -> Value:
-        graph, row = layer.graph, self._rows[layer.index]
+        graph = layer.graph
         [y] = graph.matmul(self._token, self._projections[layer.index], label="per_layer_proj")
         # Dividing the projection by sqrt(width) would only change how much epsilon counts.
-        graph.norm(y, self._norm, layer.network.epsilon * x.width, add_to=row)
+        from_table = self._rows[layer.index] if self._rows else None
+        row = graph.norm(y, self._norm, layer.network.epsilon * x.width, add_to=from_table)
         linear = layer.linear("inp_gate", row.width, x.width)
         [gate] = graph.matmul(graph.multiply(x), linear, label="inp_gate")
         return layer.project(graph.multiply(gate, "gelu", row), "proj")

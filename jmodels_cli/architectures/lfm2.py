@@ -5,7 +5,8 @@ from gguf import ExpertGatingFuncType
 
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
-from jmodels_cli.architectures.layers.network import Layer, Network
+from jmodels_cli.architectures.layers.layer import Layer
+from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.architectures.layers.rope import declared_rotation
 from jmodels_cli.engine.ops import Value
 from jmodels_cli.errors import JModelsError
@@ -18,20 +19,21 @@ def build(network: Network) -> None:
     dense_blocks = network.keys.integer("leading_dense_block_count", 0, least=0)
     if is_mixture and network.keys.integer("expert_gating_func") != ExpertGatingFuncType.SIGMOID:
         raise JModelsError("jmodels can route this model's experts only by sigmoid")
+    router = feed_forward.Router(True, scale=network.keys.number("expert_weights_scale", 0) or 1)
 
     x = network.embed()
     for layer in network.layers:
-        mix = attention if layer.size("attention.head_count_kv", least=0) else _convolution
+        mix = attention if layer.size("attention.head_count_kv", least=0) else convolution
         mix(layer, layer.norm(x, "attn_norm"), x)
         y = layer.norm(x, "ffn_norm")
         if is_mixture and layer.index >= dense_blocks:
-            feed_forward.experts(layer, y, "silu", x, sigmoid=feed_forward.SigmoidRouter())
+            feed_forward.experts(layer, y, "silu", x, router=router)
         else:
             feed_forward.dense(layer, y, "silu", add_to=x)
     network.logits(network.top.norm(x, "token_embd_norm"))  # Despite its name, it comes last.
 
 
-def _convolution(layer: Layer, x: Value, add_to: Value) -> Value:
+def convolution(layer: Layer, x: Value, add_to: Value | None = None) -> Value:
     graph, width = layer.graph, x.width
     linears = layer.fused_linears("shortconv.in_proj", [width] * 3, width)
     gate_in, gate_out, y = graph.matmul(x, *linears, label="shortconv.in_proj")

@@ -3,8 +3,9 @@ feed-forward block with a squared ReLU, and never two of them."""
 
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
+from jmodels_cli.architectures.layers.layer import Layer
 from jmodels_cli.architectures.layers.mamba import mamba2
-from jmodels_cli.architectures.layers.network import Layer, Network
+from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.engine.ops import Value
 
 
@@ -30,14 +31,14 @@ def build(network: Network) -> None:
 def _mixture(layer: Layer, x: Value, add_to: Value) -> None:
     """The larger models' experts work in a latent space, which is narrower than the model."""
     keys = layer.network.keys
-    router = feed_forward.SigmoidRouter(
-        keys.flag("expert_weights_norm", False), keys.number("expert_weights_scale", 0) or 1
+    router = feed_forward.Router(
+        True, keys.flag("expert_weights_norm", False), keys.number("expert_weights_scale", 0) or 1
     )
     if size := keys.integer("moe_latent_size", 0, least=0):
         down = layer.linear("ffn_latent_down", size, x.width)
         [latent] = layer.graph.matmul(x, down, label="ffn_latent_down")
-        mixed = feed_forward.experts(layer, latent, "squared_relu", router_input=x, sigmoid=router)
+        mixed = feed_forward.experts(layer, latent, "squared_relu", router_input=x, router=router)
         layer.project(mixed, "ffn_latent_up", add_to)
     else:
-        feed_forward.experts(layer, x, "squared_relu", add_to, sigmoid=router)
+        feed_forward.experts(layer, x, "squared_relu", add_to, router=router)
     feed_forward.shared_expert(layer, x, "squared_relu", add_to)

@@ -12,5 +12,5 @@ def build(network: Network) -> None:
     x = network.embed()
     for layer in network.layers:
         attention(layer, layer.norm(x, "attn_norm"), add_to=x)
-        feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "silu", add_to=x, fused=True)
+        feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "silu", add_to=x)
     network.logits(network.top.norm(x, "output_norm"))

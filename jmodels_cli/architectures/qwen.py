@@ -1,19 +1,18 @@
 """Qwen2 and 2.5, which have biases on Q, K and V, and Qwen3, which normalizes its heads instead.
-For text, Qwen3-VL is Qwen3."""
+For text, Qwen2.5-VL is Qwen2, and Qwen3-VL is Qwen3."""
 
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
 from jmodels_cli.architectures.layers.network import Network
-from jmodels_cli.architectures.layers.rope import declared_rotation
+from jmodels_cli.architectures.layers.rope import declared_rotation, has_axes
 
 
 def build(network: Network) -> None:
-    attention = Attention(
-        declared_rotation(network), normalizes_heads=network.architecture != "qwen2"
-    )
+    is_qwen3 = network.architecture.startswith("qwen3")
+    attention = Attention(declared_rotation(network), normalizes_heads=is_qwen3)
     block = feed_forward.experts if network.architecture.endswith("moe") else feed_forward.dense
-    if network.architecture.startswith("qwen3vl"):  # Text has the same position on every axis.
-        network.keys.skip("rope.dimension_sections", "n_deepstack_layers")
+    if has_axes(network) or "vl" in network.architecture:
+        network.keys.skip("n_deepstack_layers")
 
     x = network.embed()
     for layer in network.layers:

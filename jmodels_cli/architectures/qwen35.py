@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6: three layers of Gated DeltaNet to each one of gated attention."""
+"""Qwen3-Next, and Qwen3.5 to 3.8: three layers of Gated DeltaNet to each one of gated attention."""
 
 from collections.abc import Callable
 
@@ -6,16 +6,20 @@ import numpy as np
 
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
-from jmodels_cli.architectures.layers.network import JOINED, Join, Layer, Network, with_bias
+from jmodels_cli.architectures.layers.bases import unrotated
+from jmodels_cli.architectures.layers.layer import Layer, with_bias
+from jmodels_cli.architectures.layers.merged import Source, by_group, in_turn
+from jmodels_cli.architectures.layers.network import JOINED, Join, Network
 from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count
-from jmodels_cli.engine.graph import DeltaHeads
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.ops import Value
+from jmodels_cli.engine.parameters import DeltaHeads
 from jmodels_cli.errors import JModelsError
 
 
 def build(network: Network) -> None:
-    _check_axes(network)
+    if network.architecture != "qwen3next":
+        _check_axes(network)
     attention = _attention(network)
     x = network.embed()
     for layer in network.layers:
@@ -40,12 +44,15 @@ def build_draft_head(network: Network, target: Network) -> Join:
 
     if "nextn.embed_tokens.weight" in layer:
         embedding = layer.weights.mapped(f"{layer.prefix}nextn.embed_tokens.weight", *table)
+        basis = None
     else:
         embedding = target.weights.mapped("token_embd.weight", *table)
+        basis = target.bases.of("token_embd.weight", width)
     gains = np.stack([layer.floats(f"nextn.{name}.weight", width) for name in ("enorm", "hnorm")])
 
     def join(tokens: list[int], hidden: Floats) -> Floats:
-        pairs = np.stack([embedding.dequantize(np.array(tokens)), hidden], axis=1)
+        rows = unrotated(embedding.dequantize(np.array(tokens)), basis)
+        pairs = np.stack([rows, hidden], axis=1)
         pairs *= gains / np.sqrt(np.square(pairs).mean(axis=2, keepdims=True) + epsilon)
         return pairs.reshape(len(tokens), -1)
 
@@ -53,13 +60,13 @@ def build_draft_head(network: Network, target: Network) -> Join:
 
 
 def _attention(network: Network) -> Attention:
-    return Attention(declared_rotation(network), normalizes_heads=True, gated=True)
+    return Attention(declared_rotation(network), normalizes_heads=True, gate="after_queries")
 
 
 def _block(layer: Layer, x: Value, mix: Callable[[Layer, Value, Value], Value]) -> None:
     mix(layer, layer.norm(x, "attn_norm"), x)
     y = layer.norm(x, "post_attention_norm")
-    if layer.network.architecture == "qwen35moe":
+    if layer.network.architecture != "qwen35":
         feed_forward.experts(layer, y, "silu", add_to=x, gated_shared_expert=True)
     else:
         feed_forward.dense(layer, y, "silu", add_to=x)
@@ -72,8 +79,12 @@ def _is_recurrent(layer: Layer) -> bool:
 
 def _delta_net(layer: Layer, x: Value, add_to: Value) -> Value:
     graph, keys = layer.graph, layer.network.keys.section("ssm")
-    heads = DeltaHeads(*map(keys.integer, ("group_count", "time_step_rank", "state_size")))
+    sizes = [keys.integer(name) for name in ("group_count", "time_step_rank", "state_size")]
+    heads = DeltaHeads(sizes[0], sizes[1], sizes[2], layer.network.architecture == "qwen3next")
     count = heads.value_heads
+    kernels = layer.floats("ssm_conv1d.weight", heads.channels, keys.integer("conv_kernel"))
+    for sources in _merged_forms(heads):
+        layer.may_merge(sources)
     y, *controls = graph.matmul(
         x,
         layer.linear("attn_qkv", heads.channels, x.width),
@@ -82,11 +93,22 @@ def _delta_net(layer: Layer, x: Value, add_to: Value) -> Value:
         layer.linear("ssm_beta", count, x.width),
         label="ssm_in",
     )
-    kernels = layer.floats("ssm_conv1d.weight", heads.channels, keys.integer("conv_kernel"))
     y = graph.convolve(y, kernels, "silu")
     log_decays, norm = layer.vector("ssm_a", count), layer.vector("ssm_norm.weight", heads.size)
     y = graph.delta(heads, [y, *controls], log_decays, norm, layer.network.epsilon)
     return layer.project(y, "ssm_out", add_to)
+
+
+def _merged_forms(heads: DeltaHeads) -> list[dict[str, Source]]:
+    """Qwen3-Next keeps all that belongs to one key head together."""
+    count, size = heads.value_heads, heads.size
+    if not heads.grouped:
+        inputs = in_turn({"attn_qkv": heads.channels, "attn_gate": count * size})
+        return [inputs, in_turn({"ssm_beta": count, "ssm_alpha": count})]
+    each = count // heads.key_heads
+    runs = {"attn_qkv": [size, size, each * size], "attn_gate": [each * size]}
+    rates = by_group("ssm_ba", heads.key_heads, {"ssm_beta": [each], "ssm_alpha": [each]})
+    return [by_group("ssm_in", heads.key_heads, runs), rates]
 
 
 def _check_axes(network: Network) -> None:

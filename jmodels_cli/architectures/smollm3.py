@@ -7,11 +7,11 @@ from jmodels_cli.architectures.layers.rope import declared_rotation
 
 
 def build(network: Network) -> None:
-    rotated, unrotated = Attention(declared_rotation(network, adjacent=True)), Attention(None)
+    rotation = declared_rotation(network, adjacent=True)
 
     x = network.embed()
     for layer in network.layers:
-        attention = rotated if (layer.index + 1) % 4 else unrotated
+        attention = Attention(rotation, rotates=(layer.index + 1) % 4 > 0)
         attention(layer, layer.norm(x, "attn_norm"), add_to=x)
         feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "silu", add_to=x)
     network.logits(network.top.norm(x, "output_norm"))

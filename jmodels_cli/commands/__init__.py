@@ -13,6 +13,7 @@ from jmodels_cli.commands import (
     batch,
     bench,
     chat,
+    convert,
     embed,
     info,
     models,
@@ -103,7 +104,7 @@ def _note_repeats(context: click.Context, args: list[str]) -> None:
         perplexity.perplexity,
         tokenize.tokenize,
         info.info,
-        models.convert,
+        convert.convert,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -96,7 +96,6 @@ def bench(
       jmodels bench model.gguf --isa scalar,auto -p 64 -n 16
     """
     from jmodels_cli.measure import bench as measure
-    from jmodels_cli.store.resolving import open_model
 
     tests = []
     for depth in n_depth:
@@ -117,7 +116,7 @@ def bench(
 
     variants = [options.settings() for options in combinations("isa", "threads", "batch_size")]
     choices = combinations("policy", "kv_type")
-    files = [open_model(name) for name in (model, *others)]
+    files = [choices[0].open(name) for name in (model, *others)]
     for file in files:
         choices[0].adapter(file)  # One that does not fit is refused before any row is measured.
     names = list(map(measure.names_of, (model, *others), files))

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,11 +47,17 @@ def _shared_options(command: Command) -> Command:
     type=click.Path(path_type=Path),
     help="Write a NumPy matrix with a row for each text, and print nothing.",
 )
+@click.option(
+    "--prompt-name",
+    metavar="NAME",
+    help="Start each text with this prefix of the model's, or with '' none. Default: the model's.",
+)
 @_shared_options
 def embed(
     model: str,
     texts: tuple[str, ...],
     output: Path | None,
+    prompt_name: str | None,
     files: tuple[str, ...],
     truncate: bool,
     **options: Any,
@@ -89,7 +96,7 @@ def embed(
     ):
         total = sum(1 for _ in named())
     with closing(_load(model, "embed", **options)) as loaded:
-        frame = loaded.text_format.single
+        frame = partial(loaded.text_format.single, prefix=loaded.text_format.prefix(prompt_name))
         if total and not truncate:
             for item in _counted("checking", named(), total):
                 frame(*item)

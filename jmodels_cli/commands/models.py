@@ -1,19 +1,25 @@
-"""The commands that manage model files: `pull`, `pack`, `list`, `rm` and `convert`."""
+"""The commands that manage model files: `pull`, `pack`, `list` and `rm`."""
 
 import json
 import sys
-from pathlib import Path
 
 import click
 
-from jmodels_cli.commands.helpers.options import json_option, model_argument, policy_option
-from jmodels_cli.errors import JModelsError, mebibytes, one_line
-from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE, POLICIES
+from jmodels_cli.commands.helpers.options import (
+    json_option,
+    model_argument,
+    override_option,
+    policy_option,
+)
+from jmodels_cli.errors import mebibytes, one_line
+from jmodels_cli.files.overrides import Overrides
+from jmodels_cli.options import POLICIES
 
 
 @click.command()
 @model_argument()
-def pull(model: str) -> None:
+@override_option
+def pull(model: str, override_key: Overrides) -> None:
     """Download a model, and convert it if need be.
 
     It prints the GGUF file's path, and the name works offline from then on. A download that was
@@ -26,7 +32,7 @@ def pull(model: str) -> None:
     """
     from jmodels_cli.store.resolving import open_model
 
-    path = open_model(model, "pull").path
+    path = open_model(model, "pull", overrides=override_key).path
     # The repository chose the file's name, which may hold a terminal's control characters.
     click.echo(one_line(str(path)) if sys.stdout.isatty() else bytes(path))
 
@@ -34,7 +40,8 @@ def pull(model: str) -> None:
 @click.command()
 @model_argument()
 @policy_option(click.Choice(POLICIES))
-def pack(model: str, policy: str) -> None:
+@override_option
+def pack(model: str, policy: str, override_key: Overrides) -> None:
     """Keep a model's packed weights on disk, so that it starts at once.
 
     They go into the cache folder, and take about as much space as the model. Later loads map them,
@@ -53,7 +60,7 @@ def pack(model: str, policy: str) -> None:
     from jmodels_cli.system.resources import default_threads
 
     with DefaultFloatMode():
-        file = open_model(model)
+        file = open_model(model, overrides=override_key)
         packed = PackedFile(file, build_network(file, Numerics(policy)).weights, default_threads())
         if not (is_there := packed.open(trusts_stamp=False)):
             packed.check_space()
@@ -115,53 +122,3 @@ def rm(names: tuple[str, ...], packed: bool) -> None:
         what, freed, kept = remove(name, packed)
         remark = f"; {mebibytes(kept)} stays, since other files in the hub's cache share it"
         click.echo(f"removed {what}: {mebibytes(freed)}{remark if kept else ''}", err=True)
-
-
-@click.command()
-@model_argument("source")
-@click.argument("out", metavar="OUT.gguf", type=click.Path(dir_okay=False, path_type=Path))
-@click.option(
-    "--type",
-    "type_name",
-    type=click.Choice(CONVERT_TYPES, case_sensitive=False),
-    metavar="TYPE",
-    help=f"The type of the weights: {', '.join(CONVERT_TYPES)}. Default: {DEFAULT_CONVERT_TYPE}.",
-)
-@click.option("--force", is_flag=True, help="Replace OUT.gguf if it exists.")
-def convert(source: str, out: Path, type_name: str | None, force: bool) -> None:
-    """Convert a safetensors model to GGUF, or quantize a GGUF file.
-
-    SOURCE is a folder, a Hugging Face name or a GGUF file. The result is a standard file, which
-    llama.cpp can also run. A file that exists is replaced only with --force, and the source never.
-
-    \b
-    Examples:
-      jmodels convert model-F16.gguf model-Q4_K_M.gguf --type Q4_K_M
-      jmodels convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type Q5_1
-    """
-    from jmodels_cli.store import convert as converter
-    from jmodels_cli.store.convert.from_gguf import requantize
-    from jmodels_cli.store.resolving import find_source, parse_name
-    from jmodels_cli.system.files import check_writable
-
-    if out.is_file() and not _may_be_a_model(out):
-        raise JModelsError(f"{out} exists and is not a .gguf file; choose another name")
-    if not isinstance(parse_name(source), Path):
-        check_writable(out, overwrite=force)  # The refusal comes before any download.
-    path, name, quant = find_source(source, "convert")
-    if type_name and quant not in (None, type_name):
-        raise click.UsageError(f"{source} and --type {type_name} name different types; give one")
-    type_name = type_name or quant or DEFAULT_CONVERT_TYPE
-    if path.is_dir():
-        converter.convert(path, out, type_name, name, overwrite=force)
-    else:
-        requantize(path, out, type_name, overwrite=force)
-    click.echo(f"wrote {out}: {mebibytes(out.stat().st_size)}", err=True)
-
-
-def _may_be_a_model(path: Path) -> bool:
-    """An empty file counts, since that is what `mktemp` makes."""
-    if path.suffix == ".gguf":
-        return True
-    with path.open("rb") as file:
-        return file.read(4) in (b"GGUF", b"")

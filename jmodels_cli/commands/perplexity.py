@@ -52,18 +52,17 @@ def perplexity(
       jmodels perplexity model-Q4_K_M.gguf -f text.txt --against model-F16.gguf
     """
     from jmodels_cli.measure import perplexity as measure
-    from jmodels_cli.store.resolving import open_model
 
     if not (documents := read_inputs(files, use_stdin=True)):
         raise click.UsageError("there is no text; give --file or piped text")
     text = "".join(documents).removesuffix("\n")
     options = load_options(compute | {"ctx_size": compute["ctx_size"] or DEFAULT_WINDOW})
-    models = [(open_model(model), options)]
+    models = [(options.open(model), options)]
     if against in POLICIES:
         models.append((models[0][0], replace(options, policy=against, kv_type="f16")))
     elif against is not None:
         exact = replace(options, policy="precise", kv_type="f16", lora=None, lora_scale=None)
-        models.append((open_model(against), exact))
+        models.append((options.open(against), exact))
     report = measure.perplexity(models, text, chunks)
 
     lines = ["perplexity {perplexity:.4f} +/- {standard_error:.4f} over {tokens} tokens"]

@@ -142,11 +142,15 @@ def _rendered(
 ) -> str:
     """It reads no weights, and shows a prompt even if that would not fit the context."""
     from jmodels_cli.chat.templates import ChatFormat, Context
+    from jmodels_cli.files.adapters import open_adapter
     from jmodels_cli.store.resolving import open_model
     from jmodels_cli.tokenizer import Tokenizer
     from jmodels_cli.tokenizer.vocabulary import unescape
 
-    keys, chosen = open_model(model, "tokenize").metadata, (options["date"], options["template"])
+    file = open_model(model, "tokenize", overrides=options["override_key"])
+    adapter = open_adapter(options["lora"], options["lora_scale"], file)
+    keys = file.metadata
+    chosen = options["date"], options["template"] or (adapter.template if adapter else None)
     with closing(ChatFormat(keys, Tokenizer(keys), Context(sys.maxsize), *chosen)) as chat_format:
         chat = None if raw else _chat(chat_format, prompt, system, think, options)
         return unescape(chat_format.render(chat)[0])[0] if chat else prompt

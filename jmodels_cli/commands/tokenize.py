@@ -4,8 +4,9 @@ import json
 
 import click
 
-from jmodels_cli.commands.helpers.options import model_argument
+from jmodels_cli.commands.helpers.options import model_argument, override_option
 from jmodels_cli.commands.helpers.terminal import TEXT, file_option, read_inputs
+from jmodels_cli.files.overrides import Overrides
 
 
 @click.command()
@@ -16,8 +17,14 @@ from jmodels_cli.commands.helpers.terminal import TEXT, file_option, read_inputs
     "--special", is_flag=True, help="Turn the spelling of a control token into that token."
 )
 @click.option("--no-bos", is_flag=True, help="Add no BOS token, even if the model wants one.")
+@override_option
 def tokenize(
-    model: str, text: str | None, files: tuple[str, ...], special: bool, no_bos: bool
+    model: str,
+    text: str | None,
+    files: tuple[str, ...],
+    special: bool,
+    no_bos: bool,
+    override_key: Overrides,
 ) -> None:
     """Print the token ids of a text.
 
@@ -39,5 +46,5 @@ def tokenize(
     from jmodels_cli.store.resolving import open_model
     from jmodels_cli.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(open_model(model, "tokenize").metadata)
+    tokenizer = Tokenizer(open_model(model, "tokenize", overrides=override_key).metadata)
     click.echo(json.dumps(tokenizer.encode(text, special, bos=not no_bos)))

@@ -50,13 +50,14 @@ def verify(
     """
     from jmodels_cli.generation.loaded_model import ModelWeights
     from jmodels_cli.measure import verify as check
-    from jmodels_cli.store.resolving import open_model
 
     options = load_options(compute)
     count = prompt_tokens or PROMPT_TOKENS
     runs = []
     with closing(options.new_device()) as device:
-        weights = ModelWeights.load(open_model(model), options, device, None, count + decode_tokens)
+        weights = ModelWeights.load(
+            options.open(model), options, device, None, count + decode_tokens
+        )
         with_pages = prompt_tokens is None
         for run in check.verify(weights, device, count, decode_tokens, with_pages):
             runs.append(run)

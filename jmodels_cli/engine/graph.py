@@ -1,157 +1,42 @@
-"""Builds a flat list of operations from named inputs to named outputs.
+"""Adds each kind of operation to a list.
 
 Shapes are checked as the list is built, so C never sees a pointer with too little behind it.
 """
 
-import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
 from jmodels_cli.engine import ops
-from jmodels_cli.engine.kv_cache import CacheLayout, LayerCache
-from jmodels_cli.engine.native import STRIP, Floats, lib, padded
-from jmodels_cli.engine.ops import Activation, Form, Op, Projection, Routes, Value
+from jmodels_cli.engine.kv_cache import LayerCache
+from jmodels_cli.engine.native import PAGE, STRIP, Floats, lib, padded
+from jmodels_cli.engine.op_list import Lookup, OpList, given_value
+from jmodels_cli.engine.ops import Activation, Basis, Gate, Projection, Routes, Value
+from jmodels_cli.engine.parameters import (
+    NO_GROWTH,
+    DeltaHeads,
+    DistanceBias,
+    Experts,
+    Growth,
+    HeadNorms,
+    Rotation,
+    ScanHeads,
+)
 from jmodels_cli.engine.weights import Matrix
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import Tensor
 
 
-@dataclass(frozen=True)
-class Lookup:
-    """An embedding that stays in the file. Its rows are dequantized before each forward pass."""
-
-    table: Tensor
-    scale: float
-    outs: list[Value]  # These are equal parts of a row.
-
-
-@dataclass(frozen=True)
-class Rotation:
-    angles: Value
-    rotated: int
-    adjacent: bool
-    position_scales: Floats | None = None  # Queries take one of these for each period.
-    period: int = 0
-
-
-@dataclass(frozen=True)
-class HeadNorms:
-    """The weights that normalize each head. Values are normalized without any."""
-
-    query_norm: Floats | None = None
-    key_norm: Floats | None = None
-    normalize_values: bool = False
-    epsilon: float = 0
-
-
-@dataclass(frozen=True)
-class DeltaHeads:
-    key_heads: int
-    value_heads: int
-    size: int
-
-    def __post_init__(self) -> None:
-        if self.size % STRIP or self.size > lib.JM_MAX_HEAD:
-            raise JModelsError(
-                f"a DeltaNet head has {self.size} dimensions, "
-                f"and jmodels needs a multiple of {STRIP} up to {lib.JM_MAX_HEAD}"
-            )
-
-    @property
-    def channels(self) -> int:
-        """The width of the queries, keys and values together."""
-        return (2 * self.key_heads + self.value_heads) * self.size
-
-
-@dataclass(frozen=True)
-class ScanHeads:
-    """The shape of a Mamba-2 layer."""
-
-    width: int
-    heads: int
-    groups: int
-    state_size: int
-
-    def __post_init__(self) -> None:
-        if self.width % self.heads or self.width % (self.groups * STRIP) or self.state_size % 2:
-            raise JModelsError(
-                f"a Mamba-2 layer has {self.width} channels in {self.heads} heads and "
-                f"{self.groups} groups, with a state of {self.state_size}; jmodels needs equal "
-                f"heads, groups of a multiple of {STRIP} channels, and an even state"
-            )
-
-    @property
-    def channels(self) -> int:
-        """The width of x, B and C together."""
-        return self.width + 2 * self.groups * self.state_size
-
-
-@dataclass(frozen=True)
-class Experts:
-    gate: Projection | None
-    up: Projection
-    down: Projection
-    activation: Activation
-    used: int  # Each row chooses this many.
-    scales: Floats | None = None  # Each expert's result has a factor of its own.
-    biases: Floats | None = None  # With these, routing is by sigmoid, as jm_route says.
-    unnormalized: bool = False
-
-
-class Graph:
-    """Token ids and positions are always inputs, since every row of a batch has them."""
-
-    def __init__(self, int8_activations: bool, int8_cache: bool = False) -> None:
-        self.ops: list[Op] = []
-        self.labels: dict[Op, str] = {}  # Profiles add times up under these.
-        self.inputs: dict[str, Value] = {}
-        self.lookups: list[Lookup] = []
-        self.outputs: dict[str, Value] = {}
-        self.for_every_row: set[Value] = set()
-        self.head: ops.Matmul | None = None  # It gives the logits, and is the last operation.
-        self.cache = CacheLayout(int8_cache)
-        self.token_limit = self.position_limit = 1 << 31
-        self.ahead = 0  # A row is rotated as if it stood this many positions further on.
-        self.is_causal = True  # Otherwise a text cannot be split between passes.
-        self.int8_activations = int8_activations
-
-    def input(self, name: str, width: int) -> Value:
-        """Declares floats that the caller gives for each row."""
-        self.inputs[name] = _given(width)
-        return self.inputs[name]
-
-    def output(self, name: str, value: Value, every_row: bool = False) -> None:
-        """Declares floats that the caller gets for each wanted row, or for every row."""
-        if every_row:  # The wanted rows of the value itself will move to its front.
-            self.for_every_row.add(value := self.multiply(value))
-        self.outputs[name] = self.read(value)
-
+class Graph(OpList):
     def logits(self, x: Value, head: Projection, softcap: float = 0, scale: float = 1) -> None:
         """Ends the graph in its output head. A pass may stop short of that, and give `x`."""
         [logits] = self.matmul(self.read(x), head, softcap=softcap, scale=scale, label="output")
         self.output("logits", logits)
         assert isinstance(self.ops[-1], ops.Matmul) and x not in self.outputs.values()
         self.head = self.ops[-1]
+        self.read(self.head.x)
         self.head.is_checked = True  # NumPy would have to read a megabyte a token again.
-
-    def add(self, op: Op, label: str = "") -> None:
-        self.ops.append(op)
-        self.labels[op] = label or op.KIND
-        for value in op.results():
-            value.written = op.WRITES
-            if op.WRITES == ops.FLOATS:
-                value.forms.add("floats")
-
-    def read(self, value: Value, form: Form = "floats") -> Value:
-        """Asks for a value in one form, and converts it if its writer cannot give that one."""
-        if form not in value.written:
-            assert form != "floats"
-            written = self.read(value).written
-            self.add(_conversion(value, form))
-            value.written |= written
-        value.forms.add(form)
-        return value
 
     def embed(self, table: Matrix, scale: float = 1, add_to: Value | None = None) -> Value:
         self.token_limit = min(self.token_limit, table.rows)
@@ -161,7 +46,7 @@ class Graph:
 
     def look_up(self, table: Tensor, scale: float = 1, parts: int = 1) -> list[Value]:
         self.token_limit = min(self.token_limit, len(table.rows))
-        outs = [_given(table.shape[-1] // parts) for _ in range(parts)]
+        outs = [given_value(table.shape[-1] // parts) for _ in range(parts)]
         self.lookups.append(Lookup(table, scale, outs))
         return outs
 
@@ -208,10 +93,43 @@ class Graph:
     ) -> list[Value]:
         assert len(projections) <= (1 if add_to else lib.JM_MAX_PARTS)
         parts = self._adapted(self.feed(x, *projections), projections, routes)
-        parts = [replace(p, out=self._target(p.matrix.rows, add_to, x.copies)) for p in parts]
+        outs = [self._target(part.matrix.rows, add_to, x.copies) for part in parts]
         steps = add_to is not None, softcap, routes, activation, 0 if scale == 1 else scale
-        self.add(op := ops.Matmul(x, parts, len(parts), *steps), label)
-        return op.results()
+        for basis in dict.fromkeys(part.basis for part in parts):
+            alike = [
+                replace(part, out=out, basis=None)
+                for part, out in zip(parts, outs, strict=True)
+                if part.basis is basis
+            ]
+            source = self.feed(self.hadamard(x, basis, routes=routes), *alike) if basis else x
+            self.add(ops.Matmul(source, alike, len(alike), *steps), label)
+        return outs
+
+    def matmul_by_head(self, x: Value, stack: Projection, label: str) -> Value:
+        """Multiplies each head of `x` by its own matrix of the stack. `join` takes the result."""
+        heads, size = stack.matrix.stack, stack.matrix.columns
+        assert x.width == heads * size and size % STRIP == 0 and heads <= lib.JM_MAX_EXPERTS
+        routes, slots = Routes(heads), Value(size, heads)
+        self.add(ops.Split(self.read(x), slots, routes, heads))
+        return self.matmul(slots, stack, label=label, routes=routes)[0]
+
+    def join(self, front: Value | None, back: Value) -> Value:
+        """Puts two values end to end, or if `back` has a slot for each head, each head of both."""
+        heads, front_width = back.copies, front.width if front else 0
+        assert front_width % heads == 0 and (not front or front.copies == 1)
+        out = Value(front_width + heads * back.width)
+        self.add(ops.Join(front and self.read(front), self.read(back), out, heads))
+        return out
+
+    def hadamard(
+        self, x: Value, basis: Basis, inverse: bool = False, routes: Routes | None = None
+    ) -> Value:
+        assert len(basis.signs) == x.width and x.width % basis.size == 0
+        assert basis.size.bit_count() == 1 and STRIP <= basis.size <= lib.JM_MAX_HADAMARD
+        assert basis.order is None or sorted(basis.order) == [*range(x.width // STRIP)]
+        out = Value(x.width, x.copies)
+        self.add(ops.Hadamard(self.read(x), out, **vars(basis), inverse=inverse, routes=routes))
+        return out
 
     def gated(
         self,
@@ -221,21 +139,56 @@ class Graph:
         activation: Activation,
         label: str = "ffn_gate_up",
         routes: Routes | None = None,
+        caps: tuple[float, float] = (0, 0),
     ) -> Value:
-        assert gate.matrix.rows == up.matrix.rows
-        assert activation in ("silu", "gelu", "clamped_swiglu")
+        assert gate.matrix.rows == up.matrix.rows and activation in get_args(Gate)
+        if gate.basis is not up.basis:
+            raise JModelsError(
+                "the model rotates the input of a gate, or of its up projection alone"
+            )
         gate, up = self._adapted(self.feed(x, gate, up), (gate, up), routes)
+        if basis := up.basis:
+            gate, up = replace(gate, basis=None), replace(up, basis=None)
+            x = self.feed(self.hadamard(x, basis, routes=routes), gate, up)
         out = Value(up.matrix.rows, x.copies)
-        self.add(ops.Gated(x, out, gate, up, activation, routes), label)
+        self.add(ops.Gated(x, out, gate, up, activation, routes, *caps), label)
         return out
 
     def multiply(
-        self, x: Value, activation: Activation = "identity", factor: Value | None = None
+        self,
+        x: Value,
+        activation: Activation = "identity",
+        factor: Value | None = None,
+        addend: Value | None = None,
+        scale: float = 1,
     ) -> Value:
-        """Computes activation(x) * factor. With neither, it copies."""
-        assert factor is None or factor.width == x.width
+        """Computes activation(x) * factor, or addend + scale * that. With none of them, it copies.
+        `x` may have one float for each head of the factor."""
+        out = Value(factor.width if factor else x.width)
+        assert out.width % x.width == 0 and (addend.width == out.width if addend else scale == 1)
+        for value in filter(None, (x, factor, addend)):
+            self.read(value)
+        self.add(ops.Multiply(x, out, activation, factor, addend, scale))
+        return out
+
+    def clip(
+        self, x: Value, size: int, limit: float, weights: Floats | None, growth: Growth = NO_GROWTH
+    ) -> Value:
+        """Shortens each head of weights * x to the limit."""
+        assert x.width % size == 0 and size <= lib.JM_MAX_HEAD
+        assert weights is None or len(weights) == x.width
         out = Value(x.width)
-        self.add(ops.Multiply(self.read(x), out, activation, factor and self.read(factor)))
+        self.add(ops.Clip(self.read(x), out, weights, size, limit, growth.rate, growth.onset))
+        return out
+
+    def blend(self, states: list[Value], query: Floats) -> Value:
+        if len(states) > lib.JM_MAX_STATES:
+            raise JModelsError(
+                f"a layer blends {len(states)} earlier states, and the limit is {lib.JM_MAX_STATES}"
+            )
+        out = Value(states[0].width)
+        assert {state.width for state in states} == {out.width} and len(query) == padded(out.width)
+        self.add(ops.Blend(list(map(self.read, states)), out, len(states), query))
         return out
 
     def average(self, x: Value) -> Value:
@@ -260,40 +213,66 @@ class Graph:
         rotation: Rotation | None,
         scale: float,
         norms: HeadNorms,
-        sinks: Floats | None = None,
+        sinks: Floats | Value | None = None,
+        bias: DistanceBias | None = None,
     ) -> Value:
         """`projections` are the queries, and then the keys and values unless the cache has them."""
         queries, *stored = map(self.read, projections)
         widths = [cache.kv_heads * cache.key_size, cache.kv_heads * cache.value_size]
+        if cache.latent:
+            assert cache.value_size % STRIP == 0 and cache.value_size <= cache.key_size
+            del widths[1]
         assert queries.width == cache.heads * cache.key_size
         assert [x.width for x in stored] in (widths, [])
         assert rotation is None or rotation.rotated <= cache.key_size
         for weight in norms.query_norm, norms.key_norm:
             assert weight is None or len(weight) == padded(cache.key_size)
-        assert sinks is None or len(sinks) >= cache.heads
         if rotation and rotation.position_scales is not None:
             covered = len(rotation.position_scales) * rotation.period
             self.position_limit = min(self.position_limit, covered)
         self.is_causal &= not cache.bidirectional
-        keys, values = stored or (None, None)
+        keys, values, *_ = *stored, None, None
         steps = vars(norms) | (vars(rotation) if rotation else {})
         self.cache.partial_floats = max(self.cache.partial_floats, cache.partial_floats)
         out = Value(cache.heads * cache.value_size)
         self.add(ops.PrepareHeads(cache, queries, keys, values, scale, **steps))
-        self.add(ops.Attend(cache, queries, out, sinks))
-        self.add(ops.Merge(cache, queries, out, sinks))
+        attend = ops.Attend(cache, queries, out)
+        if isinstance(sinks, Value):
+            assert sinks.width == cache.heads
+            attend.row_sinks = self.read(sinks)
+        else:
+            assert sinks is None or len(sinks) >= cache.heads
+            attend.sinks = sinks
+        if bias:
+            attend.extent, count = bias.table.shape
+            assert bias.features.width == cache.heads * count and not cache.bidirectional
+            attend.distance_table = np.pad(bias.table[::-1].T, [(0, 0), (PAGE, PAGE)]).copy("C")
+            attend.features = self.read(bias.features)
+        self.add(attend)
+        self.add(ops.Merge(**vars(attend)))
         return out
 
     def convolve(
-        self, x: Value, kernels: Floats, activation: Activation, bias: Floats | None = None
+        self,
+        x: Value,
+        kernels: Floats,
+        activation: Activation,
+        bias: Floats | None = None,
+        row_weights: Value | None = None,
     ) -> Value:
-        """`kernels` has a row for each channel, which ends with the weight of the present token."""
+        """`kernels` has a row for each channel, which ends with the weight of the present token.
+        `row_weights` has more for each head, and starts with that one."""
         channels, taps = kernels.shape
         assert channels == x.width and (bias is None or len(bias) == padded(channels))
         weights = np.zeros((taps, padded(channels)), np.float32)
         weights[:, :channels] = kernels.T
         out, state = Value(channels), self.cache.add_state(weights[1:].size)
-        self.add(ops.Convolve(self.read(x), out, weights, taps, activation, state, bias))
+        if row_weights:
+            heads, rest = divmod(self.read(row_weights).width, taps)
+            assert rest == channels % (heads * STRIP) == 0
+        self.add(
+            ops.Convolve(self.read(x), out, weights, taps, activation, state, bias, row_weights)
+        )
         return out
 
     def delta(
@@ -343,13 +322,15 @@ class Graph:
         assert experts.scales is None or len(experts.scales) >= scores.width
         assert experts.biases is None or len(experts.biases) == padded(scores.width)
         routes, slots = Routes(experts.used), Value(x.width, experts.used)
-        sigmoid = experts.biases, experts.unnormalized
+        sigmoid = experts.biases, experts.unnormalized, experts.least_total
         self.add(ops.Route(self.read(scores), experts.scales, experts.used, routes, *sigmoid))
         self.add(ops.Scatter(self.feed(x, *first), slots, routes))
         matrices = [part.matrix for part in (*first, down)]
         self.add(ops.Fetch(routes, matrices, [m.size // m.stack for m in matrices], len(matrices)))
         if gate:
-            hidden = self.gated(slots, gate, up, activation, "ffn_gate_up_exps", routes)
+            hidden = self.gated(
+                slots, gate, up, activation, "ffn_gate_up_exps", routes, experts.caps
+            )
         else:
             [hidden] = self.matmul(
                 slots, up, label="ffn_up_exps", routes=routes, activation=activation
@@ -362,44 +343,6 @@ class Graph:
         self.add(ops.Mix(self.read(results), out, routes, add_to is not None, *extra))
         return out
 
-    def finish(self) -> None:
-        """Drops the rows that are not wanted, from where the last keys or states are stored."""
-        needs = (op.needs_every_row() or self.for_every_row & {*op.results()} for op in self.ops)
-        cut = max((at + 1 for at, needed in enumerate(needs) if needed), default=0)
-        before = [*self.given(), *(value for op in self.ops[:cut] for value in op.find(Value))]
-        after = {value for op in self.ops[cut:] for value in op.find(Value)}
-        carried = [self.read(value) for value in dict.fromkeys(before) if value in after]
-        assert carried and {*before} & {*self.outputs.values()} == self.for_every_row
-        self.ops, rest = self.ops[:cut], self.ops[cut:]
-        for value in carried:
-            self.add(ops.Select(value, last=value is carried[-1]))
-        # Where a block lies depends on the number of rows, so blocks are made again.
-        for value in carried:
-            for form in sorted(value.forms):
-                self.read(value, form)
-        self.ops += rest
-
-    def up_to(self, name: str) -> "Graph":
-        """Returns a twin of a finished graph that stops at one output, and gives no other."""
-        twin, value = copy.copy(self), self.outputs[name]
-        last = max(at for at, op in enumerate(self.ops) if value in op.results())
-        twin.ops, twin.outputs = self.ops[: last + 1], {name: value}
-        twin.head = None
-        return twin
-
-    def given(self) -> list[Value]:
-        """Lists the values that Python fills before a forward pass."""
-        return [*self.inputs.values(), *(out for lookup in self.lookups for out in lookup.outs)]
-
-    def multiplied_bytes(self) -> int:
-        """Adds up the matrices that one token reads from end to end."""
-        return sum(
-            matrix.size // matrix.stack * (op.routes.width if op.routes else 1)
-            for op in self.ops
-            if isinstance(op, ops.Matmul | ops.Gated)
-            for matrix in op.find(Matrix)
-        )
-
     def feed(self, x: Value, *projections: Projection) -> Value:
         """Reads `x` in the form that each of the matrices multiplies."""
         for part in *projections, *(p.low_rank[0] for p in projections if p.low_rank):
@@ -407,8 +350,10 @@ class Graph:
             assert matrix.columns == x.width
             assert part.bias is None or len(part.bias) == matrix.stack * padded(matrix.rows)
             assert part.scales is None or len(part.scales) >= matrix.stack
-            is_int8 = matrix.format.quantized and self.int8_activations
-            self.read(x, "row_blocks" if matrix.per_channel else "blocks" if is_int8 else "floats")
+            if part.basis or not (matrix.format.quantized and self.int8_activations):
+                self.read(x)
+            else:
+                self.read(x, "row_blocks" if matrix.per_channel else "blocks")
         return x
 
     def _adapted(
@@ -431,17 +376,3 @@ class Graph:
             return replace(part, addend=self.read(update), low_rank=None)
 
         return list(map(adapted, projections))
-
-    def _target(self, width: int, add_to: Value | None, copies: int = 1) -> Value:
-        assert add_to is None or (add_to.width, add_to.copies) == (width, copies)
-        return Value(width, copies) if add_to is None else self.read(add_to)
-
-
-def _given(width: int) -> Value:
-    return Value(width, forms={"floats"}, written=ops.FLOATS)
-
-
-def _conversion(value: Value, form: Form) -> Op:
-    """Copying a value onto itself quantizes it on the way."""
-    assert value.copies == 1
-    return ops.QuantizeRows(value) if form == "row_blocks" else ops.Multiply(value, value)

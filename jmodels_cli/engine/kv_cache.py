@@ -21,6 +21,7 @@ class Heads:
     window: int = 0  # A query sees this many positions, its own included, or with 0 all of them.
     bidirectional: bool = False  # It sees as far ahead too, so a text must go through in one pass.
     softcap: float = 0  # It applies to the scores.
+    latent: bool = False  # A value is the end of its key, and is not stored again.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or self.heads > self.kv_heads * lib.JM_MAX_GROUP:
@@ -48,8 +49,9 @@ class LayerCache(Heads):
     @property
     def page_bytes(self) -> int:
         """A quantized position has a float32 scale for its key, and another for its value."""
-        elements = self.key_size + padded(self.value_size)
-        return self.kv_heads * PAGE * (elements + 8 if self.quantized else 2 * elements)
+        sizes = [self.key_size] if self.latent else [self.key_size, padded(self.value_size)]
+        position = sum(size + 4 if self.quantized else 2 * size for size in sizes)
+        return self.kv_heads * PAGE * position
 
 
 class CacheLayout:

@@ -21,6 +21,7 @@ Floats = NDArray[np.float32]
 
 CHUNK: int = lib.JM_CHUNK
 MAX_EXPERTS: int = lib.JM_MAX_EXPERTS
+MAX_HADAMARD: int = lib.JM_MAX_HADAMARD
 MAX_HEAD: int = lib.JM_MAX_HEAD
 PAGE: int = lib.JM_PAGE
 PANEL: int = lib.JM_PANEL
@@ -101,22 +102,6 @@ def pointer(array: NDArray[Any] | None, kind: str) -> Any:
 def map_in(memory: memoryview) -> None:
     """Reads a byte from each page of a mapped file, and lets other threads run meanwhile."""
     lib.jm_map_in(pointer(np.asarray(memory), "uint8_t"), len(memory))
-
-
-def quantize(floats: Bytes, source: str, target: str) -> Bytes | None:
-    """Takes the bytes of a float type, and returns them as GGUF stores the target type. It returns
-    None if a weight is not finite in that type."""
-    index, given, wanted = lib.jm_find_quantizer(target.encode()), FORMATS[source], FORMATS[target]
-    count, rest = divmod(floats.size, given.stored_bytes)
-    assert index >= 0 and not given.quantized and rest == count % wanted.columns == 0
-    whole = padded(count)
-    floats = floats.ravel()
-    if whole > count:
-        floats = np.pad(floats, (0, (whole - count) * given.stored_bytes))
-    stored = np.empty(whole // wanted.columns * wanted.stored_bytes, np.uint8)
-    arguments = pointer(floats, "uint8_t"), whole, pointer(stored, "uint8_t")
-    fits = lib.jm_quantize(index, given.index, *arguments)
-    return stored[: count // wanted.columns * wanted.stored_bytes] if fits else None
 
 
 class DefaultFloatMode:

@@ -1,7 +1,7 @@
 """The native library's operations, as typed data.
 
-Each class has the fields of its struct in native/jmodels.h, which says what it computes. `x` stands
-for the struct's `in`.
+Each class has the fields of its struct in native/abi/operations.h, which says what it computes.
+`x` stands for the struct's `in`.
 """
 
 from collections.abc import Iterator
@@ -15,9 +15,8 @@ from jmodels_cli.engine.kv_cache import LayerCache
 from jmodels_cli.engine.native import Bytes, Floats
 from jmodels_cli.engine.weights import Matrix
 
-Activation = Literal[
-    "identity", "silu", "gelu", "sigmoid", "tanh", "squared_relu", "clamped_swiglu"
-]
+Gate = Literal["silu", "gelu", "exact_gelu", "clamped_swiglu", "capped_swiglu"]
+Activation = Literal[Gate, "identity", "sigmoid", "tanh", "squared_relu"]
 Form = Literal["floats", "blocks", "row_blocks"]  # These are the pointers of a jm_value.
 FLOATS: frozenset[Form] = frozenset(["floats"])
 FLOATS_AND_BLOCKS: frozenset[Form] = frozenset(["floats", "blocks"])
@@ -89,6 +88,15 @@ class QuantizeRows(Op):
     value: Value
 
 
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """The signed Walsh-Hadamard basis in which a matrix takes its input, as in jm_hadamard."""
+
+    signs: Floats
+    size: int
+    order: NDArray[np.int32] | None = None
+
+
 @dataclass(frozen=True)
 class Projection:
     matrix: Matrix
@@ -98,6 +106,7 @@ class Projection:
     addend: Value | None = None
     # The two factors of a LoRA update. A graph turns them into operations that give the addend.
     low_rank: "tuple[Projection, Projection] | None" = None
+    basis: Basis | None = None  # A graph turns it into an operation too.
 
 
 @dataclass(eq=False)
@@ -126,6 +135,8 @@ class Gated(Op):
     up: Projection
     activation: Activation
     routes: Routes | None
+    gate_cap: float = 0
+    up_cap: float = 0
 
 
 @dataclass(eq=False)
@@ -135,6 +146,59 @@ class Multiply(Op):
     out: Value
     activation: Activation = "identity"
     factor: Value | None = None
+    addend: Value | None = None
+    scale: float = 1
+
+
+@dataclass(eq=False)
+class Hadamard(Op):
+    KIND = "hadamard"
+    x: Value
+    out: Value
+    signs: Floats
+    size: int
+    order: NDArray[np.int32] | None
+    inverse: bool
+    routes: Routes | None
+
+
+@dataclass(eq=False)
+class Split(Op):
+    KIND = "split"
+    x: Value
+    out: Value
+    routes: Routes
+    heads: int
+
+
+@dataclass(eq=False)
+class Join(Op):
+    KIND, WRITES = "join", FLOATS
+    front: Value | None
+    x: Value
+    out: Value
+    heads: int
+
+
+@dataclass(eq=False)
+class Clip(Op):
+    KIND, WRITES = "clip", FLOATS
+    x: Value
+    out: Value
+    weights: Floats | None
+    size: int
+    limit: float
+    growth: float
+    onset: int
+
+
+@dataclass(eq=False)
+class Blend(Op):
+    KIND = "blend"
+    states: list[Value]
+    out: Value
+    count: int
+    query: Floats
 
 
 @dataclass(eq=False)
@@ -172,6 +236,10 @@ class Attend(Op):
     queries: Value
     out: Value
     sinks: Floats | None = None
+    row_sinks: Value | None = None
+    distance_table: Floats | None = None
+    extent: int = 0
+    features: Value | None = None
 
 
 class Merge(Attend):
@@ -188,6 +256,7 @@ class Convolve(Op):
     activation: Activation
     state: int
     bias: Floats | None = None
+    row_weights: Value | None = None
 
 
 @dataclass(eq=False)
@@ -205,6 +274,7 @@ class Delta(Op):
     key_heads: int
     value_heads: int
     size: int
+    grouped: bool = False
 
 
 @dataclass(eq=False)
@@ -231,6 +301,7 @@ class Route(Op):
     routes: Routes
     biases: Floats | None = None
     unnormalized: bool = False
+    least_total: float = 2**-14
 
 
 @dataclass(eq=False)
@@ -315,6 +386,17 @@ class Shortlist(Op):
     panels: NDArray[np.int32]
     count: int
     logits: Floats
+
+    def results(self) -> list[Value]:
+        return []
+
+
+@dataclass(eq=False)
+class Moments(Op):
+    KIND = "moments"
+    x: Value
+    sums: Floats
+    routes: Routes | None
 
     def results(self) -> list[Value]:
         return []

@@ -31,6 +31,7 @@ from jmodels_cli.engine.native import (
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import Tensor
 from jmodels_cli.files.metadata import MAX_SIZE
+from jmodels_cli.files.tensor_types import TYPES
 from jmodels_cli.options import KV_TYPES, POLICIES
 from jmodels_cli.reporting import progress
 
@@ -42,7 +43,7 @@ PIECE_BYTES = 8 << 20
 MAX_PER_CHANNEL_COLUMNS = (1 << 31) // (127 * 127)
 CACHE_LINE = 64
 
-Rows = range | NDArray[np.intp]  # They ascend.
+Rows = range | NDArray[np.intp]
 Store = Mapping["Matrix", Bytes]
 
 
@@ -167,14 +168,16 @@ class Piece:
         """The run of the tensor's rows that holds it."""
         rows = self.source.rows[self.strips]
         offset = self.expert * len(self.source.tensor.rows) // self.matrix.stack
-        return slice(offset + rows[0], offset + rows[-1] + 1)
+        if isinstance(rows, range):
+            return slice(offset + rows.start, offset + rows.stop)
+        return slice(offset + rows.min(), offset + rows.max() + 1)
 
     def pack(self, memory: Bytes, is_alone: bool = False) -> int:
         """Fills its place in the matrix's zeroed memory, or in its own. Returns its size."""
         tensor, rows = self.source.tensor, self.source.rows[self.strips]
         stored = tensor.rows[self.run]
         if not isinstance(rows, range):
-            stored = stored[rows - rows[0]]
+            stored = stored[rows - rows.min()]
         if self.matrix.format != FORMATS.get(tensor.type.name):
             stored = replace(tensor, rows=stored).dequantize().view(np.uint8)
         place = () if is_alone else (self.strips.start, self.expert)
@@ -231,7 +234,9 @@ class Weights(Layout):
     def __init__(self, tensors: Mapping[str, Tensor], numerics: Numerics) -> None:
         super().__init__()
         self.numerics = numerics
-        self._whole: dict[str, Matrix] = {}  # A tied embedding is held once.
+        # A tied embedding is held once, and so is a layer that runs again.
+        self._held: dict[tuple[str, range], Matrix] = {}
+        self.read: set[str] = set()
         self._tensors = tensors
         self._unused = set(tensors)
 
@@ -260,6 +265,7 @@ class Weights(Layout):
         if self._tensors[name].type.name not in FORMATS:
             raise self._tensors[name].unknown_type()
         self._unused.discard(name)
+        self.read.add(name)
         return self._tensors[name]
 
     def floats(self, name: str, *shape: int) -> Floats:
@@ -273,10 +279,30 @@ class Weights(Layout):
     def matrix(self, name: str, *shape: int, part: Rows | None = None) -> Matrix:
         """The shape is rows and columns, after the number of experts if there are any."""
         tensor = self.mapped(name, *shape)
-        if part is None and name in self._whole:
-            return self._whole[name]
-        *experts, rows, columns = shape
-        kind, picked = tensor.type.name, range(rows) if part is None else part
+        picked = range(shape[-2]) if part is None else part
+        if not isinstance(picked, range):
+            return self._new_matrix(tensor, shape, picked)
+        if (name, picked) not in self._held:
+            self._held[name, picked] = self._new_matrix(tensor, shape, picked)
+        return self._held[name, picked]
+
+    def transposed(self, name: str, stack: int, rows: int, columns: int, part: range) -> Matrix:
+        """Returns the same part of each matrix in a stack, transposed. Blocks run along rows, so it
+        is held as float32."""
+        source = self.mapped(name, stack * rows, columns)
+        shape = stack, columns, len(part)
+        tensor = Tensor(name, TYPES["F32"], shape, _TransposedRows(source, rows, part))
+        return self._new_matrix(tensor, shape, range(columns))
+
+    def stacked(self, name: str, stack: int, rows: int, columns: int, part: range) -> Matrix:
+        """Returns the same part of each matrix in a stack, which the file has as one matrix."""
+        return self._new_matrix(
+            self.mapped(name, stack * rows, columns), (stack, rows, columns), part
+        )
+
+    def _new_matrix(self, tensor: Tensor, shape: tuple[int, ...], picked: Rows) -> Matrix:
+        *experts, _, columns = shape
+        kind = tensor.type.name
         matrix = Matrix(
             len(picked),
             columns,
@@ -285,8 +311,6 @@ class Weights(Layout):
             not experts and self.numerics.requantizes(kind, columns),
         )
         self.place(matrix, tensor, picked)
-        if part is None:
-            self._whole[name] = matrix
         return matrix
 
     def skip(self, *prefixes: str) -> None:
@@ -305,6 +329,24 @@ class Weights(Layout):
                 f"the model file holds the tensor {min(self._unused)!r}, "
                 "which belongs to a feature that jmodels lacks"
             )
+
+
+@dataclass(frozen=True)
+class _TransposedRows:
+    source: Tensor
+    rows: int  # Each matrix of the source's stack has this many.
+    part: range
+
+    def __len__(self) -> int:
+        return len(self.source.rows) // self.rows * self.source.shape[-1]
+
+    def __getitem__(self, picked: slice | NDArray[np.intp], /) -> Bytes:
+        """It takes a run of rows within one matrix, as a piece is."""
+        assert isinstance(picked, slice)
+        index, first = divmod(picked.start, self.source.shape[-1])
+        start = index * self.rows
+        floats = self.source.dequantize(slice(start + self.part.start, start + self.part.stop))
+        return floats.T[first : first + picked.stop - picked.start].copy().view(np.uint8)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,12 @@ from gguf import MODEL_ARCH_NAMES, GGMLQuantizationType, TensorNameMap
 from numpy.typing import NDArray
 
 from jmodels_cli.errors import JModelsError, check_number
+from jmodels_cli.files.adapter_extras import (
+    MERGE_FIRST,
+    check_same_tokens,
+    is_copy_of_table,
+    own_template,
+)
 from jmodels_cli.files.gguf_file import GGUFFile, Tensor
 from jmodels_cli.files.metadata import MAX_FLOAT
 from jmodels_cli.files.parts import read_json
@@ -25,7 +31,6 @@ from jmodels_cli.files.safetensors import MALFORMED, SourceTensor, neighbouring_
 from jmodels_cli.options import checked
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-MERGE_FIRST = "merge it into its base model with PEFT, and run that"
 
 # Each of these settings makes an adapter more than a low-rank update at every position.
 _PEFT_VARIANTS = (
@@ -35,16 +40,14 @@ _PEFT_VARIANTS = (
 # These ways of initializing an adapter change the base model too.
 _CHANGES_THE_BASE = re.compile("corda|loftq|lora_ga|olora|pissa")
 _PEFT_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
-# PEFT saves the base's embeddings unchanged, and text never meets the encoders of other media.
-_LEFT_OUT = re.compile(
-    r"\.base_layer\.weight$|\.(visual|\w+_tower|multi_modal_\w+|embed_(vision|audio))\."
-)
+# Text never meets the encoders of other media.
+_LEFT_OUT = re.compile(r"\.(visual|\w+_tower|multi_modal_\w+|embed_(vision|audio))\.")
 # A repeat that must match at least once. The first group says whether it follows a bracket.
 _REPEAT = re.compile(r"([)}]?)(?:\+|\{(\d+))")
 _VERBOSE_FLAG = re.compile(r"\(\?[\w-]*x")
 MAX_UNROLLED_CHARACTERS = 100_000
 # Converters reorder the rows of these architectures' queries and keys.
-_PAIRS_NEIGHBOURS = re.compile("granite.*|llama|mistral3|nemotron_h.*|smollm3")
+_PAIRS_NEIGHBOURS = re.compile("granite.*|llama|mistral3|muse-glimmer|nemotron_h.*|smollm3")
 
 Floats = NDArray[np.float32]
 
@@ -53,6 +56,7 @@ Floats = NDArray[np.float32]
 class Adapter:
     tensors: dict[str, Tensor]
     scales: dict[str, float]  # There is one for each matrix that it changes.
+    template: str | None = None  # It was trained with this chat template, and not its base's.
 
     @property
     def digest(self) -> str:
@@ -84,22 +88,22 @@ def open_adapter(
         raise JModelsError(f"{path} does not exist; name a GGUF adapter or a PEFT folder")
     path = path.parent if path.name in (PEFT_CONFIG, PEFT_WEIGHTS) else path
     try:
-        tensors, scales = _read_peft(path, base) if path.is_dir() else _read_gguf(path, base)
+        adapter = _read_peft(path, base) if path.is_dir() else _read_gguf(path, base)
     except MALFORMED as error:
         raise JModelsError(
             f"the adapter {path} has a missing or malformed entry: {error!r}"
         ) from None
-    if not scales:
+    if not adapter.scales:
         raise JModelsError(f"the adapter {path} changes nothing that text goes through")
     strength = 1 if strength is None else strength
     scales = {
         stem: check_number("the adapter's scale", own * strength, -MAX_FLOAT, MAX_FLOAT)
-        for stem, own in scales.items()
+        for stem, own in adapter.scales.items()
     }
-    return Adapter(tensors, scales)
+    return replace(adapter, scales=scales)
 
 
-def _read_gguf(path: Path, base: GGUFFile) -> tuple[dict[str, Tensor], dict[str, float]]:
+def _read_gguf(path: Path, base: GGUFFile) -> Adapter:
     file = GGUFFile(path)
     if not is_adapter(file) or file.metadata.text("adapter.type", "") != "lora":
         raise JModelsError(f"{path} is not a LoRA adapter")
@@ -115,17 +119,19 @@ def _read_gguf(path: Path, base: GGUFFile) -> tuple[dict[str, Tensor], dict[str,
         if name not in factors or not file.tensors.keys() >= set(factors):
             raise JModelsError(f"the adapter's tensor {name!r} is not one of a pair of factors")
         scales[stem] = alpha / file.tensors[factors[1]].shape[-1] if alpha else 1
-    return file.tensors, scales
+    return Adapter(file.tensors, scales, file.metadata.text("tokenizer.chat_template", "") or None)
 
 
-def _read_peft(folder: Path, base: GGUFFile) -> tuple[dict[str, Tensor], dict[str, float]]:
+def _read_peft(folder: Path, base: GGUFFile) -> Adapter:
     config, layout = _peft_config(folder), _Layout(base)
     modules: dict[str, dict[str, Floats]] = {}
     for source in read_file(folder / PEFT_WEIGHTS):
-        if not _LEFT_OUT.search(source.name):
-            if not (match := _PEFT_FACTOR.fullmatch(source.name)):
-                raise JModelsError(f"the adapter replaces all of {source.name!r}; {MERGE_FIRST}")
+        if _LEFT_OUT.search(source.name):
+            continue
+        if match := _PEFT_FACTOR.fullmatch(source.name):
             modules.setdefault(match[1], {})[match[2] or match[3]] = _matrix(source)
+        elif not is_copy_of_table(source, base):
+            raise JModelsError(f"the adapter replaces all of {source.name!r}; {MERGE_FIRST}")
     tensors, scales = {}, {}
     for module, factors in modules.items():
         if len(factors) < 2:
@@ -137,7 +143,8 @@ def _read_peft(folder: Path, base: GGUFFile) -> tuple[dict[str, Tensor], dict[st
             for name, values in zip((f"{stem}.lora_a", f"{stem}.lora_b"), pair, strict=True):
                 stored = np.ascontiguousarray(values).view(np.uint8)
                 tensors[name] = Tensor(name, GGMLQuantizationType.F32, values.shape, stored)
-    return tensors, scales
+    check_same_tokens(folder, base)
+    return Adapter(tensors, scales, own_template(folder))
 
 
 def _peft_config(folder: Path) -> dict[str, Any]:
@@ -228,6 +235,7 @@ class _Layout:
                 f"{self._architecture} model"
             )
         role = name.rpartition(".")[2]
+        is_tiled = ".linear_attn." in module and self._architecture.startswith("qwen35")
         if role == "token_embd":
             a = a.T
         elif role in ("attn_q", "attn_k") and _PAIRS_NEIGHBOURS.fullmatch(self._architecture):
@@ -235,9 +243,17 @@ class _Layout:
             implied = self._keys.integer("embedding_length") // heads
             size = self._keys.integer("attention.key_length", implied)
             b = b[neighbouring_pairs(len(b), size)] if len(b) % size == size % 2 == 0 else b
-        elif ".linear_attn." in module and role == "ssm_out":
+        elif (
+            role in ("attn_q", "attn_k")
+            and self._architecture == "glm4"
+            and "rope.dimension_sections" in self._keys
+        ):
+            raise JModelsError(
+                f"jmodels cannot order the adapter's heads as this model's are; {MERGE_FIRST}"
+            )
+        elif is_tiled and role == "ssm_out":
             a = a[:, self._tiled_heads(a.shape[1], role)]
-        elif ".linear_attn." in module:
+        elif is_tiled:
             b = b[self._tiled_heads(len(b), role)]
         yield f"{name}.weight", a, b
 

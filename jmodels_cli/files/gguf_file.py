@@ -1,5 +1,6 @@
 """Opens a GGUF model: its metadata, and its tensors, in one file or several shards."""
 
+import copy
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -7,18 +8,26 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
-from gguf.quants import dequantize, quant_shape_to_byte_shape
+from gguf import GGUFReader, GGUFValueType, ReaderField
 from numpy.typing import DTypeLike, NDArray
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.ollama import standardize
+from jmodels_cli.files.overrides import NO_OVERRIDES, Overrides
 from jmodels_cli.files.parts import shard_names
 from jmodels_cli.files.source import FileRows, SourceFile
+from jmodels_cli.files.tensor_types import (
+    BLOCKS,
+    TYPES_BY_CODE,
+    BonsaiType,
+    TensorType,
+    dequantize,
+    row_bytes,
+)
 from jmodels_cli.system.files import check_regular
 
 MAX_ENTRIES = 1 << 16
@@ -38,21 +47,31 @@ _FOREIGN_STARTS = {
 }
 
 
+class StoredRows(Protocol):
+    """The bytes of each of a tensor's rows, which are read as they are picked."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, picked: slice | NDArray[np.intp], /) -> NDArray[np.uint8]: ...
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A tensor as its file stores it."""
 
     name: str
-    type: GGMLQuantizationType
+    type: TensorType
     shape: tuple[int, ...]  # The outermost side is first, so a matrix is (rows, columns).
-    rows: FileRows | NDArray[np.uint8]  # These are the stored bytes of each row.
+    rows: StoredRows
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * row_bytes(self.type, self.shape[-1])
 
     def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
         try:
             # A damaged scale gives NaN, which the caller reports.
             with np.errstate(all="ignore"):
-                if self.type == GGMLQuantizationType.Q1_0:
-                    return _dequantize_q1_0(self.rows[rows])
                 return dequantize(self.rows[rows], self.type)
         except NotImplementedError:
             raise self.unknown_type() from None
@@ -64,19 +83,12 @@ class Tensor:
         )
 
 
-def _dequantize_q1_0(rows: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """The gguf package cannot read this type. native/formats/q1_0.h describes it."""
-    blocks = rows.reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType.Q1_0][1])
-    scales = blocks[:, :2].view("<f2").astype(np.float32)
-    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
-    return np.where(bits, scales, -scales).reshape(len(rows), -1)
-
-
 class GGUFFile:
     """A checked model file. `identity` changes whenever any of its shards does."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, overrides: Overrides = NO_OVERRIDES) -> None:
         self.path = path
+        self.overrides = overrides
         paths, readers = [path], [_read(path)]
         shard_count = Metadata(readers[0].values()).integer("split.count", 1, least=0)
         if shard_count > 1:
@@ -101,7 +113,19 @@ class GGUFFile:
             )
         keys = readers[0].values()
         standardize(keys, self.tensors)
-        self.metadata = Metadata(keys)
+        self._keys = keys
+        self.metadata = self._metadata()
+
+    def with_overrides(self, overrides: Overrides) -> "GGUFFile":
+        twin = copy.copy(self)
+        twin.overrides = overrides
+        twin.metadata = twin._metadata()
+        return twin
+
+    def _metadata(self) -> Metadata:
+        keys = self._keys.copy()
+        self.overrides.apply(keys)
+        return Metadata(keys)
 
 
 class Preview(GGUFFile):
@@ -109,6 +133,7 @@ class Preview(GGUFFile):
 
     def __init__(self, path: Path, headers: Sequence["HeaderReader"]) -> None:
         self.path = path
+        self.overrides = NO_OVERRIDES
         self.paths, self.sources, self.identity = [], [], []
         self._join(headers)
 
@@ -117,6 +142,12 @@ class _AbsentTensor(Tensor):
     def dequantize(self, rows: slice | NDArray[np.intp] = slice(None)) -> NDArray[np.float32]:
         """Returns ones, which pass every check of a model's small tensors."""
         return np.ones((len(self.rows[rows]), self.shape[-1]), np.float32)
+
+
+def _zero_rows(tensor: Tensor) -> NDArray[np.uint8]:
+    return np.broadcast_to(
+        np.uint8(0), (len(tensor.rows), row_bytes(tensor.type, tensor.shape[-1]))
+    )
 
 
 def _find_shards(path: Path) -> list[Path]:
@@ -201,7 +232,7 @@ class BulkReader(GGUFReader):
         end, fields = super()._build_tensor_info(offs, _limited(count, MAX_ENTRIES, "tensors"))
         for field in fields:
             shape, code = (part.tolist() for part in field.parts[3:5])
-            if code[0] not in GGML_QUANT_SIZES:
+            if code[0] not in BLOCKS:
                 raise ValueError(f"tensor {field.name!r} has the unknown type {code[0]}")
             if not 0 < len(shape) <= MAX_DIMENSIONS or 0 in shape:
                 raise ValueError(f"tensor {field.name!r} has the shape {shape[:8]}")
@@ -211,13 +242,14 @@ class BulkReader(GGUFReader):
         if len({field.name for field in fields}) < len(fields):
             raise ValueError("two tensors have the same name")
         spans = []
+        types = TYPES_BY_CODE
+        if self._has_early_q2_0(fields, self.size - int(start_offs)):
+            types = types | {BonsaiType.Q2_0: BonsaiType.PQ2_0}
         for field in fields:
             sides, [code], [offset] = (part.tolist() for part in field.parts[3:])
-            kind = GGMLQuantizationType(code)
-            [row_bytes] = quant_shape_to_byte_shape(sides[:1], kind)
-            rows = FileRows(
-                self.source, int(start_offs) + offset, (math.prod(sides[1:]), row_bytes)
-            )
+            kind = types[code]
+            shape = math.prod(sides[1:]), row_bytes(kind, sides[0])
+            rows = FileRows(self.source, int(start_offs) + offset, shape)
             if rows.offset + rows.nbytes > self.size:
                 raise CutOffError
             spans.append((rows.offset, rows.offset + rows.nbytes, field.name))
@@ -226,6 +258,25 @@ class BulkReader(GGUFReader):
         for (_, end, first), (start, _, second) in pairwise(sorted(spans)):
             if end > start:
                 raise ValueError(f"the tensors {first!r} and {second!r} overlap")
+
+    def _has_early_q2_0(self, fields: list[ReaderField], data_bytes: int) -> bool:
+        """The first Bonsai files give PQ2_0 the code that became Q2_0's. Only the room that each
+        tensor has in the file tells them apart."""
+        offsets = sorted(field.parts[5].item() for field in fields)
+        ends = dict(pairwise([*offsets, data_bytes]))
+        is_too_small = False
+        for field in fields:
+            sides, [code], [offset] = (part.tolist() for part in field.parts[3:])
+            if code == BonsaiType.Q2_0:
+                room = ends[offset] - offset
+                early, present = (
+                    math.prod(sides) // BLOCKS[kind][0] * BLOCKS[kind][1]
+                    for kind in (BonsaiType.PQ2_0, BonsaiType.Q2_0)
+                )
+                if not 0 <= room - early < int(self.alignment):
+                    return False
+                is_too_small |= room < present
+        return is_too_small
 
     def _get_field_parts(
         self, orig_offs: int, raw_type: int
@@ -268,10 +319,7 @@ class HeaderReader(BulkReader):
 
     def __init__(self, start: Path, size: int) -> None:
         super().__init__(start, size)
-        self.found = [
-            _AbsentTensor(t.name, t.type, t.shape, np.broadcast_to(np.uint8(0), t.rows.shape))
-            for t in self.found
-        ]
+        self.found = [_AbsentTensor(t.name, t.type, t.shape, _zero_rows(t)) for t in self.found]
         self.source.file.close()  # Windows cannot delete a file that is open.
 
 

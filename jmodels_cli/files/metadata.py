@@ -36,6 +36,9 @@ class Metadata:
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self._values
 
+    def value(self, key: str) -> object:
+        return self._get(key, None)
+
     def is_array(self, key: str) -> bool:
         return isinstance(self._values.get(self.prefix + key), np.ndarray)
 

@@ -4,6 +4,7 @@
 """
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ MAX_JSON_BYTES = 128 << 20
 SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 INDEX_FILE = "model.safetensors.index.json"
 MODULES_FILE = "modules.json"  # sentence-transformers lists here what follows the model.
+PROMPTS_FILE = "config_sentence_transformers.json"
 POOLING_FILES = MODULES_FILE, "sentence_bert_config.json", "1_Pooling/config.json"
 ENCODER_TYPES = "bert", "roberta", "xlm-roberta"
 COMPANION_FILES = (
@@ -26,6 +28,7 @@ COMPANION_FILES = (
     "chat_template.json",
     INDEX_FILE,
     *POOLING_FILES,
+    PROMPTS_FILE,
 )
 
 
@@ -59,6 +62,37 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value := load_json(path), dict):
         raise JModelsError(f"{path} must hold a JSON object")
     return value
+
+
+def configured_template(path: Path) -> object:
+    """Returns the chat template in a JSON file, or of a list of named ones, the default."""
+    source = read_json(path, optional=True).get("chat_template")
+    if not isinstance(source, list):
+        return source
+    named = {str(e.get("name")): e.get("template") for e in source if isinstance(e, dict)}
+    if "default" not in named and len(named) != 1:
+        raise JModelsError(
+            f"{path} has the chat templates {sorted(named)}, and none named default; rename one"
+        )
+    return named.get("default", next(iter(named.values())))
+
+
+def check_formats(model: str, files: Collection[str]) -> None:
+    """Says what to do with a model that transformers saved in one of its older formats."""
+    pickles = sorted(name for name in files if re.fullmatch(r"pytorch_model.*\.bin", name))
+    if pickles and not {INDEX_FILE, "model.safetensors"} & {*files}:
+        raise JModelsError(
+            f"{model} has its weights only in {pickles[0]}, a pickle, which could run code; "
+            "load the model in transformers, and write safetensors with save_pretrained"
+        )
+    if "tokenizer.json" not in files:
+        slow = sorted(
+            {"tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model"} & {*files}
+        )
+        raise JModelsError(
+            f"{model} has {f'{slow[0]}, but ' if slow else ''}no tokenizer.json; load the "
+            "tokenizer with transformers' AutoTokenizer, and write it there with save_pretrained"
+        )
 
 
 def weight_files(folder: Path) -> list[str]:

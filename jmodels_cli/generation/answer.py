@@ -36,6 +36,7 @@ class Answer:
         ignores_ends = options["ignore_eos"] and not self.guide.has_grammar
         self._ends = set() if ignores_ends else set(self.guide.ends)
         self._marks = prompt.syntax.marks()
+        self._skips_special = options["skip_special_tokens"]
         self.parts: list[Part] = []
 
         self._alternatives = options["logprobs"]  # None asks for no log-probabilities.
@@ -98,7 +99,9 @@ class Answer:
     def _read(self, token: int) -> None:
         vocabulary = self._tokenizer.vocabulary
         # A mark of thinking or of a tool call reaches the parser even as a control token.
-        if (spelling := vocabulary.pieces[token]) in self._marks:
+        if (spelling := vocabulary.pieces[token]) in self._marks or (
+            token in vocabulary.control and not self._skips_special
+        ):
             self.parts += self.reply.push(spelling)
         elif token in vocabulary.control:
             self.parts += self.reply.push_control(vocabulary.spelling(token))

@@ -216,7 +216,7 @@ class _Pieces:
             mark: vocabulary.ids[mark.encode()] for mark in marks if mark.encode() in vocabulary.ids
         }
         ids = {mark: token for mark, token in ids.items() if token not in vocabulary.ends}
-        self._marks = SpecialTokens(ids, set())
+        self._marks = SpecialTokens(ids)
         for mark, token in ids.items():
             self.tokens[token] = mark.encode()
         for token in vocabulary.ends:
@@ -331,7 +331,7 @@ class Guide:
     def _encoded(self, text: str) -> list[int]:
         ids = self._tokenizer.vocabulary.ids
         marks = {mark.decode(): ids[mark] for mark in self._syntax.marks() if mark in ids}
-        return _encode(self._tokenizer, SpecialTokens(marks, set()), text)
+        return _encode(self._tokenizer, SpecialTokens(marks), text)
 
     def _allowed(self, matcher: Matcher, count: int) -> NDArray[np.bool_]:
         with _blaming(of_tools=self._syntax.tools is not None):

@@ -27,6 +27,8 @@ from jmodels_cli.tokenizer import ContextError, Tokenizer, most_counted
 
 # A decoder's page takes megabytes, however short its text. The pages of a pass stay within this.
 MOST_PAGE_BYTES = HEADROOM // 2
+# Clients say what a text is for in these words, and models name their prefixes in them.
+INPUT_TYPES = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,28 @@ class TextFormat:
         self._tokenizer, self._limit = tokenizer, limit
         self._template = metadata.text("tokenizer.chat_template.rerank", "")
         self._opener, self._closer = tokenizer.opener, tokenizer.closer
+        keys = metadata.section("embedding")
+        names, texts = (keys.strings(k) if k in keys else [] for k in ("prompt_names", "prompts"))
+        self._prefixes = {
+            name.decode(errors="replace"): text.decode(errors="replace")
+            for name, text in zip(names, texts, strict=False)
+        }
+        self._default_name = keys.text("default_prompt_name", "")
+
+    def prefix(self, prompt_name: object = None, input_type: str = "") -> str:
+        """Returns one of the prefixes that the model declares, or none for an empty name. An
+        `input_type` is only a hint, since clients send it to every model."""
+        if prompt_name is None:
+            alike = next((words for words in INPUT_TYPES if input_type in words), ())
+            known = [
+                self._prefixes[name] for name in (input_type, *alike) if name in self._prefixes
+            ]
+            return max(known, key=bool) if known else self._prefixes.get(self._default_name, "")
+        name = check_text("prompt_name", prompt_name)
+        if name and name not in self._prefixes:
+            offered = ", ".join(map(repr, self._prefixes)) or "none"
+            raise JModelsError(f"the model has no prompt named {name[:100]!r}; it has {offered}")
+        return self._prefixes.get(name, "")
 
     def check_framed(self, tokens: list[object]) -> None:
         """Refuses ids that lack the model's opening or closing token. Those are the only sign that
@@ -57,10 +81,11 @@ class TextFormat:
         if closer and tokens[-1:] != closer:
             raise JModelsError(f"its own ids end with {closer[0]}")
 
-    def single(self, text: object, name: str, truncate: bool = False) -> Text:
-        """Takes a string, or token ids with or without the tokens that frame them."""
+    def single(self, text: object, name: str, truncate: bool = False, prefix: str = "") -> Text:
+        """Takes a string, or token ids with or without the tokens that frame them. Only a string
+        gets the prefix."""
         if isinstance(text, str):
-            tokens = self._encode(check_text(name, text), name, truncate)
+            tokens = self._encode(prefix + check_text(name, text), name, truncate)
         elif not isinstance(text, Iterable) or isinstance(text, bytes):
             raise JModelsError(f"{name} must be a string or token ids, not {type(text).__name__}")
         else:
@@ -128,11 +153,14 @@ class Pooled:
     pooling: str | None
     normalizes: bool
     token_types: Floats | None
+    width: int  # The model may declare that its vectors are cut to this.
 
     @staticmethod
-    def of(network: Network) -> "Pooled":
+    def of(network: Network, metadata: Metadata) -> "Pooled":
         graph = network.graph.up_to(POOLED)
-        return Pooled(graph, network.pooling, network.normalizes, network.token_types)
+        whole = graph.outputs[POOLED].width
+        width = min(whole, metadata.integer("embedding.truncate_dim", whole))
+        return Pooled(graph, network.pooling, network.normalizes, network.token_types, width)
 
 
 class Embedder:
@@ -140,7 +168,7 @@ class Embedder:
 
     def __init__(self, pooled: Pooled, store: Store, device: Device) -> None:
         self._graph, self._device = pooled.graph, device
-        self.width, self.pooling = self._graph.outputs[POOLED].width, pooled.pooling
+        self.width, self.pooling = pooled.width, pooled.pooling
         self._normalizes, self._types = pooled.normalizes, pooled.token_types
         self._program: Program | None = Program(device, self._graph, store)
         self._sequences: list[Sequence] = []
@@ -159,7 +187,10 @@ class Embedder:
     ) -> Iterator[Floats]:
         """Yields each text's vector. With a `size`, it is cut to that and has a length of 1."""
         for row in self._outputs(texts, cancelled):
-            yield _unit(row[:size]) if self._normalizes or (size or math.inf) < len(row) else row
+            if size and size < len(row):
+                yield _unit(row[:size])
+            else:  # As in sentence-transformers, the model's own cut comes last.
+                yield (_unit(row) if self._normalizes else row)[: self.width]
 
     def scores(
         self, pairs: Iterable[Text], cancelled: Callable[[], bool] = never

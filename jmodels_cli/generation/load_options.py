@@ -7,8 +7,9 @@ from jmodels_cli.engine.memory import MemoryAccount
 from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.files.adapters import Adapter, open_adapter
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.overrides import NO_OVERRIDES, Overrides
 from jmodels_cli.options import DEFAULT_BATCH_SIZE, checked
-from jmodels_cli.store.resolving import ModelName
+from jmodels_cli.store.resolving import ModelName, Purpose, open_model
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class LoadOptions:
     lora_scale: float | None = None
     template: str | None = None  # The source of a chat template, in place of the file's.
     date: str | None = None
+    override_key: Overrides = NO_OVERRIDES
 
     # These change only speed and memory.
     isa: str | None = None
@@ -37,6 +39,9 @@ class LoadOptions:
     draft: ModelName | None = None
     prompt_cache: bool = True
     caches_on_disk: bool = False  # A process that makes one request gains nothing from memory.
+
+    def open(self, model: ModelName, purpose: Purpose = "run", task: str | None = None) -> GGUFFile:
+        return open_model(model, purpose, task, self.override_key)
 
     def numerics(self) -> Numerics:
         return Numerics(self.policy, self.kv_type)

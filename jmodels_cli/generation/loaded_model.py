@@ -66,6 +66,7 @@ class ModelWeights:
             "low-bits" if has_low_bits and numerics.int8_activations else None,
             numerics.adapter,
             f"kv-{numerics.kv_type}" if numerics.int8_cache else None,
+            self.file.overrides.digest,
         ]
         return [part for part in parts if part]
 
@@ -73,7 +74,7 @@ class ModelWeights:
         return Program(device, self.network.graph, self.store)
 
     def embedder(self, device: Device) -> Embedder:
-        return Embedder(Pooled.of(self.network), self.store, device)
+        return Embedder(Pooled.of(self.network, self.file.metadata), self.store, device)
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,9 @@ class LoadedModel:
             self.context = Context(network.ctx_size)
             self.tokenizer = Tokenizer(file.metadata)
             network.check_tokenizer(self.tokenizer)
+            template = options.template or (network.adapter.template if network.adapter else None)
             self.chat_format = ChatFormat(
-                file.metadata, self.tokenizer, self.context, options.date, options.template
+                file.metadata, self.tokenizer, self.context, options.date, template
             )
             self.grammars = GrammarCompiler(self.tokenizer)
             self.recommended = recommended_options(file.metadata)
@@ -141,7 +143,7 @@ class LoadedModel:
         options.numerics()  # A mistake in them should not cost a download.
         used = device or options.new_device(memory)
         with DefaultFloatMode():  # A folder is converted as it is opened.
-            loaded = LoadedModel(open_model(model, task=task), options, used, task)
+            loaded = LoadedModel(options.open(model, task=task), options, used, task)
         loaded._owns_device = device is None
         loaded.load_s = time.perf_counter() - start
         return loaded

@@ -176,7 +176,7 @@ def names_of(model: str, file: GGUFFile) -> Row:
     """A file that does not declare its quantization goes by the type that takes the most bytes."""
     sizes: Counter[str] = Counter()
     for tensor in file.tensors.values():
-        sizes[tensor.type.name] += tensor.rows.nbytes
+        sizes[tensor.type.name] += tensor.size
     [(quantization, _)] = sizes.most_common(1) or [("", 0)]
     with suppress(JModelsError, ValueError):
         declared = LlamaFileType(file.metadata.integer("general.file_type", least=0))

@@ -23,7 +23,6 @@ from jmodels_cli.store.offers import Offer, choose, offers
 from jmodels_cli.store.resolving import (
     check_usable,
     find_pulled,
-    open_model,
     open_repository,
     parse_name,
 )
@@ -53,22 +52,24 @@ def describe_name(model: str, options: LoadOptions) -> dict[str, Any]:
 
     name = parse_name(model)
     is_here = isinstance(name, Path) or find_pulled(name)
-    facts = described(open_model(model)) if is_here else {}
+    facts = described(options.open(model)) if is_here else {}
     if isinstance(name, Path) or (is_here and name.quant):
         return facts
     try:
         repository = open_repository(name)
         if name.quant:
-            return described(choose(repository, name.quant).preview)
+            return described(
+                choose(repository, name.quant).preview.with_overrides(options.override_key)
+            )
         found, rows, default = offers(repository), [], None
         with suppress(JModelsError):
             default = choose(repository, None)
         with progress("reading headers", len(found), "file") as advance:
             while found:  # Each is dropped in turn, since its vocabulary takes up memory.
                 offer = found.pop()
-                rows.append(_describe_offer(offer, options.numerics(), options.ctx_size))
+                rows.append(_describe_offer(offer, options))
                 if not facts and offer == default and rows[-1]["runs"]:
-                    facts = described(offer.preview)
+                    facts = described(offer.preview.with_overrides(options.override_key))
                 advance(1)
     except HubError:
         if not is_here:
@@ -78,11 +79,13 @@ def describe_name(model: str, options: LoadOptions) -> dict[str, Any]:
     return facts | {"free_bytes": free_memory(), "quantizations": rows}
 
 
-def _describe_offer(offer: Offer, numerics: Numerics, ctx_size: int | None) -> dict[str, Any]:
+def _describe_offer(offer: Offer, options: LoadOptions) -> dict[str, Any]:
     row: dict[str, Any] = {"name": f"{offer.repository.name}:{offer.label}", "bytes": None}
     try:
         row["bytes"] = offer.size()
-        memory = _memory(check_usable(offer.preview, numerics, ctx_size), ctx_size)
+        preview = offer.preview.with_overrides(options.override_key)
+        network = check_usable(preview, options.numerics(), options.ctx_size)
+        memory = _memory(network, options.ctx_size)
     except HubError:
         raise
     except JModelsError as error:
@@ -118,7 +121,7 @@ def _describe_model(
         packed = network.numerics.packs(kind)
         entry = types.setdefault(kind, {"tensors": 0, "bytes": 0, "packed": packed})
         entry["tensors"] += 1
-        entry["bytes"] += tensor.rows.nbytes
+        entry["bytes"] += tensor.size
     return {
         "path": str(file.path),
         "downloaded": not isinstance(file, Preview),

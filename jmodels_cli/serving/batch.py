@@ -94,7 +94,8 @@ class Worker:
         self._model = LoadedModel.load(options.model, options.load_options)
         self._service = Service(self._model, options.name)
         numerics = self._model.weights.numerics_key
-        if template := options.load_options.template:
+        adapter = self._model.weights.network.adapter
+        if template := options.load_options.template or (adapter and adapter.template):
             numerics.append(f"template-{hashlib.sha256(ascii(template).encode()).hexdigest()[:16]}")
         self.fingerprint = Fingerprint(
             _hash_of(self._model.weights.file),

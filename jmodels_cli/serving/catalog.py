@@ -214,7 +214,7 @@ def _checked(name: str, source: str, options: LoadOptions) -> Network:
     first to meet a mistake."""
     try:
         with DefaultFloatMode():
-            file = open_model(source)
+            file = options.open(source)
             if options.draft and options.speculate:
                 open_model(options.draft, "draft")
             return check_usable(file, options.numerics(), options.ctx_size, options.adapter(file))

@@ -51,6 +51,9 @@ class EmbeddingsJob(PooledJob):
         given, truncate = fields.take("input"), fields.flag("truncate", False)
         self._is_base64 = fields.choice("encoding_format", "float", "base64") == "base64"
         self._size = fields.integer("dimensions", None, 1, self._model.embedder.width)
+        prefix = self._model.text_format.prefix(
+            fields.take("prompt_name"), fields.text("input_type", "")
+        )
         fields.finish()
         if isinstance(given, str) or (given and isinstance(given, list) and type(given[0]) is int):
             given = [given]
@@ -58,7 +61,7 @@ class EmbeddingsJob(PooledJob):
         for item, name in self._counted(fields, "input", given):
             if isinstance(item, list):
                 self._check_ids(fields, name, item)
-            self._texts.append(self._model.text_format.single(item, name, truncate))
+            self._texts.append(self._model.text_format.single(item, name, truncate, prefix))
 
     def _check_ids(self, fields: Fields, name: str, ids: list[object]) -> None:
         try:

@@ -186,6 +186,7 @@ class Job(ABC):
             "frequency_penalty": fields.number("frequency_penalty", 0, -2, 2),
             "logit_bias": self._logit_bias(fields),
             "ignore_eos": fields.flag("ignore_eos", False),
+            "skip_special_tokens": fields.flag("skip_special_tokens", True),
             "seed": _wrapped(fields.integer("seed", self._default_seed, -(1 << 63), (1 << 64) - 1)),
         }
 

@@ -36,7 +36,7 @@ def packed_stem(source: Path) -> str:
 
 def packed_files(source: Path | None = None) -> list[Path]:
     stem = packed_stem(source) if source else "[0-9a-f]{32}"
-    return own_files(packed_folder(), rf"{stem}-[a-z-]+\.weights")
+    return own_files(packed_folder(), rf"{stem}-[a-z-]+(?:[0-9a-f]{{16}})?\.weights")
 
 
 def stamp_of(path: Path) -> Path:

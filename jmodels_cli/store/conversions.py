@@ -36,6 +36,7 @@ class Conversion:
     folder: str = ""  # This is the real path of a folder that the user named.
     stamp: str = ""  # It changes with any write to the source files.
     checksum: str = ""  # It changes only with their contents.
+    converter: int = 1  # This version of the converter would write the same file.
 
     @staticmethod
     def at(path: Path) -> "Conversion | None":
@@ -47,7 +48,9 @@ class Conversion:
             fields = [record.get(key) for key in ("name", "folder", "stamp", "checksum")]
             texts = [field for field in fields if isinstance(field, str)]
             if record.get("version") == RECORD_VERSION and texts == fields:
-                return Conversion(path, texts[0], digest, type_name, *texts[1:])
+                name, folder, stamp, checksum = texts
+                converter = version if isinstance(version := record.get("converter"), int) else 1
+                return Conversion(path, name, digest, type_name, folder, stamp, checksum, converter)
         return Conversion(path, stem.replace("--", "/", 1), digest, type_name)
 
     def save_record(self) -> bool:
@@ -58,6 +61,7 @@ class Conversion:
             "folder": self.folder,
             "stamp": self.stamp,
             "checksum": self.checksum,
+            "converter": self.converter,
         }
         with suppress(JModelsError):
             with replacing(_record_of(self.path)) as temporary:

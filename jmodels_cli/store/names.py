@@ -58,11 +58,15 @@ def stem_of(file: str) -> str:
     ).upper()
 
 
+def quants_in(file: str) -> list[str]:
+    return _QUANT.findall(stem_of(file))
+
+
 def quant_of(file: str) -> str:
     """Returns the quantization in a model's name, or else its whole stem, in capitals. A drafter
     always goes by its stem."""
     stem = stem_of(file)
-    return stem if _DRAFTER.search(file) else str(max(_QUANT.findall(stem) or [stem], key=len))
+    return stem if _DRAFTER.search(file) else str(max(quants_in(file) or [stem], key=len))
 
 
 def pick(models: Sequence[str], quants: Sequence[str]) -> str | None:

@@ -14,6 +14,7 @@ from jmodels_cli.files.parts import (
     INDEX_FILE,
     MAX_JSON_BYTES,
     MODULES_FILE,
+    check_formats,
     shard_names,
     weight_files,
 )
@@ -94,6 +95,7 @@ class SafetensorsOffer:
         from jmodels_cli.store.convert.keys import Config
 
         hub = self.repository
+        check_formats(hub.name, hub.files)
         companions = [name for name in COMPANION_FILES if name in hub.files]
         with _scratch(hub) as folder:
             for name in companions:
@@ -138,6 +140,8 @@ def choose(repository: Repository, quant: str | None, safetensors_only: bool = F
     if not (models := names.gguf_models(files) or names.gguf_drafters(files)):
         if "adapter_config.json" in repository.files:
             raise JModelsError(f"{name} is a LoRA adapter; download it, and give it as --lora")
+        if any(file.startswith("pytorch_model") for file in repository.files):
+            check_formats(name, repository.files)
         raise JModelsError(
             f"{name} holds no {'GGUF or ' * (not safetensors_only)}safetensors model"
         )

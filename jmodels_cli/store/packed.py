@@ -53,7 +53,8 @@ class PackedFile:
         self.size = PACKED_HEADER_BYTES + self.layout.size
         policy = weights.numerics.policy.replace("precise", "packed")  # They hold weights alike.
         stem = packed_stem(source.paths[0])
-        self.path = packed_folder() / f"{stem}-{policy}.weights"
+        name = "-".join(filter(None, [stem, policy, source.overrides.digest]))
+        self.path = packed_folder() / f"{name}.weights"
         self._source = source
         self._threads = min(threads, MOST_THREADS)
 

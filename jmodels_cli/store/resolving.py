@@ -10,6 +10,7 @@ from jmodels_cli.engine.weights import DEFAULT_NUMERICS, Numerics
 from jmodels_cli.errors import JModelsError, mebibytes
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.overrides import NO_OVERRIDES, Overrides
 from jmodels_cli.options import CONVERT_TYPES, DEFAULT_CONVERT_TYPE
 from jmodels_cli.reporting import log
 from jmodels_cli.store import hub_cache
@@ -25,23 +26,31 @@ ModelName = str | os.PathLike[str]
 Purpose = Literal["run", "draft", "pull", "convert", "tokenize"]
 
 
-def open_model(model: ModelName, purpose: Purpose = "run", task: str | None = None) -> GGUFFile:
+def open_model(
+    model: ModelName,
+    purpose: Purpose = "run",
+    task: str | None = None,
+    overrides: Overrides = NO_OVERRIDES,
+) -> GGUFFile:
     """Opens a model, which is first downloaded and converted if need be."""
-    path, name, quant = find_source(model, purpose, task)
+    path, name, quant = find_source(model, purpose, task, overrides)
     if path.is_dir():
         from jmodels_cli.store.convert.cached import converted
 
         path = converted(path, quant or DEFAULT_CONVERT_TYPE, name)
-    return GGUFFile(path)
+    return GGUFFile(path, overrides)
 
 
 def find_source(
-    model: ModelName, purpose: Purpose = "run", task: str | None = None
+    model: ModelName,
+    purpose: Purpose = "run",
+    task: str | None = None,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> tuple[Path, str, str | None]:
     """Returns a file or folder, the model's name, and the quantization that was asked for."""
     if isinstance(name := parse_name(model), Path):
         return name, name.resolve().name, None
-    return _fetch(name, purpose, task), name.repository, name.quant
+    return _fetch(name, purpose, task, overrides), name.repository, name.quant
 
 
 def parse_name(model: ModelName) -> Path | HubName:
@@ -92,7 +101,7 @@ def check_usable(
     return network
 
 
-def _fetch(name: HubName, purpose: Purpose, task: str | None) -> Path:
+def _fetch(name: HubName, purpose: Purpose, task: str | None, overrides: Overrides) -> Path:
     """Returns a GGUF file, or a folder with a safetensors model, in the Hugging Face cache."""
     safetensors_only = purpose == "convert"
     if path := find_pulled(name, safetensors_only):
@@ -108,15 +117,17 @@ def _fetch(name: HubName, purpose: Purpose, task: str | None) -> Path:
     offer = choose(repository, name.quant, safetensors_only)
     # An earlier revision of the file may be here, under the name with its quantization.
     if not (path := find_pulled(HubName(name.repository, offer.label), safetensors_only)):
-        _check_offer(offer, purpose, task)
+        _check_offer(offer, purpose, task, overrides)
         path = offer.download()
     if not name.quant and path.is_file():
         hub_cache.write_note(name.repository, offer.label)
     return path
 
 
-def _check_offer(offer: Offer, purpose: Purpose, task: str | None) -> None:
-    name, preview, needed = f"{offer.repository.name}:{offer.label}", offer.preview, 0
+def _check_offer(offer: Offer, purpose: Purpose, task: str | None, overrides: Overrides) -> None:
+    name = f"{offer.repository.name}:{offer.label}"
+    preview = offer.preview.with_overrides(overrides)
+    needed = 0
     try:
         if purpose == "tokenize":
             Tokenizer(preview.metadata)

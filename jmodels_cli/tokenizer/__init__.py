@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import replace
 from itertools import islice
 from numbers import Integral
 
@@ -12,6 +13,7 @@ from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.tokenizer.bpe import ByteLevel, RankedPieces, SentencePiece
 from jmodels_cli.tokenizer.subwords import Unigram, WordPiece
+from jmodels_cli.tokenizer.unicode import composed
 from jmodels_cli.tokenizer.vocabulary import SpecialTokens, Vocabulary, unescape
 
 SCHEMES: dict[str, type[SentencePiece | ByteLevel | WordPiece | Unigram]] = {
@@ -70,7 +72,9 @@ class Tokenizer:
         adds_eos = name == "bert" or keys.flag("add_eos_token", self._scheme.frames)
         self.opener = self._with_bos([])
         self.closer = [self.eos] if adds_eos and self.eos is not None else []
-        self.separator = self.closer * (1 + (name != "bert" and keys.flag("add_sep_token", True)))
+        is_roberta = name != "bert" and keys.text("pre", "") != "modern-bert"
+        self.separator = self.closer * (1 + (is_roberta and keys.flag("add_sep_token", True)))
+        self._composes = keys.flag("normalizer.nfc", False)
         self._is_phi3 = bool(PHI3_NAME.search(metadata.text("general.name", "")))
         self._user_defined = self._specials(self.vocabulary.user_defined)
         self.control = self._specials(self.vocabulary.control)
@@ -90,7 +94,8 @@ class Tokenizer:
             if isinstance(part, int):
                 tokens.append(part)
             else:
-                tokens += self._scheme.encode(" " * self.adds_space + part, most - len(tokens))
+                plain = composed(part) if self._composes else part
+                tokens += self._scheme.encode(" " * self.adds_space + plain, most - len(tokens))
             if len(tokens) > most:
                 break
         return tokens
@@ -178,4 +183,7 @@ class Tokenizer:
 
     def _specials(self, tokens: set[int]) -> SpecialTokens:
         ids = {self.vocabulary.spelling(token): token for token in sorted(tokens)}
-        return SpecialTokens(ids, ids.keys() - PHI3_KEEPS_SPACES if self._is_phi3 else set())
+        edges = self.vocabulary.edges
+        if self._is_phi3 and not edges.rstrip:
+            edges = replace(edges, rstrip={ids[s] for s in ids.keys() - PHI3_KEEPS_SPACES})
+        return SpecialTokens(ids, edges)

@@ -17,7 +17,6 @@ from gguf import TokenType
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
-from jmodels_cli.reporting import log
 from jmodels_cli.tokenizer.scheme import SPACE, Scheme
 from jmodels_cli.tokenizer.unicode import with_stand_ins
 from jmodels_cli.tokenizer.vocabulary import LONG_TEXT, Vocabulary
@@ -216,17 +215,40 @@ def _cased_words(ending: str, number: str) -> str:
 
 _LLAMA3_WORDS = _plain_words(r"\p{L}", _SYMBOL, _THREE_DIGITS)
 _LLAMA3 = Splitter((_LLAMA3_WORDS,), whole_words=True, adds_bos=True)
+_O200K_WORDS = _cased_words(f"{_CONTRACTION}?", _THREE_DIGITS)
+# DeepSeek-V2's tokenizer lists its letters one by one: those with a case, but for these blocks.
+_UNLISTED = (
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
+    "\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U0001df2a"
+)
+_DEEPSEEK2_WORDS = (
+    r"[\r\n]",
+    rf"\s?(?:(?![{_UNLISTED}])[\p{{Lu}}\p{{Ll}}\p{{Lt}}])+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+    r"\p{N}+",
+)
+_DEEPSEEK3_WORDS = (
+    _THREE_DIGITS,
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES,
+)
 _QWEN2 = Splitter((_plain_words(r"\p{L}", _SYMBOL, DIGIT),))
 _TEKKEN = Splitter((_cased_words("", DIGIT),), whole_words=True, adds_bos=True)
 
 SPLITTERS = {
-    **dict.fromkeys(("gpt-2", "roberta-bpe"), Splitter((GPT2_WORDS,))),
+    **dict.fromkeys(("gpt-2", "roberta-bpe", "modern-bert"), Splitter((GPT2_WORDS,))),
     **dict.fromkeys(("smollm", "starcoder", "refact"), Splitter((DIGIT, GPT2_WORDS))),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     "qwen35": Splitter((_plain_words(r"[\p{L}\p{M}]", r"[^\s\p{L}\p{M}\p{N}]", DIGIT),)),
-    "gpt-4o": Splitter((_cased_words(f"{_CONTRACTION}?", _THREE_DIGITS),)),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), Splitter((_LLAMA3_WORDS,))),
+    **dict.fromkeys(("gpt-4o", "llama4"), Splitter((_O200K_WORDS,))),
+    **dict.fromkeys(("granite-embed-multi-97m", "inkling2"), Splitter((_O200K_WORDS,), True)),
+    **dict.fromkeys(("smaug-bpe", "dbrx", "glm4", "chatglm-bpe"), Splitter((_LLAMA3_WORDS,))),
+    "deepseek-llm": Splitter(_DEEPSEEK2_WORDS),
+    "deepseek-v3": Splitter(_DEEPSEEK3_WORDS),
     **dict.fromkeys(("tekken", "pixtral"), _TEKKEN),
     "default": Splitter((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", r"[0-9]{3}")),
 }
@@ -243,9 +265,12 @@ class ByteLevel(Merging):
     def __init__(self, keys: Metadata, vocabulary: Vocabulary) -> None:
         import regex  # It is slow to import, and SentencePiece does without it.
 
-        if "pre" not in keys:
-            log.warning("the model file names no pre-tokenizer, which may make answers worse")
-        name = keys.text("pre", "default")
+        if not (name := keys.text("pre", "")):
+            raise JModelsError(
+                "the model file names no pre-tokenizer, and a wrong one gives wrong answers; use a "
+                "newer file, or --override-key tokenizer.ggml.pre=NAME with one of "
+                + ", ".join(sorted(SPLITTERS))
+            )
         if name not in SPLITTERS:
             raise JModelsError(
                 f"unknown pre-tokenizer {name!r}; jmodels has {', '.join(sorted(SPLITTERS))}"

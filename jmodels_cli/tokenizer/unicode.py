@@ -5,6 +5,7 @@ Ours are those of the `tokenizers` package, with which models are trained. Its p
 16, and its rules for BERT a much older version.
 """
 
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -112,6 +113,34 @@ def decomposed(text: str) -> str:
         unicodedata.normalize("NFD", "".join(run)) if changes else "".join(run)
         for changes, run in groupby(text, changing.__contains__)
     )
+
+
+# These scripts have letters that compose, and are newer than the table.
+_NEWER_SCRIPTS = re.compile(
+    "[\U000105c0-\U000105ff\U00011380-\U000113ff\U00011900-\U0001195f\U00016100-\U0001613f"
+    "\U00016d40-\U00016d7f]"
+)
+
+
+def composed(text: str) -> str:
+    """Returns NFC. Python gets only what all of its versions normalize as our table does."""
+    if text.isascii():
+        return text
+    newer = set(filter(_is_newer_than_table, set(text)))
+    return "".join(
+        "".join(run) if is_newer else unicodedata.normalize("NFC", "".join(run))
+        for is_newer, run in groupby(text, newer.__contains__)
+    )
+
+
+def _is_newer_than_table(character: str) -> bool:
+    changes = unicodedata.combining(character) or not unicodedata.is_normalized("NFD", character)
+    return bool(changes or _NEWER_SCRIPTS.match(character)) and not _nfd_role(character)
+
+
+def is_word_character(character: str) -> bool:
+    kind = category(character) or " "
+    return kind[0] in "LM" or character == "_" or (kind == "N" and character.isdecimal())
 
 
 def graphemes(text: str) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Container, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
@@ -11,6 +12,7 @@ from gguf import TokenType
 
 from jmodels_cli.errors import JModelsError, well_formed
 from jmodels_cli.files.metadata import Metadata
+from jmodels_cli.tokenizer.unicode import is_word_character
 
 MAX_TOKEN_BYTES = 4096
 # Each length that a special token has costs a look-up at each place where one may start.
@@ -21,15 +23,29 @@ LONG_TEXT = 16384
 # Text is made well formed as it enters, so a lone surrogate in it can only be ours.
 _ESCAPE = "\ud800"
 _ESCAPED = re.compile(_ESCAPE + "([0-9]{7})")
-_SPACES = re.compile(r"\s+", re.ASCII)
+_SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"
+_SPACES += "".join(map(chr, range(0x2000, 0x200B)))
+_RUN_OF_SPACES = re.compile(f"[{_SPACES}]+")
+
+
+@dataclass(frozen=True)
+class Edges:
+    """The tokens that have each of tokenizer.json's rules on what stands beside them."""
+
+    lstrip: Container[int] = ()  # These swallow the white space before them.
+    rstrip: Container[int] = ()
+    single_word: Container[int] = ()  # These are only text within a word.
+
+
+NO_EDGES = Edges()
 
 
 class SpecialTokens:
     """Finds the spellings of special tokens in a text. It looks them up by length, because Gemma
     has thousands, which would take too long to compile as one pattern."""
 
-    def __init__(self, ids: dict[str, int], take_spaces: set[str]) -> None:
-        self._take_spaces = take_spaces  # These spellings swallow the white space after them.
+    def __init__(self, ids: dict[str, int], edges: Edges = NO_EDGES) -> None:
+        self._edges = edges
         self._ids = {spelling: token for spelling, token in ids.items() if spelling}
         lengths: dict[str, set[int]] = {}
         for spelling in self._ids:
@@ -47,14 +63,17 @@ class SpecialTokens:
         none starts at a `hidden` place."""
         done = 0
         for start, spelling in self._matches(text):
+            token, end = self._ids[spelling], start + len(spelling)
             if start < done or start in hidden:
                 continue
-            if start > done:
-                yield text[done:start]
-            yield self._ids[spelling]
-            done = start + len(spelling)
-            if spelling in self._take_spaces and (spaces := _SPACES.match(text, done)):
-                done = spaces.end()
+            neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
+            if token in self._edges.single_word and any(map(is_word_character, neighbours)):
+                continue
+            if before := text[done:start].rstrip(_SPACES if token in self._edges.lstrip else ""):
+                yield before
+            yield token
+            spaces = token in self._edges.rstrip and _RUN_OF_SPACES.match(text, end)
+            done = spaces.end() if spaces else end
         if done < len(text):
             yield text[done:]
 
@@ -113,11 +132,13 @@ END_SPELLINGS = (
     b"<eos>",
     b"<turn|>",
     b"<|call|>",
+    b"<|content_model_end_sampling|>",
     b"<|end_of_text|>",
     b"<|endoftext|>",
     b"<|end|>",
     b"<|eom_id|>",
     b"<|eot_id|>",
+    b"<|eot|>",
     b"<|im_end|>",
     b"<|return|>",
     b"<|tool_response>",
@@ -168,6 +189,10 @@ class Vocabulary:
         self.ends.update(self._listed("eos_token_ids"))
         if b"<|return|>" in self.ids and b"<|call|>" in self.ids:
             self.ends.discard(self.ids.get(b"<|end|>", -1))  # In Harmony it ends only a message.
+        if b"<|start|>" in self.ids and b"<|eot|>" in self.ids:
+            self.ends.discard(self.ids.get(b"<|eom|>", -1))  # So does this, for Muse Glimmer.
+        # GGUF has no keys for these, so only files from `convert` have them.
+        self.edges = Edges(*(set(self._listed(f"{rule}_token_ids")) for rule in vars(NO_EDGES)))
         self.suppressed = self._listed("suppress_tokens")  # These are never generated.
         self.control = spelled | self.of_type(TokenType.CONTROL) | self.of_type(TokenType.UNKNOWN)
         self.user_defined = self.of_type(TokenType.USER_DEFINED) - self.control

@@ -6,7 +6,7 @@
 #include "../isa/scalar/vector.h"
 
 #include "../formats/floats.h"
-#include "k_quants.h"
+#include "rounding.h"
 
 /* The first value of the largest magnitude. */
 INLINE float first_extreme(const float *x, int count) {
@@ -74,22 +74,25 @@ INLINE void to_nibbles(int bits, bool has_minimum, const float *x, uint8_t *out)
         d = first_extreme(x, JM_BLOCK) / -centre;
     }
     vf_store_f16(out, d);
-    out += has_minimum ? 4 : 2;
 
     const float factor = inverse(d);
     uint8_t codes[JM_BLOCK];
     for (int i = 0; i < JM_BLOCK; i++)
         codes[i] = min_int(top, (int)((x[i] - lowest) * factor + (centre + 0.5f)));
-    if (bits == 5) {
-        uint32_t fifth_bits = 0;
-        for (int i = 0; i < JM_BLOCK; i++)
-            fifth_bits |= (uint32_t)(codes[i] >> 4) << i;
-        memcpy(out, &fifth_bits, 4);
-        out += 4;
-    }
-    interleave(codes, JM_BLOCK, 0, 4, 16, out);
+    pack_nibble_block(bits, has_minimum, codes, out);
 }
 
+INLINE void to_fitted(const fitted_type *type, const float *x, uint8_t *out) {
+    grids fitted;
+    uint8_t codes[SUPERBLOCK];
+    type->fit(x, NULL, &fitted, out);
+    round_to_nearest(type, x, &fitted, codes);
+    type->pack(codes, out);
+}
+
+static void to_q4_k(const float *x, uint8_t *out) { to_fitted(&FITTED_Q4_K, x, out); }
+static void to_q5_k(const float *x, uint8_t *out) { to_fitted(&FITTED_Q5_K, x, out); }
+static void to_q6_k(const float *x, uint8_t *out) { to_fitted(&FITTED_Q6_K, x, out); }
 static void to_q4_0(const float *x, uint8_t *out) { to_nibbles(4, false, x, out); }
 static void to_q4_1(const float *x, uint8_t *out) { to_nibbles(4, true, x, out); }
 static void to_q5_0(const float *x, uint8_t *out) { to_nibbles(5, false, x, out); }
@@ -146,13 +149,23 @@ static const struct {
     const char *name;
     int columns, bytes;
     void (*quantize)(const float *x, uint8_t *out);
+    const fitted_type *guided;
     bool has_full_range; /* Past float16's, the others' weights or scales would overflow. */
 } QUANTIZERS[] = {
-    {"F32", 32, 128, to_f32, true}, {"BF16", 32, 64, to_bf16, true}, {"F16", 32, 64, to_f16},
-    {"Q8_0", 32, 34, to_q8_0},      {"Q4_0", 32, 18, to_q4_0},       {"Q4_1", 32, 20, to_q4_1},
-    {"Q5_0", 32, 22, to_q5_0},      {"Q5_1", 32, 24, to_q5_1},       {"MXFP4", 32, 17, to_mxfp4},
-    {"TQ1_0", 256, 54, to_tq1_0},   {"TQ2_0", 256, 66, to_tq2_0},    {"Q4_K", 256, 144, to_q4_k},
-    {"Q5_K", 256, 176, to_q5_k},    {"Q6_K", 256, 210, to_q6_k},
+    {"F32", 32, 128, to_f32, .has_full_range = true},
+    {"BF16", 32, 64, to_bf16, .has_full_range = true},
+    {"F16", 32, 64, to_f16},
+    {"Q8_0", 32, 34, to_q8_0},
+    {"Q4_0", 32, 18, to_q4_0, &FITTED_Q4_0},
+    {"Q4_1", 32, 20, to_q4_1, &FITTED_Q4_1},
+    {"Q5_0", 32, 22, to_q5_0, &FITTED_Q5_0},
+    {"Q5_1", 32, 24, to_q5_1, &FITTED_Q5_1},
+    {"MXFP4", 32, 17, to_mxfp4},
+    {"TQ1_0", 256, 54, to_tq1_0},
+    {"TQ2_0", 256, 66, to_tq2_0},
+    {"Q4_K", 256, 144, to_q4_k, &FITTED_Q4_K},
+    {"Q5_K", 256, 176, to_q5_k, &FITTED_Q5_K},
+    {"Q6_K", 256, 210, to_q6_k, &FITTED_Q6_K},
 };
 
 int32_t jm_find_quantizer(const char *name) {
@@ -185,23 +198,88 @@ INLINE void widen_block(float_format source, const uint8_t *from, float *to) {
         to[i] = bits_float((uint32_t)halves[i] << 16);
 }
 
+/* Returns false if a float is too large for the type. `count` is whole blocks. */
+static bool widen(int quantizer, float_format source, const uint8_t *from, int count, float *to) {
+    const float limit = QUANTIZERS[quantizer].has_full_range ? INFINITY : 65504;
+    bool fits = true;
+    for (int i = 0; i < count; i += JM_BLOCK) {
+        widen_block(source, from + i * float_bytes(source), to + i);
+        fits &= largest_magnitude(to + i, JM_BLOCK) < limit;
+    }
+    return fits;
+}
+
 int32_t jm_quantize(int32_t quantizer, int32_t source, const uint8_t *floats, int64_t count,
                     uint8_t *stored) {
-    const int columns = QUANTIZERS[quantizer].columns, bytes = float_bytes(source);
-    const float limit = QUANTIZERS[quantizer].has_full_range ? INFINITY : 65504;
+    const int columns = QUANTIZERS[quantizer].columns;
     jm_float_mode mode;
     jm_enter_default_float_mode(&mode);
-    bool finite = true;
-    for (int64_t done = 0; done < count && finite; done += columns) {
+    bool fits = true;
+    for (int64_t done = 0; done < count && fits; done += columns) {
         float x[SUPERBLOCK] ALIGNED;
-        for (int i = 0; i < columns; i += JM_BLOCK) {
-            widen_block(source, floats + (done + i) * bytes, x + i);
-            finite &= largest_magnitude(x + i, JM_BLOCK) < limit;
-        }
-        if (finite)
+        fits = widen(quantizer, source, floats + done * float_bytes(source), columns, x);
+        if (fits)
             QUANTIZERS[quantizer].quantize(x, stored);
         stored += QUANTIZERS[quantizer].bytes;
     }
     jm_restore_float_mode(&mode);
-    return finite;
+    return fits;
+}
+
+int32_t jm_takes_guide(int32_t quantizer) { return QUANTIZERS[quantizer].guided != NULL; }
+
+/* Large weights count for somewhat more than their inputs say, which lowers a model's KL. */
+INLINE void find_costs(const float *x, int width, const float *importance, float *costs) {
+    float squares = 0;
+    for (int i = 0; i < width; i++)
+        squares += x[i] * x[i];
+    for (int i = 0; i < SUPERBLOCK; i++)
+        costs[i] = importance[i] * sqrtf(squares / width + x[i] * x[i]);
+}
+
+/* Quantizes the chunk from column `first` on, in up to TOGETHER rows. Zeros fill what they lack. */
+static bool quantize_chunk(int quantizer, float_format source, const uint8_t *floats, int rows,
+                           size_t columns, size_t first, const jm_guide *guide, uint8_t *stored) {
+    const fitted_type *type = QUANTIZERS[quantizer].guided;
+    const int block_columns = QUANTIZERS[quantizer].columns,
+              block_bytes = QUANTIZERS[quantizer].bytes;
+    const int width = min_int(SUPERBLOCK, columns - first);
+    float x[TOGETHER][SUPERBLOCK] ALIGNED = {0};
+    grids fitted[TOGETHER] = {0};
+    uint8_t codes[TOGETHER][SUPERBLOCK], out[TOGETHER][SUPERBLOCK];
+    for (int row = 0; row < rows; row++) {
+        const uint8_t *from = floats + (row * columns + first) * float_bytes(source);
+        if (!widen(quantizer, source, from, width, x[row]))
+            return false;
+        float costs[SUPERBLOCK];
+        find_costs(x[row], width, guide->importance + first, costs);
+        type->fit(x[row], costs, &fitted[row], out[row]);
+        if (!guide->feedback)
+            round_to_nearest(type, x[row], &fitted[row], codes[row]);
+    }
+    if (guide->feedback)
+        round_with_feedback(type, x, fitted, guide->order + first,
+                            guide->feedback + first * SUPERBLOCK, codes);
+    for (int row = 0; row < rows; row++) {
+        type->pack(codes[row], out[row]);
+        memcpy(stored + (row * columns + first) / block_columns * block_bytes, out[row],
+               width / block_columns * block_bytes);
+    }
+    return true;
+}
+
+int32_t jm_quantize_guided(int32_t quantizer, int32_t source, const uint8_t *floats, int32_t rows,
+                           int32_t columns, const jm_guide *guide, uint8_t *stored) {
+    const size_t row_bytes = columns / QUANTIZERS[quantizer].columns * QUANTIZERS[quantizer].bytes;
+    jm_float_mode mode;
+    jm_enter_default_float_mode(&mode);
+    bool fits = true;
+    /* A chunk's feedback stays in the cache while the rows go by. */
+    for (int first = 0; first < columns; first += SUPERBLOCK)
+        for (size_t row = 0; row < (size_t)rows && fits; row += TOGETHER)
+            fits = quantize_chunk(quantizer, source, floats + row * columns * float_bytes(source),
+                                  min_int(TOGETHER, rows - row), columns, first, guide,
+                                  stored + row * row_bytes);
+    jm_restore_float_mode(&mode);
+    return fits;
 }

@@ -37,12 +37,12 @@ INLINE void tq1_0_repack(const uint8_t *stored, int block, int row, uint8_t *hea
     }
 }
 
-#define PACKED_AS_TQ2_0                                                                            \
-    .blocks = 8, .header_bytes = HALF_FIELD, .bits = 2, .zero_point = 1, .has_few_tiles = true,    \
+#define TERNARY_CODES                                                                              \
+    .header_bytes = HALF_FIELD, .bits = 2, .zero_point = 1, .has_few_tiles = true,                 \
     .scales = scale_only
 
 static const quant_format TQ2_0 = {
-    .name = "TQ2_0", .stored_bytes = 66, .repack = tq2_0_repack, PACKED_AS_TQ2_0};
+    .name = "TQ2_0", .stored_bytes = 66, .blocks = 8, .repack = tq2_0_repack, TERNARY_CODES};
 
 static const quant_format TQ1_0 = {
-    .name = "TQ1_0", .stored_bytes = 54, .repack = tq1_0_repack, PACKED_AS_TQ2_0};
+    .name = "TQ1_0", .stored_bytes = 54, .blocks = 8, .repack = tq1_0_repack, TERNARY_CODES};

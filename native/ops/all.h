@@ -4,13 +4,17 @@
 #include "../isa/contract.h"
 
 #include "attention.h"
+#include "blend.h"
 #include "convolve.h"
 #include "delta.h"
 #include "elementwise.h"
 #include "embed.h"
 #include "experts.h"
+#include "hadamard.h"
 #include "heads.h"
+#include "latent.h"
 #include "matmul.h"
+#include "moments.h"
 #include "norm.h"
 #include "scan.h"
 #include "sketch.h"
@@ -25,6 +29,11 @@
         [JM_MATMUL] = run_matmul,               \
         [JM_GATED] = run_gated,                 \
         [JM_MULTIPLY] = run_multiply,           \
+        [JM_HADAMARD] = run_hadamard,           \
+        [JM_SPLIT] = run_split,                 \
+        [JM_JOIN] = run_join,                   \
+        [JM_CLIP] = run_clip,                   \
+        [JM_BLEND] = run_blend,                 \
         [JM_ANGLES] = run_angles,               \
         [JM_HEADS] = run_heads,                 \
         [JM_ATTEND] = run_attend,               \
@@ -41,6 +50,7 @@
         [JM_SKETCH] = run_sketch,               \
         [JM_SCORE] = run_score,                 \
         [JM_SHORTLIST] = run_shortlist,         \
+        [JM_MOMENTS] = run_moments,             \
     },                                          \
     SHARED_STRIP_KERNELS,                       \
     .softmax_weights = softmax_weights

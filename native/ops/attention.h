@@ -5,6 +5,8 @@
 
 #include "../matmul/floats.h"
 #include "cache.h"
+#include "hadamard.h"
+#include "latent.h"
 #include "quantize.h"
 #include "softmax.h"
 
@@ -53,7 +55,7 @@ static void add_values(const jm_cache *cache, page_visit page, slot_range slots,
                              .panels = padded(cache->value_size) / JM_PANEL,
                              .panel_bytes = value_panel_bytes(cache),
                              .columns = slots.end - slots.first,
-                             .ahead = page.to_next,
+                             .ahead = cache->latent ? 0 : page.to_next,
                              .x = *weights + slots.first,
                              .x_stride = JM_PAGE,
                              .out = partials + JM_PARTIAL_HEAD,
@@ -63,12 +65,31 @@ static void add_values(const jm_cache *cache, page_visit page, slot_range slots,
                          });
 }
 
-/* Partial results for a group of queries from each of `count` rows, which all see some of the page.
- */
-static void attend_page(const jm_cache *cache, const jm_row *rows, int count, page_visit page,
-                        const float *queries, float (*scores)[JM_PAGE], float *partials) {
+/* Adds a head's bias by distance to its scores for a page. */
+static void add_distance_bias(const jm_attend *attend, const jm_call *call, int row, int head,
+                              int page, slot_range slots, float scores[JM_PAGE]) {
+    const int count = attend->features.width / attend->cache.heads;
+    const int farthest = call->rows[row].position - page * JM_PAGE;
+    if (farthest - JM_PAGE + 1 >= attend->extent)
+        return;
+    const float *features = row_floats(&attend->features, row) + head * count;
+    const float *table = attend->distance_table + JM_PAGE + attend->extent - 1 - farthest;
+    for (int f = 0; f < count; f++, table += attend->extent + 2 * JM_PAGE)
+        for (int i = slots.first / LANES * LANES; i < slots.end; i += LANES)
+            vf_store(scores + i,
+                     vf_fma(vf_load(table + i), vf_splat(features[f]), vf_load(scores + i)));
+}
+
+/* Leaves scratch->page with partial results for one KV head's queries from each of `count` rows,
+ * which all see some of the page. They and the queries start at `nth` row of the scratch. */
+static void attend_page(const jm_attend *attend, const jm_call *call, int first_row, int count,
+                        int kv_head, page_visit page, attention_scratch *scratch, int nth) {
+    const jm_cache *cache = &attend->cache;
+    const jm_row *rows = call->rows + first_row;
     const int group = group_size(cache);
     const size_t size = partial_size(cache);
+    const float *queries = scratch->queries + nth * group * cache->key_size;
+    float (*scores)[JM_PAGE] = scratch->scores, *partials = scratch->page + nth * group * size;
     const slot_range oldest = visible_slots(cache, rows[0], page.index);
     const slot_range newest = visible_slots(cache, rows[count - 1], page.index);
 
@@ -88,6 +109,11 @@ static void attend_page(const jm_cache *cache, const jm_row *rows, int count, pa
                       .tokens = count * group,
                   });
 
+    if (cache->latent) {
+        transpose_latents(cache, page.at.keys, oldest.first, newest.end, scratch->values);
+        page.at.values = scratch->values;
+    }
+
     /* Masked values are never multiplied. The slots that every row sees go through in full tiles,
      * and each row adds its own before and after them, which keeps the order ascending. */
     const slot_range common = {newest.first, oldest.end};
@@ -97,6 +123,9 @@ static void attend_page(const jm_cache *cache, const jm_row *rows, int count, pa
         for (int q = r * group; q < (r + 1) * group; q++) {
             if (cache->quantized)
                 apply_scales(scores[q], page.at.key_scales, own, page.to_next);
+            if (attend->distance_table)
+                add_distance_bias(attend, call, first_row + r, kv_head * group + q % group,
+                                  page.index, own, scores[q]);
             if (cache->softcap != 0)
                 for (int i = own.first / LANES * LANES; i < own.end; i += LANES)
                     vf_store(scores[q] + i, soft_cap(vf_load(scores[q] + i), cache->softcap));
@@ -132,14 +161,19 @@ INLINE void finish_head(const jm_attend *attend, int row, int head, const float 
     const int size = attend->cache.value_size;
     float *out = row_floats(&attend->out, row) + head * size;
     float sum = total[PARTIAL_SUM];
-    if (attend->sinks)
-        sum += first_lane(vf_exp(vf_splat(attend->sinks[head] - total[PARTIAL_MAX])));
-    const float scale = 1.0f / sum;
+    const float *sinks =
+        attend->row_sinks.floats ? row_floats(&attend->row_sinks, row) : attend->sinks;
+    if (sinks)
+        sum += first_lane(vf_exp(vf_splat(sinks[head] - total[PARTIAL_MAX])));
+    const int mixed = attend->cache.latent ? mixed_dimensions(&attend->cache) : 1;
+    const float scale = 1.0f / (sum * mixed);
     int i = 0;
     for (; i + LANES <= size; i += LANES)
         vf_store(out + i, vf_load(total + JM_PARTIAL_HEAD + i) * scale);
     for (; i < size; i++)
         out[i] = total[JM_PARTIAL_HEAD + i] * scale;
+    if (mixed > 1)
+        mix_small_runs(out, size, mixed);
 }
 
 INLINE void gather_queries(const jm_attend *attend, int first_row, int count, int kv_head,
@@ -176,10 +210,9 @@ static void attend_rows(const jm_attend *attend, const jm_call *call, int first_
             continue;
         const head_page next =
             page < last ? find_page(cache, call, rows->sequence, page + 1, kv_head) : then;
-        attend_page(cache, rows + from, to - from,
+        attend_page(attend, call, first_row + from, to - from, kv_head,
                     visit(find_page(cache, call, rows->sequence, page, kv_head), page, next),
-                    scratch->queries + from * group * cache->key_size, scratch->scores,
-                    scratch->page + from * group * size);
+                    scratch, from);
         for (int q = from * group; q < old * group; q++)
             merge_partial(scratch->total + q * size, scratch->page + q * size, size);
         memcpy(scratch->total + old * group * size, scratch->page + old * group * size,
@@ -261,9 +294,8 @@ static void attend_by_pages(const jm_attend *attend, const jm_call *call, int fi
         const head_page next = page_of_unit(cache, call, page_unit_at(cache, call, index + count));
         const jm_row *rows = call->rows + unit.row;
         gather_queries(attend, unit.row, count, unit.kv_head, scratch->queries);
-        attend_page(cache, rows, count,
-                    visit(page, first_page(cache, rows->position) + unit.nth, next),
-                    scratch->queries, scratch->scores, scratch->page);
+        attend_page(attend, call, unit.row, count, unit.kv_head,
+                    visit(page, first_page(cache, rows->position) + unit.nth, next), scratch, 0);
         for (int r = 0; r < count; r++)
             memcpy(stored_partial(cache, call, unit.row + r, unit.nth, unit.kv_head * group),
                    scratch->page + r * group_floats, group_floats * sizeof(float));

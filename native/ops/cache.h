@@ -13,7 +13,16 @@ INLINE size_t key_panel_bytes(const jm_cache *cache) {
 }
 INLINE size_t value_panel_bytes(const jm_cache *cache) { return JM_PAGE * column_bytes(cache); }
 
-/* The scales are there only if the cache is quantized. */
+/* A few of a key's dimensions are often far larger than the rest, and would leave those few codes.
+ * The Walsh-Hadamard transform spreads them over a run of this many dimensions. Done to queries
+ * too, it only multiplies each score by that number, which is a power of two. A latent's value is
+ * whole runs, so a second transform of the result undoes it. */
+INLINE int mixed_dimensions(const jm_cache *cache) {
+    const int sizes = cache->key_size | (cache->latent ? cache->value_size : 0);
+    return cache->quantized ? min_int(64, sizes & -sizes) : 1;
+}
+
+/* The scales are there only if the cache is quantized, and the values only if it is not latent. */
 typedef struct {
     uint8_t *keys, *values;
     float *key_scales, *value_scales;
@@ -25,8 +34,11 @@ INLINE head_page find_page(const jm_cache *cache, const jm_call *call, int seque
     const size_t value_bytes = JM_PAGE * padded(cache->value_size) * element_bytes(cache);
     const size_t scale_bytes = cache->quantized ? sizeof(float[JM_PAGE]) : 0;
     uintptr_t address = call->sequences[sequence][(size_t)page * call->table_count + cache->table];
-    uint8_t *keys =
-        (uint8_t *)address + cache->offset + kv_head * (key_bytes + value_bytes + 2 * scale_bytes);
+    const size_t head_bytes =
+        key_bytes + scale_bytes + (cache->latent ? 0 : value_bytes + scale_bytes);
+    uint8_t *keys = (uint8_t *)address + cache->offset + kv_head * head_bytes;
+    if (cache->latent)
+        return (head_page){keys, NULL, (float *)(keys + key_bytes), (float *)(keys + key_bytes)};
     uint8_t *values = keys + key_bytes + scale_bytes;
     return (head_page){keys, values, (float *)(keys + key_bytes), (float *)(values + value_bytes)};
 }

@@ -13,6 +13,19 @@ INLINE const float *past_input(const jm_convolve *convolve, const jm_state *stat
     return state->before + convolve->state + slot * convolve->in.stride;
 }
 
+INLINE void add_row_taps(const jm_convolve *convolve, const jm_state *state, int first, int row,
+                         int channel, vfloat sums[BLOCK_VECTORS]) {
+    const int taps = convolve->taps,
+              head_size = convolve->in.width / (convolve->row_weights.width / taps);
+    const float *weights = row_floats(&convolve->row_weights, row) + channel / head_size * taps;
+    for (int back = 0; back < taps; back++) {
+        const float *x = past_input(convolve, state, first, row - back) + channel;
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+            sums[v] = vf_fma(vf_splat(weights[back]), vf_load(x + v * LANES), sums[v]);
+        }
+    }
+}
+
 static void convolve_rows(const jm_convolve *convolve, const jm_call *call, int first, int end,
                           int first_channel, int end_channel) {
     const size_t stride = convolve->in.stride;
@@ -29,6 +42,8 @@ static void convolve_rows(const jm_convolve *convolve, const jm_call *call, int 
                     sums[v] = vf_fma(vf_load(weights + v * LANES), vf_load(x + v * LANES), sums[v]);
                 }
             }
+            if (convolve->row_weights.floats)
+                add_row_taps(convolve, state, first, row, i, sums);
             if (convolve->bias)
                 add_block(convolve->bias + i, sums);
             for (int v = 0; v < BLOCK_VECTORS; v++)

@@ -21,7 +21,9 @@ INLINE void scale_to_length(const float *from, int size, float epsilon, float le
 
 static void prepare_token(const jm_delta *delta, int row, int head, delta_token *token) {
     const int size = delta->size;
-    const float *query = row_floats(&delta->in, row) + head % delta->key_heads * size;
+    const int key_head =
+        delta->grouped ? head / (delta->value_heads / delta->key_heads) : head % delta->key_heads;
+    const float *query = row_floats(&delta->in, row) + key_head * size;
     scale_to_length(query, size, delta->epsilon, 1.0f / __builtin_sqrtf(size), token->query);
     scale_to_length(query + delta->key_heads * size, size, delta->epsilon, 1, token->key);
     token->value = row_floats(&delta->in, row) + (2 * delta->key_heads + head) * size;

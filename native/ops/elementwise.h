@@ -4,18 +4,37 @@
 #include "functions.h"
 #include "quantize.h"
 
+/* A block of a row of `in`, stretched to `width`. */
+INLINE void load_stretched(const jm_value *in, int row, int first, int width,
+                           vfloat values[BLOCK_VECTORS]) {
+    float stretched[JM_BLOCK] ALIGNED = {0};
+    const int run = width / in->width;
+    for (int i = 0, source = first / run; i < min_int(JM_BLOCK, width - first); i++) {
+        source += first + i == (source + 1) * run;
+        stretched[i] = row_floats(in, row)[source];
+    }
+    load_block(stretched, values);
+}
+
 /* A unit is a row. */
 static void run_multiply(const jm_op *op, const jm_call *call, int first, int end,
                          op_context context) {
     const jm_multiply *multiply = &op->multiply;
     for (int row = first; row < end; row++) {
-        for (int i = 0; i < multiply->in.stride; i += JM_BLOCK) {
+        for (int i = 0; i < multiply->out.stride; i += JM_BLOCK) {
             vfloat values[BLOCK_VECTORS];
-            load_block(row_floats(&multiply->in, row) + i, values);
+            if (multiply->in.width < multiply->out.width)
+                load_stretched(&multiply->in, row, i, multiply->out.width, values);
+            else
+                load_block(row_floats(&multiply->in, row) + i, values);
             for (int v = 0; v < BLOCK_VECTORS; v++) {
                 values[v] = activate(multiply->activation, values[v]);
                 if (multiply->factor.floats)
                     values[v] *= vf_load(row_floats(&multiply->factor, row) + i + v * LANES);
+            }
+            if (multiply->addend.floats) {
+                scale_block(multiply->scale, values);
+                add_block(row_floats(&multiply->addend, row) + i, values);
             }
             write_block(&multiply->out, call->row_count, row, i / JM_BLOCK, values);
         }

@@ -7,6 +7,11 @@
 #include "quantize.h"
 #include "reduce.h"
 
+/* Without routes, the whole batch is the one bucket. */
+INLINE jm_bucket bucket_at(const jm_routes *routes, const jm_call *call, int index) {
+    return routes ? routes->buckets[index] : (jm_bucket){.count = call->row_count};
+}
+
 /* A bucket's slots in a value. */
 INLINE jm_value bucket_value(const jm_value *value, jm_bucket bucket) {
     jm_value part = *value;
@@ -47,18 +52,19 @@ static void choose_by_softmax(const jm_route *route, int row, jm_choice *choices
         total += scores[expert] - scores[expert]; /* so that no NaN is passed over */
     }
     for (int expert = 0, count = 0; expert < experts; expert++) {
-        if (chosen[expert]) {
-            const float weight = first_lane(vf_exp(vf_splat(scores[expert] - top)));
+        if (!chosen[expert] && !route->unnormalized)
+            continue;
+        const float weight = first_lane(vf_exp(vf_splat(scores[expert] - top)));
+        if (chosen[expert])
             choices[count++] = (jm_choice){.expert = expert, .weight = weight};
-            total += weight;
-        }
+        total += weight;
     }
     for (int i = 0; i < route->used; i++)
         choices[i].weight *= (route->scales ? route->scales[choices[i].expert] : 1) / total;
 }
 
 static void choose_by_sigmoid(const jm_route *route, int row, jm_choice *choices) {
-    const float least_total = 0x1p-14f; /* as in llama.cpp */
+    const float least_total = route->least_total;
     const int experts = route->scores.width;
     float weights[JM_MAX_EXPERTS], biased[JM_MAX_EXPERTS], total = 0;
     biased[0] = 0; /* gcc cannot tell that there is at least one expert. */

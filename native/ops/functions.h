@@ -49,12 +49,37 @@ INLINE vfloat vf_sine(vint phase) {
 /* The last term is 0, or NaN for an infinite x, which must not come out looking finite. */
 INLINE vfloat vf_tanh(vfloat x) { return 1.0f - 2.0f / (vf_exp(x + x) + 1.0f) + (x - x); }
 
-/* log(1 + exp(x)), as max(x, 0) + 2 atanh(s), where s = y / (2 + y) and y = exp(-|x|). */
-INLINE vfloat vf_softplus(vfloat x) {
-    vfloat y = vf_exp(vf_min(-x, x)), s = y / (2.0f + y), series = vf_splat(0);
-    /* Taylor's series: for s <= 1 / 3, the first term left out is 1e-9. */
+/* sum + 2 atanh(s), by Taylor's series: for s <= 1 / 3, the first term left out is 1e-9. */
+INLINE vfloat add_twice_atanh(vfloat s, vfloat sum) {
+    vfloat series = vf_splat(0);
     UNROLL for (int n = 15; n > 0; n -= 2) { series = vf_fma(series, s * s, vf_splat(2.0f / n)); }
-    return vf_fma(series, s, vf_max(vf_splat(0), x));
+    return vf_fma(series, s, sum);
+}
+
+/* log(1 + exp(x)), as max(x, 0) + 2 atanh(y / (2 + y)), where y = exp(-|x|). */
+INLINE vfloat vf_softplus(vfloat x) {
+    const vfloat y = vf_exp(vf_min(-x, x));
+    return add_twice_atanh(y / (2.0f + y), vf_max(vf_splat(0), x));
+}
+
+/* For a normal x = 2^n * m above zero, n log(2) + 2 atanh((m - 1) / (m + 1)). */
+INLINE vfloat vf_log(vfloat x) {
+    const vfloat n = vf_from_int((vi_bits(x) >> 23) - 127);
+    const vfloat m = vf_from_bits((vi_bits(x) & 0x007FFFFF) | 0x3F800000);
+    return add_twice_atanh((m - 1.0f) / (m + 1.0f), n * 0x1.62e43p-1f);
+}
+
+/* x times the normal distribution's function, as max(x, 0) - |x| erfc(|x| / sqrt(2)) / 2. The erfc
+ * is Abramowitz and Stegun's 7.1.26, which is off by at most 1.5e-7. */
+INLINE vfloat exact_gelu(vfloat x) {
+    const vfloat size = vf_max(-x, x);
+    const vfloat t = 1.0f / vf_fma(size, vf_splat(0.3275911f * 0.70710678f), vf_splat(1));
+    vfloat series = vf_fma(t, vf_splat(1.061405429f), vf_splat(-1.453152027f));
+    series = vf_fma(series, t, vf_splat(1.421413741f));
+    series = vf_fma(series, t, vf_splat(-0.284496736f));
+    series = vf_fma(series, t, vf_splat(0.254829592f));
+    const vfloat erfc = series * t * vf_exp(x * x * -0.5f);
+    return vf_fma(size * -0.5f, erfc, vf_max(vf_splat(0), x));
 }
 
 /* SiLU, or GELU in its tanh form, which is x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)). */
@@ -77,9 +102,22 @@ INLINE vfloat clamped_swiglu(vfloat gate, vfloat up) {
 INLINE vfloat activate(jm_activation activation, vfloat x) {
     if (activation == JM_SQUARED_RELU)
         return vf_max(vf_splat(0), x) * x;
+    if (activation == JM_EXACT_GELU)
+        return exact_gelu(x);
     if (activation == JM_TANH)
         return vf_tanh(x);
     if (activation == JM_SIGMOID) /* as in tanh, an infinite x must not come out looking finite */
         return (x - x + 1.0f) / (1.0f + vf_exp(-x));
     return activation == JM_IDENTITY ? x : silu_or_gelu(activation, x);
+}
+
+INLINE vfloat apply_gate(const jm_gated *gated, vfloat gate, vfloat up) {
+    if (gated->activation == JM_SILU || gated->activation == JM_GELU)
+        return up * silu_or_gelu(gated->activation, gate);
+    if (gated->activation == JM_EXACT_GELU)
+        return up * exact_gelu(gate);
+    if (gated->activation == JM_CLAMPED_SWIGLU)
+        return clamped_swiglu(gate, up);
+    return soft_cap(gate, gated->gate_cap) * activate(JM_SIGMOID, gate) *
+           soft_cap(up, gated->up_cap);
 }

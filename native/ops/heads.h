@@ -4,6 +4,7 @@
 
 #include "cache.h"
 #include "functions.h"
+#include "hadamard.h"
 #include "norm.h"
 #include "quantize.h"
 
@@ -64,25 +65,6 @@ INLINE void load_head(const float *from, int size, float head[JM_MAX_HEAD]) {
         head[i] = 0;
 }
 
-/* A few of a key's dimensions are often far larger than the rest, and would leave those few codes.
- * The Walsh-Hadamard transform spreads them over a run of this many dimensions. Done to queries
- * too, it only multiplies each score by that number, which is a power of two. */
-INLINE int mixed_dimensions(const jm_cache *cache) {
-    return cache->quantized ? min_int(64, cache->key_size & -cache->key_size) : 1;
-}
-
-INLINE void mix_dimensions(float *head, int size, int run) {
-    UNROLL for (int half = 1; half < 64; half *= 2) {
-        for (int first = 0; half < run && first < size; first += 2 * half) {
-            for (int i = first; i < first + half; i++) {
-                const float a = head[i], b = head[i + half];
-                head[i] = a + b;
-                head[i + half] = a - b;
-            }
-        }
-    }
-}
-
 INLINE void turn_head(const jm_heads *heads, int row, const float *from, const float *norm,
                       float head[JM_MAX_HEAD]) {
     const int size = heads->cache.key_size;
@@ -97,7 +79,7 @@ INLINE void turn_head(const jm_heads *heads, int row, const float *from, const f
         rotate(head, heads->rotated, heads->adjacent, cosines, cosines + heads->angles.stride / 2);
     }
     if (heads->cache.quantized)
-        mix_dimensions(head, size, mixed_dimensions(&heads->cache));
+        mix_small_runs(head, size, mixed_dimensions(&heads->cache));
 }
 
 /* Gives a padded head the cache's type. NaN passes the clamp or becomes the scale, and so reaches
@@ -130,6 +112,8 @@ INLINE void store_head(bool quantized, const jm_cache *cache, const float *key, 
     UNROLL_4 for (int i = 0; i < key_size; i++) {
         memcpy(to + i * column, narrow + i * element, element);
     }
+    if (cache->latent)
+        return;
     narrow_head(quantized, value, value_size, narrow, page.value_scales + slot);
     for (int i = 0; i < value_size; i += JM_PANEL)
         memcpy(page.values + (i / JM_PANEL * JM_PAGE + slot) * column, narrow + i * element,
@@ -156,7 +140,8 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
         for (int h = 0; heads->keys.floats && h < cache->kv_heads; h++) {
             turn_head(heads, row, row_floats(&heads->keys, row) + h * key_size, heads->key_norm,
                       head);
-            load_head(row_floats(&heads->values, row) + h * value_size, value_size, value);
+            if (!cache->latent)
+                load_head(row_floats(&heads->values, row) + h * value_size, value_size, value);
             if (heads->normalize_values) {
                 const float scale = inverse_rms(value, value_size, heads->epsilon);
                 for (int i = 0; i < value_size; i += LANES)
@@ -168,5 +153,26 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
             else
                 store_head(false, cache, head, value, page, at.position % JM_PAGE);
         }
+    }
+}
+
+static void run_clip(const jm_op *op, const jm_call *call, int first, int end, op_context context) {
+    const jm_clip *clip = &op->clip;
+    float head[JM_MAX_HEAD] ALIGNED;
+    for (int row = first; row < end; row++) {
+        const int length = call->rows[row].position + 1;
+        float gain = 1;
+        if (clip->growth != 0 && length > clip->onset)
+            gain += clip->growth * first_lane(vf_log(vf_splat((float)length / clip->onset)));
+        for (int start = 0; start < clip->in.width; start += clip->size) {
+            load_head(row_floats(&clip->in, row) + start, clip->size, head);
+            for (int i = 0; clip->weights && i < clip->size; i++)
+                head[i] *= clip->weights[start + i];
+            const float norm = __builtin_sqrtf(sum_of_squares(head, clip->size)) + 1e-6f;
+            /* The last term turns an overflow into NaN, where it would give a head of zeros. */
+            const float scale = (norm > clip->limit ? clip->limit / norm : 1) + (norm - norm);
+            copy_scaled(row_floats(&clip->out, row) + start, head, clip->size, scale * gain);
+        }
+        clear_padding(&clip->out, row);
     }
 }

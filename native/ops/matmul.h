@@ -20,11 +20,6 @@ INLINE void load_projected(float (*sums)[JM_STRIP], const jm_projection *part, i
                   values);
 }
 
-/* Without routes, the whole batch is the one bucket. */
-INLINE jm_bucket bucket_at(const jm_routes *routes, const jm_call *call, int index) {
-    return routes ? routes->buckets[index] : (jm_bucket){.count = call->row_count};
-}
-
 /* The sums of one of the strips that are multiplied together. */
 INLINE float (*strip_sums(op_context context, jm_bucket bucket, int nth)) [JM_STRIP] {
     return ((matmul_scratch *)context.scratch)->sums + nth * (bucket.count + JM_TILE_SLACK);
@@ -128,9 +123,7 @@ static void run_gated(const jm_op *op, const jm_call *call, int first, int end,
             load_projected(gates, &gated->gate, strip, bucket, row, gate);
             load_projected(ups, &gated->up, strip, bucket, row, values);
             UNROLL_4 for (int v = 0; v < BLOCK_VECTORS; v++) {
-                values[v] = gated->activation == JM_CLAMPED_SWIGLU
-                                ? clamped_swiglu(gate[v], values[v])
-                                : values[v] * silu_or_gelu(gated->activation, gate[v]);
+                values[v] = apply_gate(gated, gate[v], values[v]);
             }
             write_block(&out, bucket.count, row, strip, values);
         }

@@ -19,6 +19,7 @@ typedef struct {
     float queries[MAX_QUERIES * JM_MAX_HEAD];
     float page[MAX_QUERIES * (JM_PARTIAL_HEAD + JM_MAX_HEAD)];
     float total[MAX_QUERIES * (JM_PARTIAL_HEAD + JM_MAX_HEAD)];
+    uint8_t values[JM_PAGE * JM_MAX_HEAD * 2]; /* of a page of latents */
 } attention_scratch;
 
 typedef struct {
@@ -29,3 +30,4 @@ typedef struct {
 } delta_token;
 
 _Static_assert(sizeof(delta_token[DELTA_TOKENS]) <= sizeof(attention_scratch), "they share memory");
+_Static_assert(sizeof(float[JM_MAX_HADAMARD]) <= STAGE_BYTES, "a run must fit the scratch");

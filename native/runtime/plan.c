@@ -33,6 +33,9 @@ jm_plan jm_plan_op(const jm_op *op, const jm_call *call) {
         return plan_strips(matmul_strips(&op->matmul), op->matmul.routes, call);
     case JM_GATED:
         return plan_strips(strip_count(&op->gated.gate.matrix), op->gated.routes, call);
+    case JM_HADAMARD:
+        return (jm_plan){call->row_count * (op->hadamard.routes ? op->hadamard.routes->used : 1),
+                         32};
     case JM_ATTEND:
         return plan_attention(&op->attend.cache, call);
     case JM_MERGE:
@@ -56,6 +59,10 @@ jm_plan jm_plan_op(const jm_op *op, const jm_call *call) {
         return (jm_plan){op->score.strips, 256};
     case JM_SHORTLIST:
         return (jm_plan){op->shortlist.count / 2, 16};
+    case JM_MOMENTS:
+        return (jm_plan){op->moments.routes ? op->moments.routes->bucket_count
+                                            : ceil_div(op->moments.in.stride, JM_CHUNK),
+                         1};
     default:
         return (jm_plan){call->row_count, 32};
     }

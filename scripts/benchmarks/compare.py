@@ -34,6 +34,8 @@ CASES = [
     ("smollm2-135m-Q8_0", 512, False),
     ("smollm2-135m-Q4_K_M", 4096, True),
     ("granite-4-h-20-layers-shape-Q4_K_M", 256, False),
+    ("glm-4.7-flash-6-layers-shape-Q4_K_M", 256, False),
+    ("glm-4.7-flash-6-layers-shape-Q4_K_M", 2048, True),
     *((name, 256, False) for name in RANDOM_BLOCKS),
 ]
 

@@ -96,12 +96,21 @@ def mapped(arguments: argparse.Namespace) -> None:
     print("done", flush=True)
 
 
+def to_floats(arguments: argparse.Namespace) -> None:
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype, settings.allow_requantize = llama_cpp.LLAMA_FTYPE_ALL_F32, True
+    paths = map(os.fsencode, (arguments.model, arguments.out))
+    sys.exit(llama_cpp.llama_model_quantize(*paths, settings))
+
+
 def main() -> None:
-    tasks = {task.__name__: task for task in (logits, pooled, bench, batched, first_token, mapped)}
+    functions = logits, pooled, bench, batched, first_token, mapped, to_floats
+    tasks = {task.__name__: task for task in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model")
     parser.add_argument("--text")
+    parser.add_argument("--out")
     parser.add_argument("--lora")
     parser.add_argument("--lora-scale", type=float, default=1)
     for name in "threads", "prompt", "generate", "after-prompt", "flash-attention", "sequences":

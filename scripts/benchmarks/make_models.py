@@ -126,6 +126,32 @@ GRANITE_KEYS = {
 GRANITE_HYBRID = Shape(
     "granitehybrid", 20, 1536, 4096, 12, 4, 128, 100352, "gpt2", 131072, GRANITE_KEYS
 )
+# Ternary Bonsai 27B's layers, which are Qwen3.5-27B's, and GLM-4.7-Flash's with a quarter of its
+# experts. Their heads are small enough not to hide the layers' speed.
+BONSAI_KEYS = QWEN35_KEYS | {"ssm.time_step_rank": 48, "ssm.inner_size": 6144}
+BONSAI = Shape(
+    "qwen35", 4, 5120, 17408, 24, 4, 256, 16384, "gpt2", 262144, BONSAI_KEYS, False, rotated_in=1024
+)
+GLM_FLASH_KEYS = {
+    "attention.value_length": 512,
+    "attention.key_length_mla": 256,
+    "attention.value_length_mla": 256,
+    "attention.kv_lora_rank": 512,
+    "attention.q_lora_rank": 768,
+    "rope.dimension_count": 64,
+    "rope.freq_base": 1e6,
+    "leading_dense_block_count": 1,
+    "expert_count": 16,
+    "expert_used_count": 4,
+    "expert_shared_count": 1,
+    "expert_feed_forward_length": 1536,
+    "expert_gating_func": 2,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 1.8,
+}
+GLM_FLASH = Shape(
+    "deepseek2", 6, 2048, 10240, 20, 1, 576, 16384, "gpt2", 202752, GLM_FLASH_KEYS, False
+)
 # llama-quantize needs an importance matrix and an hour for most of these. So the layers are random
 # blocks of one type, under a Q4_K head that is small enough not to hide their speed.
 LOW_BITS = [
@@ -157,10 +183,12 @@ MODELS: dict[str, tuple[Shape | str, tuple[str, ...]]] = {
     "qwen3moe-1.4b-shape": (SMALL_MOE, ("Q4_K_M",)),
     "gemma-4-e2b-shape": (GEMMA4_E2B, ("Q4_K_M",)),
     "granite-4-h-20-layers-shape": (GRANITE_HYBRID, ("Q4_K_M",)),
+    "glm-4.7-flash-6-layers-shape": (GLM_FLASH, ("Q4_K_M",)),
 }
 # Each of these files has a shape, a type for the matrices whose names match, and one for the rest.
 RANDOM_BLOCKS = {
     "gpt-oss-4-layers-shape-MXFP4": (GPT_OSS, "_exps", "MXFP4", "Q8_0"),
+    "bonsai-4-layers-shape-Q2_0": (BONSAI, "blk", "Q2_0", "Q2_0"),
     **{f"llama-8-layers-shape-{kind}": (LLAMA_LAYERS, "blk", kind, "Q4_K") for kind in LOW_BITS},
 }
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter, TokenType
+from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, TokenType
 from gguf.quants import quantize
 from numpy.typing import NDArray
 
 from jmodels_cli.files.gguf_file import Tensor
+from jmodels_cli.files.tensor_types import BLOCKS, TYPES, TensorType
 from shapes import Shape
 
 # Large matrices repeat after this many weights. It is prime, so no two rows come out the same.
@@ -28,6 +29,7 @@ CHAT_TEMPLATE = (
 # Converters and llama-quantize leave these matrices in float32.
 ALWAYS_FLOAT = re.compile(
     r"conv1d|shortconv\.conv|ffn_gate_inp|position_embd|ssm_(a$|d$|norm)|bias$"
+    r"|_(conv|clip|query|rel_bias)\."
 )
 
 # These say where a stored block keeps its float16 scales, unless it has one at its start.
@@ -36,12 +38,13 @@ SCALE_OFFSETS = {
     "Q2_K": (80, 82),
     "Q3_K": (108,),
     "Q6_K": (208,),
+    "PTQ1_0": (26,),
     "TQ1_0": (52,),
     "TQ2_0": (64,),
 }
 
 Floats = NDArray[np.float32]
-Encoder = Callable[[str, Floats], tuple[NDArray[Any], GGMLQuantizationType]]
+Encoder = Callable[[str, Floats], tuple[NDArray[Any], TensorType]]
 
 
 def as_type(name: str) -> Encoder:
@@ -52,10 +55,10 @@ def as_type(name: str) -> Encoder:
 def random_blocks(name: str, seed: int = 0) -> Encoder:
     """Gives random codes, and scales that keep the weights' size. It serves for any type, and takes
     a moment where llama-quantize would take an hour. The bytes are the same on every machine."""
-    kind, random = GGMLQuantizationType[name], np.random.RandomState(seed)
-    columns, size = GGML_QUANT_SIZES[kind]
+    kind, random = TYPES[name], np.random.RandomState(seed)
+    columns, size = BLOCKS[kind]
 
-    def encode(_: str, values: Floats) -> tuple[NDArray[Any], GGMLQuantizationType]:
+    def encode(_: str, values: Floats) -> tuple[NDArray[Any], TensorType]:
         count = values.size // columns
         blocks = random.randint(256, size=(min(count, DISTINCT_BLOCKS), size)).astype(np.uint8)
         set_scales(name, blocks, np.ones(len(blocks)))
@@ -95,13 +98,16 @@ def write_model(
     if edit:
         edit(keys, edited := dict(tensors))
         tensors = edited.items()
-    writer = _writer(path, keys)
+    writer, data = _writer(path, keys), []
     for name, values in tensors:
         stored, stored_type = _stored(name, values, encode)
-        writer.add_tensor(name, stored, raw_dtype=stored_type)
+        _add_tensor_info(writer, name, values.shape, stored.nbytes, stored_type)
+        data.append(stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    for stored in data:
+        writer.write_tensor_data(stored)
     writer.close()
     return path
 
@@ -112,14 +118,21 @@ def stream_model(path: Path, shape: Shape, encode: Encoder) -> None:
     writer = _writer(path, _keys(shape))
     for name, values in _tensors(shape, only_samples=True):
         row, stored_type = _stored(name, values[(slice(1),) * (values.ndim - 1)], encode)
-        size = *values.shape[:-1], row.shape[-1]
-        writer.add_tensor_info(name, size, row.dtype, math.prod(size) * row.itemsize, stored_type)
+        size = math.prod(values.shape[:-1]) * row.nbytes
+        _add_tensor_info(writer, name, values.shape, size, stored_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, values in _tensors(shape, only_samples=True):
         writer.write_tensor_data(_stored(name, values, encode)[0])
     writer.close()
+
+
+def _add_tensor_info(
+    writer: GGUFWriter, name: str, shape: tuple[int, ...], size: int, kind: Any
+) -> None:
+    """Given bytes, the writer would work out the shape, which it cannot do for Bonsai's types."""
+    writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
 
 
 def _writer(path: Path, keys: dict[str, Any]) -> GGUFWriter:
@@ -130,9 +143,7 @@ def _writer(path: Path, keys: dict[str, Any]) -> GGUFWriter:
     return writer
 
 
-def _stored(
-    name: str, values: Floats, encode: Encoder
-) -> tuple[NDArray[Any], GGMLQuantizationType | None]:
+def _stored(name: str, values: Floats, encode: Encoder) -> tuple[NDArray[Any], TensorType | None]:
     encodes = values.ndim > 1 and not ALWAYS_FLOAT.search(name)
     return encode(name, values) if encodes else (values, None)
 
@@ -143,6 +154,33 @@ def _keys(shape: Shape) -> dict[str, Any]:
         **{f"{shape.architecture}.{key}": value for key, value in shape.own_keys().items()},
         **{f"tokenizer.ggml.{key}": value for key, value in _vocabulary(shape).items()},
         "tokenizer.chat_template": CHAT_TEMPLATE,
+        **{f"prism.hadamard.{key}": value for key, value in _rotation(shape).items()},
+    }
+
+
+def _rotation(shape: Shape) -> dict[str, Any]:
+    """As in Ternary Bonsai, every large matrix is rotated, and so are the embeddings."""
+    if not shape.rotated_in:
+        return {}
+    kept = re.compile("token_embd|ssm_(alpha|beta)")
+    widths = {
+        name: size[-1]
+        for name, size in shape.tensors()
+        if len(size) > 1 and not (ALWAYS_FLOAT.search(name) or kept.search(name))
+    }
+    distinct = sorted(set(widths.values()))
+    return {
+        "version": 2 if shape.tied else 1,
+        **({"tied_output": True} if shape.tied else {}),
+        "block_size": shape.rotated_in,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit",
+        "sign_widths": distinct,
+        "sign_values": np.random.RandomState(1).choice([-1, 1], sum(distinct)).tolist(),
+        "weight_names": list(widths),
+        "inverse_weight_names": ["token_embd.weight"],
+        "gdn_v_grouped": True,
     }
 
 
@@ -184,6 +222,10 @@ def _tensors(shape: Shape, only_samples: bool = False) -> Iterator[tuple[str, Fl
     for name, size in shape.tensors():
         if name.endswith(".bias"):
             yield name, uniform(-0.3, 0.3, *size)
+        elif "_clip." in name:
+            yield name, uniform(0.5, 2, *size)
+        elif "_query." in name:
+            yield name, uniform(-2, 2, *size)
         elif name.endswith("ssm_a"):
             yield name, uniform(-0.5, -0.01, *size)
         elif (len(size) > 1 and "ssm_norm" not in name) or "shexp.weight" in name:
@@ -205,7 +247,7 @@ def _tensors(shape: Shape, only_samples: bool = False) -> Iterator[tuple[str, Fl
 def _norm_gain(shape: Shape, name: str) -> float:
     if shape.architecture == "gpt-oss" and "post_attention_norm" in name:
         return 3  # so that the clamps are reached
-    if shape.architecture.startswith("gemma4") and "attn_q_norm" in name:
+    if shape.architecture.startswith(("gemma4", "gemma-embedding2")) and "attn_q_norm" in name:
         return 1 / math.sqrt(shape.head_size)  # it has no other attention scale
     if name.endswith("ffn_gate_inp.scale"):
         return math.sqrt(shape.width)

@@ -24,7 +24,7 @@ import click
 PROJECT = Path(__file__).resolve().parents[2]
 STRIP_SLOTS = (
     "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 Q2_K Q3_K IQ4_XS Q4_K Q5_K Q6_K "
-    "IQ3_S IQ3_XXS IQ2_XS IQ2_XXS IQ1_S IQ1_M TQ2_0 NVFP4 Q1_0 per_channel"
+    "IQ3_S IQ3_XXS IQ2_XS IQ2_XXS IQ1_S IQ1_M TQ2_0 NVFP4 Q1_0 Q2_0 PQ2_0 per_channel"
 )
 OPERATION_SLOTS = (
     "embed norm quantize_rows gated multiply angles heads attend merge convolve delta scan "

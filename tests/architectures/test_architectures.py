@@ -8,7 +8,9 @@ import pytest
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.architectures import BUILDERS
 from jmodels_cli.engine.native import KERNELS
-from random_model import as_type, write_model
+from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.tensor_types import TYPES, dequantize
+from random_model import as_type, random_blocks, write_model
 from reference import mean_kl
 from support import assert_same_bits
 from tiny import PROMPT, REFERENCE_ROWS, TINY, varied
@@ -70,6 +72,14 @@ def test_logits_match_llama_cpp(tiny, name):
         ("qwen35moe", "expert_used_count", 3),
         ("qwen3moe", "rope.freq_base", 1.2e4),
         ("smollm3", "rope.freq_base", 1.2e4),
+        ("deepseek2", "expert_weights_scale", 1.5),
+        ("deepseek2-old", "rope.scaling.yarn_log_multiplier", 0.1),
+        ("glm4", "rope.dimension_count", 18),
+        ("inkling2", "attention.log_scale_alpha", 0.2),
+        ("inkling2", "activation.situ_beta", 3.0),
+        ("inkling2_loop", "loop.count", 2),
+        ("lfm3", "attention.sliding_window", 149),
+        ("muse-glimmer", "attention.sliding_window", 149),
     ],
 )
 def test_the_reference_would_catch_a_small_mistake(tmp_path, name, key, wrong):
@@ -99,7 +109,7 @@ def test_only_an_unknown_key_gets_a_notice(tmp_path, caplog, name):
     keys = {"vocab_size": 331, "attention.causal": True, "zeal": 2}
     logits(write_model(tmp_path / "m", varied(TINY[name], keys), as_type("F32")), [1])
     assert caplog.messages == [
-        f"jmodels does not use the model file's key '{TINY[name].architecture}.zeal'"
+        f"jmodels does not use the model file's '{TINY[name].architecture}.zeal'"
     ]
 
 
@@ -148,7 +158,9 @@ def test_per_channel_is_lossy_but_never_moves(tiny, name, kind):
 
 
 def test_a_type_that_no_model_stores_its_matrices_in_is_refused(tmp_path):
-    path = write_model(tmp_path / "m", TINY["llama"], lambda _, values: (values.astype("i1"), None))
+    path = write_model(
+        tmp_path / "m", TINY["llama"], lambda _, values: (values.astype("i1"), TYPES["I8"])
+    )
     with pytest.raises(JModelsError, match="has type I8"):
         logits(path, [1])
 
@@ -170,6 +182,10 @@ def test_what_was_stored_when_a_type_ran_as_float32_is_not_used(tiny):
         ("nemotron_h_moe", {"expert_group_count": 2}, "sets nemotron_h_moe.expert_group_count"),
         ("lfm2moe", {"expert_gating_func": 1}, "only by sigmoid"),
         ("mistral3", {"rope.scaling.original_context_length": 1}, "times its original"),
+        ("deepseek2", {"attention.kv_lora_rank": 48}, "multiples of 32"),
+        ("deepseek2", {"expert_group_count": 2}, "sets deepseek2.expert_group_count"),
+        ("inkling2_loop", {"loop.start": 3}, "not whole blocks"),
+        ("glm4-ocr", {"rope.dimension_sections": [2, 2, 2, 2]}, "dimension_sections"),
         ("gpt-oss", {"attention.sliding_window": None}, "lacks the key"),
     ],
 )
@@ -183,7 +199,7 @@ def test_a_variant_that_would_run_wrongly_is_refused(tmp_path, name, keys, messa
     [
         (lambda k, t: k.update({"llama.attention.head_count_kv": 3}), "cannot share"),
         (lambda k, t: k.update({"llama.attention.head_count": 0}), "head_count must be"),
-        (lambda k, t: k.update({"llama.attention.key_length": 1024}), "limit is 512"),
+        (lambda k, t: k.update({"llama.attention.key_length": 1024}), "limit is 576"),
         (lambda k, t: k.update({"llama.embedding_length": 96}), "metadata implies"),
         (lambda k, t: k.update({"llama.block_count": 1}), "blk.1"),
         (lambda k, t: k.update({"llama.block_count": "two"}), "block_count must be"),
@@ -208,3 +224,41 @@ def test_a_model_that_would_run_wrongly_is_refused(tmp_path, edit, message):
     path = write_model(tmp_path / "m", TINY["llama"], as_type("F32"), edit)
     with pytest.raises(JModelsError, match=message):
         logits(path, [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("version", 3, "version must be"),
+        ("block_size", 96, "power of two"),
+        ("block_size", 256, "not whole blocks"),
+        ("transform", "fourier", "fourier"),
+        ("sign_widths", [128], "array of 128 numbers"),
+        ("weight_names", ["blk.0.attn_norm.weight"], "cannot undo the rotation"),
+        ("weight_names", ["blk.0.ffn_up.weight"], "up projection alone"),
+        ("twist", 1, "sets prism.hadamard.twist"),
+    ],
+)
+def test_a_rotation_that_would_be_undone_wrongly_is_refused(tiny, key, value, message):
+    with pytest.raises(JModelsError, match=message):
+        logits(tiny("bonsai"), [1], override_key={f"prism.hadamard.{key}": value})
+
+
+def test_an_early_bonsai_file_has_pq2_0_under_the_code_of_q2_0(tmp_path):
+    path = write_model(tmp_path / "m", TINY["llama3"], random_blocks("PQ2_0"))
+    encode = random_blocks("PQ2_0")
+    early = write_model(
+        tmp_path / "early", TINY["llama3"], lambda *a: (encode(*a)[0], TYPES["Q2_0"])
+    )
+    assert_same_bits(logits(early, [1, 2]), logits(path, [1, 2]))
+
+
+def test_q2_0_and_pq2_0_hold_the_weights_that_llama_cpp_reads(tmp_path):
+    """The kernels' tests go by our own Python. A block of PQ2_0 is two of Q2_0 with one scale."""
+    path = write_model(tmp_path / "m", TINY["llama3"], random_blocks("Q2_0"))
+    tensor = GGUFFile(path).tensors["output.weight"]
+    assert_same_bits(tensor.dequantize(slice(8)), REFERENCES["Q2_0"])
+    pairs = tensor.rows[:8].reshape(-1, 36).copy()
+    pairs[:, 18:20] = pairs[:, :2]
+    joined = np.delete(pairs, [18, 19], axis=1).copy()
+    assert_same_bits(dequantize(joined, TYPES["PQ2_0"]), dequantize(pairs, TYPES["Q2_0"]))

@@ -61,7 +61,7 @@ def test_the_models_reach_every_kind_of_operation(tiny):
     paths = [tiny(name, "mixed") for name in (*TINY, "bert")]
     graphs = [build_network(GGUFFile(path), Numerics("per-channel")).graph for path in paths]
     kinds = {op.KIND for graph in graphs for op in graph.ops}
-    assert len(kinds | {"sketch", "score", "shortlist"}) == lib.JM_OP_KINDS
+    assert len(kinds | {"sketch", "score", "shortlist", "moments"}) == lib.JM_OP_KINDS
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

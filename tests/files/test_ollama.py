@@ -12,6 +12,7 @@ from jmodels_cli.system.sandbox import Sandbox
 from random_model import as_type, write_model
 from support import assert_same_bits
 from tiny import PROMPT, TINY
+from tiny_encoders import TEXTS, write_encoder
 
 
 def rename(tensors, old, new):
@@ -48,21 +49,95 @@ def lfm2(keys, tensors):
     keys["lfm2.feed_forward_length"] = 144
 
 
-@pytest.mark.parametrize(
-    ("name", "quirks"),
-    [("gemma3", gemma3), ("gemma4-experts", gemma4), ("qwen35", qwen35), ("lfm2", lfm2)],
-)
+def mistral3(keys, _):
+    del keys["tokenizer.ggml.pre"]
+    rename(keys, "yarn_log_multiplier", "mscale_all_dim")
+    rename(keys, "attention.temperature_scale", "rope.scaling_beta")
+    keys.update(
+        {
+            f"mistral3.rope.scaling.{k}": v
+            for k, v in {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0}.items()
+        }
+    )
+
+
+def called(name, keys):
+    rename(keys, f"{keys['general.architecture']}.", f"{name}.")
+    keys["general.architecture"] = name
+
+
+def gptoss(keys, tensors):
+    called("gptoss", keys)
+    for key in "rope.scaling.type", "expert_feed_forward_length":
+        del keys[f"gptoss.{key}"]
+    rename(tensors, "attn_output", "attn_out")
+    rename(tensors, "attn_sinks.weight", "attn_sinks")
+    rename(tensors, "post_attention_norm", "ffn_norm")
+
+
+def nemotron(keys, tensors):
+    del keys["nemotron_h_moe.moe_latent_size"]
+    rename(tensors, "latent_down", "latent_in")
+    rename(tensors, "latent_up", "latent_out")
+
+
+def glm4moelite(keys, _):
+    called("glm4moelite", keys)
+    for kind in "key", "value":
+        plain = f"glm4moelite.attention.{kind}_length"
+        keys[plain], keys[f"{plain}_mla"] = keys[f"{plain}_mla"], keys[plain]
+
+
+def glmocr(keys, tensors):
+    called("glmocr", keys)
+    rename(keys, "dimension_sections", "mrope_section")
+    rename(tensors, "post_attention_norm", "post_attn_norm")
+    rename(tensors, "post_ffw_norm", "post_ffn_norm")
+
+
+QUIRKS = {
+    "gemma3": gemma3,
+    "gemma4-experts": gemma4,
+    "qwen35": qwen35,
+    "lfm2": lfm2,
+    "mistral3": mistral3,
+    "gpt-oss": gptoss,
+    "nemotron_h_moe-latent": nemotron,
+    "deepseek2": glm4moelite,
+    "glm4-ocr": glmocr,
+    "qwen2vl": lambda keys, _: called("qwen25vl", keys),
+}
+
+
+@pytest.mark.parametrize(("name", "quirks"), QUIRKS.items())
 def test_the_same_logits_and_no_notice(tiny, tmp_path, caplog, name, quirks):
     def edit(keys, tensors):
         quirks(keys, tensors)
-        keys[f"{TINY[name].architecture}.vision.block_count"] = 1
+        keys[f"{keys['general.architecture']}.vision.block_count"] = 1
         for extra in "v.blk.0.attn_q", "a.conv1d.0", "mm.input_projection", "mtp.fc":
             tensors[f"{extra}.weight"] = np.ones((32, 32), "f")
 
     path = write_model(tmp_path / "sha256-0", TINY[name], as_type("F32"), edit)
     with Model.load(path) as theirs, Model.load(tiny(name, "F32")) as standard:
-        assert_same_bits(theirs.logits(PROMPT[:20]), standard.logits(PROMPT[:20]))
+        assert_same_bits(theirs.logits(PROMPT[:150]), standard.logits(PROMPT[:150]))
     assert not caplog.text
+
+
+def test_embedding_gemma(tiny, tmp_path):
+    def edit(keys, tensors):
+        called("gemma3", keys)
+        for key in [key for key in keys if "dense_" in key or "causal" in key]:
+            del keys[key]
+        keys["gemma3.rope.freq_base"] = 1e4
+        for old, new in ("dense_2", "dense.0"), ("dense_3", "dense.1"), ("output_norm", "norm"):
+            rename(tensors, old, new)
+
+    path = write_encoder(tmp_path / "m", "gemma-embedding", edit=edit)
+    with Model.load(path) as theirs, Model.load(tiny("gemma-embedding", "F32")) as standard:
+        assert_same_bits(theirs.embed(TEXTS), standard.embed(TEXTS))
+    write_encoder(path, "gemma-embedding", edit=lambda _, tensors: tensors.pop("dense_2.weight"))
+    with pytest.raises(JModelsError, match="lacks EmbeddingGemma's dense layers"):
+        Model.load(path)
 
 
 def test_value_heads_in_another_order_are_refused(tmp_path):
@@ -79,6 +154,13 @@ def test_mislabelled_tokenizers():
     tokens = [b""] * 128009 + [b"<|eot_id|>"]
     standardize(keys := {"general.architecture": "llama", "tokenizer.ggml.tokens": tokens}, {})
     assert keys["tokenizer.ggml.pre"] == "llama-bpe"
+    standardize(keys := {"general.architecture": "mistral3"}, {})
+    assert keys["tokenizer.ggml.pre"] == "tekken"
+    standardize(keys := {"general.architecture": "gemma3"}, {})
+    assert keys["tokenizer.ggml.add_space_prefix"] is False
+    table = "tokenizer.ggml.precompiled_charsmap"
+    standardize(keys := {"general.architecture": "bert", table: [b"A", b"Q", b"I", b"="]}, {})
+    assert keys[table].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 import pexpect
 import pytest
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.engine.native import FORMATS
+from jmodels_cli.files.tensor_types import BLOCKS, TYPES
 from jmodels_cli.options import POLICIES
 from random_model import as_type, write_model
 from raw_folder import CONFIGS, WEIGHTS, RawFolder
@@ -122,12 +122,12 @@ def test_few_weights_that_call_for_much_memory(run, tmp_path, shape):
 @pytest.mark.parametrize("kind", sorted(FORMATS.keys() - {"MXFP4", "NVFP4"}))
 def test_a_weight_that_is_not_finite_is_refused_at_load(tmp_path, kind):
     """In the values, where the clamp to float16 would hide an infinity."""
-    name, stored_type = "blk.1.attn_v.weight", GGMLQuantizationType[kind]
+    name, stored_type = "blk.1.attn_v.weight", TYPES[kind]
     bad = {"F32": b"\0\0\x80\xff", "BF16": b"\x80\x7f"}.get(kind, b"\0\x7c")
     bad = b"\0\0\0\0\0\xc0\0\x70" if kind == "IQ1_M" else bad  # It spreads its scale out.
     for offset in (48,) if kind == "IQ1_M" else SCALE_OFFSETS.get(kind, (0,)):
         rows = random_rows(np.random.default_rng(0), kind, 64, 256).copy()
-        at = rows.shape[1] - GGML_QUANT_SIZES[stored_type][1] + offset
+        at = rows.shape[1] - BLOCKS[stored_type][1] + offset
         rows[37, at : at + len(bad)] = list(bad)
 
         def encode(tensor, values, rows=rows):

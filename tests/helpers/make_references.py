@@ -11,11 +11,22 @@ from pathlib import Path
 
 import numpy as np
 
-from random_model import as_type, write_model
+from jmodels_cli.files.gguf_file import GGUFFile
+from random_model import as_type, random_blocks, write_model
 from reference import PEER_SCRIPT, llama_cpp_logits
 from tiny import PROMPT, REFERENCE_ROWS, TINY
 from tiny_adapters import ADAPTED, SCALE, write_adapter
 from tiny_encoders import ENCODERS, TEXTS, write_encoder
+
+
+def llama_cpp_weights(python, folder):
+    """Has llama.cpp turn Q2_0 into floats, which the gguf package cannot."""
+    source = write_model(folder / "Q2_0.gguf", TINY["llama3"], random_blocks("Q2_0"))
+    subprocess.run(
+        [python, PEER_SCRIPT, "to_floats", source, "--out", folder / "floats.gguf"], check=True
+    )
+    return GGUFFile(folder / "floats.gguf").tensors["output.weight"].dequantize(slice(8))
+
 
 if __name__ == "__main__":
     references = {}
@@ -29,6 +40,7 @@ if __name__ == "__main__":
                 options = "--lora", adapter, "--lora-scale", SCALE
                 logits = llama_cpp_logits(sys.argv[1], model, PROMPT, *options)
                 references[f"{name} with LoRA"] = logits[REFERENCE_ROWS].astype(np.float16)
+        references["Q2_0"] = llama_cpp_weights(sys.argv[1], Path(folder))
         for name in ENCODERS:
             command = [sys.argv[1], PEER_SCRIPT, "pooled", write_encoder(Path(folder, name), name)]
             rows = subprocess.check_output(command, input=json.dumps(TEXTS).encode())

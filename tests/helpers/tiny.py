@@ -4,11 +4,9 @@ import itertools
 from dataclasses import replace
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-from gguf.quants import dequantize
 
 from jmodels_cli.engine.native import FORMATS
-from jmodels_cli.files.gguf_file import Tensor
+from jmodels_cli.files.tensor_types import BLOCKS, TYPES, BonsaiType, dequantize
 from jmodels_cli.measure import fixed_tokens
 from random_model import SCALE_OFFSETS, as_type, random_blocks, set_scales
 from shapes import Shape
@@ -163,6 +161,108 @@ QWEN3VL = Shape(
 def varied(shape, keys, **changes):
     return replace(shape, keys=shape.keys | keys, **changes)
 
+
+BONSAI = varied(
+    QWEN35,
+    {"ssm.state_size": 64, "ssm.inner_size": 384},
+    layers=4,
+    width=128,
+    feed_forward=256,
+    rotated_in=64,
+)
+QWEN3NEXT = varied(
+    QWEN35,
+    {
+        **EXPERTS,
+        "expert_feed_forward_length": 32,
+        "expert_shared_feed_forward_length": 64,
+        "rope.dimension_sections": None,
+    },
+    architecture="qwen3next",
+    layers=4,
+    tied=False,
+)
+GLM4 = Shape(
+    "glm4",
+    2,
+    64,
+    96,
+    4,
+    2,
+    32,
+    VOCABULARY,
+    "gpt2",
+    keys={"rope.dimension_count": 16},
+    biases=("attn_q", "attn_k", "attn_v"),
+)
+DEEPSEEK2 = Shape(
+    "deepseek2",
+    3,
+    64,
+    96,
+    3,
+    3,
+    48,
+    VOCABULARY,
+    "gpt2",
+    keys={
+        **EXPERTS,
+        "attention.kv_lora_rank": 64,
+        "attention.value_length": 32,
+        "rope.dimension_count": 16,
+        "leading_dense_block_count": 1,
+        "expert_feed_forward_length": 32,
+        "expert_shared_count": 2,
+        "expert_weights_scale": 1.0,
+    },
+    tied=False,
+)
+LATENT = {
+    "attention.head_count_kv": 1,
+    "attention.key_length": 80,
+    "attention.value_length": 64,
+    "attention.key_length_mla": 48,
+    "attention.value_length_mla": 32,
+    "attention.q_lora_rank": 96,
+}
+INKLING2 = Shape(
+    "inkling2",
+    4,
+    64,
+    0,
+    4,
+    2,
+    32,
+    VOCABULARY,
+    "gpt2",
+    keys={
+        **EXPERTS,
+        "feed_forward_length": None,
+        "expert_feed_forward_length": 32,
+        "expert_weights_scale": 1.5,
+        "vocab_size": VOCABULARY,
+        "vocab_size_unpadded": VOCABULARY,
+        "attention.sliding_window": 100,
+        "attention.sliding_window_pattern": [True, False] * 2,
+        "attention.relative_length": 8,
+        "attention.relative_extent": 200,
+        "attention.relative_clip": 3.0,
+        "attention.qk_clip": 6.0,
+        "attention.log_scale_alpha": 0.3,
+        "attention.log_scale_floor": 64,
+        "attn_res.block_size": 2,
+        "shortconv.l_cache": 4,
+        "activation.situ_beta": 2.0,
+        "activation.situ_linear_beta": 3.0,
+        "final_logit_softcapping": 12.0,
+    },
+    tied=False,
+    fused_experts=True,
+    scales=("ffn_gate_up_exps", "ffn_down_exps"),
+)
+LOOP = {"loop.start": 2, "loop.end": 6, "loop.count": 3, "loop.gate_rank": 32}
+# Over 16 random layers, a close choice of experts or sharp attention would amplify any rounding.
+LOOP |= {"expert_count": 2, "attention.qk_clip": 3.0}
 
 TINY = {
     "llama": Shape("llama", 2, 64, 96, 4, 2, 16, VOCABULARY),
@@ -388,6 +488,60 @@ TINY = {
     ),
     "qwen3vl": QWEN3VL,
     "qwen3vlmoe": varied(QWEN3VL, EXPERTS, architecture="qwen3vlmoe"),
+    "qwen35-merged": varied(QWEN35, {}, layers=4, merged=True),
+    "bonsai": varied(BONSAI, {}, tied=False),
+    "bonsai-tied": BONSAI,
+    "qwen2vl": varied(
+        QWEN3VL,
+        {"n_deepstack_layers": None},
+        architecture="qwen2vl",
+        width=128,
+        biases=("attn_q", "attn_k", "attn_v"),
+    ),
+    "qwen3next": QWEN3NEXT,
+    "qwen3next-old": varied(QWEN3NEXT, {}, merged=True),
+    "glm4": GLM4,
+    "glm4-ocr": varied(GLM4, {"rope.dimension_sections": [2, 3, 3, 0]}, biases=()),
+    "lfm3": varied(
+        LFM2,
+        {
+            "attention.head_count_kv": [0, 2, 0, 2],
+            "attention.sliding_window": 150,
+            "attention.sliding_window_pattern": [False, True, False, False],
+            "rope.freq_base": 1e6,
+            "rope.freq_base_swa": 500.0,
+        },
+        architecture="lfm3",
+        rope_divisors=("rope_freqs",),
+    ),
+    "muse-glimmer": Shape(
+        "muse-glimmer",
+        4,
+        64,
+        96,
+        4,
+        2,
+        32,
+        VOCABULARY,
+        "gpt2",
+        keys={"attention.sliding_window": 150, "logit_scale": 0.7, "final_logit_softcapping": 8.0},
+        tied=False,
+    ),
+    "deepseek2": varied(
+        DEEPSEEK2,
+        LATENT
+        | {"expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 1.8},
+    ),
+    "deepseek2-old": varied(
+        DEEPSEEK2, YARN | {"rope.scaling.yarn_log_multiplier": 0.0707, "attention.q_lora_rank": 96}
+    ),
+    "inkling2": INKLING2,
+    "inkling2_loop": varied(
+        INKLING2,
+        LOOP | {"attention.sliding_window_pattern": [True, False] * 4},
+        architecture="inkling2_loop",
+        layers=8,
+    ),
 }
 
 # These are not models in their own right, or differ from one only in how they draft.
@@ -413,15 +567,23 @@ PROMPT = fixed_tokens(300, VOCABULARY)
 REFERENCE_ROWS = [0, 1, 7, 8, 127, 128, 149, 150, 151, 256, 277, 299]
 
 
+def merge(tensors, parts, name):
+    """Joins the rows of some matrices in every layer, and their biases, as converters do."""
+    for first in [key for key in tensors if f".{parts[0]}." in key]:
+        keys = [first.replace(parts[0], part) for part in parts]
+        if all(key in tensors for key in keys):
+            axis = -1 if first.endswith("bias") else -2
+            tensors[first.replace(parts[0], name)] = np.concatenate([*map(tensors.pop, keys)], axis)
+
+
 def dequantized(stored, name):
-    """By the gguf package, or for Q1_0, which it cannot read, by our own Python."""
-    kind = GGMLQuantizationType[name]
-    return Tensor("", kind, (), stored).dequantize() if name == "Q1_0" else dequantize(stored, kind)
+    """By the gguf package, or for the types that it cannot read, by our own Python."""
+    return dequantize(stored, TYPES[name])
 
 
 def random_rows(random, name, rows, columns, fill=None):
     """Stored rows with random scales. Codes and bit planes are random too, or all `fill`."""
-    block, size = GGML_QUANT_SIZES[GGMLQuantizationType[name]]
+    block, size = BLOCKS[TYPES[name]]
     if block == 1:
         return as_type(name)("", random.normal(0, 0.05, (rows, columns)).astype("f"))[0].view("B")
     blocks = random.integers(256, size=(rows * columns // block, size), dtype=np.uint8)
@@ -437,9 +599,10 @@ def random_rows(random, name, rows, columns, fill=None):
     return blocks.reshape(rows, -1)
 
 
-def mixed_types(skipped=0):
-    """An encoder that gives each matrix the next format that fits its width."""
-    names = itertools.islice(itertools.cycle(reversed(FORMATS)), skipped, None)
+def mixed_types(skipped=0, bonsai=False):
+    """An encoder that gives each matrix the next format that fits its width. Bonsai's are apart."""
+    formats = [name for name in FORMATS if (name in BonsaiType.__members__) == bonsai]
+    names = itertools.islice(itertools.cycle(reversed(formats)), skipped, None)
     seeds = itertools.count()
 
     def encode(_, values):

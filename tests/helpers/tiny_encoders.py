@@ -1,10 +1,12 @@
 """Small seeded models that give a vector or a score for a text."""
 
+import re
+
 import numpy as np
 
 from random_model import as_type, write_model
 from shapes import Shape
-from tiny import PROMPT, VOCABULARY, mixed_types, varied
+from tiny import EXPERTS, GEMMA4, PROMPT, VOCABULARY, merge, mixed_types, varied
 
 MEAN, FIRST, LAST, RANK = ({"pooling_type": kind} for kind in range(1, 5))
 LIMIT = 320
@@ -28,6 +30,18 @@ GEMMA_KEYS |= {
     "dense_3_feat_in": 96,
     "dense_3_feat_out": 64,
 }
+MODERN = varied(
+    BERT,
+    {
+        "attention.sliding_window": 100,
+        "attention.sliding_window_pattern": 3,
+        "rope.freq_base": 1.6e5,
+        "rope.freq_base_swa": 1e3,
+    },
+    architecture="modern-bert",
+    layers=4,
+    biases=(),
+)
 ENCODERS = {
     "bert": varied(BERT, MEAN),
     "bert-first": varied(BERT, FIRST),
@@ -36,6 +50,23 @@ ENCODERS = {
         BERT, MEAN | {"rope.freq_base": 1e3}, architecture="nomic-bert", biases=()
     ),
     "gemma-embedding": varied(QWEN3, MEAN | GEMMA_KEYS, architecture="gemma-embedding"),
+    "nomic-bert-moe": varied(
+        BERT, MEAN | EXPERTS | {"moe_every_n_layers": 2}, architecture="nomic-bert-moe"
+    ),
+    "modern-bert": varied(MODERN, FIRST),
+    "modern-bert-reranker": varied(MODERN, RANK | {"hidden_activation": "silu"}),
+    "gemma-embedding2": varied(
+        GEMMA4,
+        MEAN
+        | {
+            "attention.causal": False,
+            "embedding_length_per_layer_input": 32,
+            "embedding_length_out": 64,
+        },
+        architecture="gemma-embedding2",
+        context=LIMIT,
+        rope_divisors=(),
+    ),
     "qwen3-last": varied(QWEN3, LAST),
     "qwen3-mean": varied(QWEN3, MEAN),
     "qwen3-reranker": varied(QWEN3, RANK),
@@ -59,9 +90,15 @@ def write_encoder(path, name, kind="F32", edit=None):
         keys |= {"tokenizer.ggml.add_eos_token": True, "tokenizer.ggml.token_type_count": 2}
         del keys["tokenizer.chat_template"]
         layers = [f"blk.{index}." for index in range(shape.layers)]
-        if "bert" in name:
+        if shape.architecture == "modern-bert":
+            del tensors["blk.0.attn_norm.weight"]
+            add(tensors, "token_embd_norm", 64)
+            merge(tensors, ("attn_q", "attn_k", "attn_v"), "attn_qkv")
+            merge(tensors, ("ffn_gate", "ffn_up"), "ffn_up")
+        elif "bert" in name:
+            has_gate = name == "nomic-bert"
             for unused in [
-                n for n in tensors if "norm" in n or ("gate" in n and "nomic" not in name)
+                n for n in tensors if "norm" in n or (re.search("gate(?!_inp)", n) and not has_gate)
             ]:
                 del tensors[unused]
             norms = [f"{layer}{kind}_output_norm" for layer in layers for kind in ("attn", "layer")]
@@ -75,6 +112,21 @@ def write_encoder(path, name, kind="F32", edit=None):
                 add(tensors, stem, 32)
             add(tensors, "dense_2", 96, 64)
             add(tensors, "dense_3", 64, 96)
+        if name == "nomic-bert-moe":
+            for unused in [n for n in tensors if re.match(r"blk.0.ffn|.*(_exps|_inp).bias", n)]:
+                del tensors[unused]
+            add(tensors, "blk.0.ffn_up", 96, 64, bias=True)
+            add(tensors, "blk.0.ffn_down", 64, 96, bias=True)
+            add(tensors, "blk.1.ffn_up_exps", 6, 96, 64)
+            add(tensors, "blk.1.ffn_down_exps", 6, 64, 96)
+        if name == "gemma-embedding2":
+            for unused in [n for n in tensors if n.startswith(("nextn", "per_layer_token"))]:
+                del tensors[unused]
+            add(tensors, "output", 64, 64)
+        if name == "modern-bert-reranker":
+            add(tensors, "cls", 64, 64)
+            add(tensors, "cls.norm", 64)
+            add(tensors, "cls.output", 1, 64, bias=True)
         if name == "bert-reranker":
             add(tensors, "cls", 64, 64, bias=True)
             add(tensors, "cls.output", 1, 64, bias=True)

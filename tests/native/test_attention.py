@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from jmodels_cli.architectures.layers.rope import frequencies
-from jmodels_cli.engine.graph import HeadNorms
 from jmodels_cli.engine.kv_cache import Heads, Sequence
 from jmodels_cli.engine.native import KERNELS, pad
+from jmodels_cli.engine.parameters import HeadNorms
 from kernel_rig import SIMD, Rig
 from support import assert_same_bits
 

@@ -5,9 +5,9 @@ import pytest
 from gguf import GGMLQuantizationType
 from gguf.quants import dequantize
 
-from jmodels_cli.engine.graph import Experts
 from jmodels_cli.engine.native import FORMATS, allocate, pad
 from jmodels_cli.engine.ops import Projection
+from jmodels_cli.engine.parameters import Experts
 from jmodels_cli.engine.weights import Matrix
 from kernel_rig import STORE, Rig
 from random_model import as_type

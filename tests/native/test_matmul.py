@@ -10,7 +10,15 @@ from support import assert_same_bits
 from tiny import dequantized, random_rows
 
 QUANTIZED = [name for name, format in FORMATS.items() if format.quantized]
-GROWTH = {"Q3_K": 1.037, "TQ1_0": 1.23, "IQ3_S": 1.22, "IQ3_XXS": 1.37, "IQ1_S": 1.4, "IQ1_M": 1.4}
+GROWTH = {
+    "Q3_K": 1.037,
+    "PTQ1_0": 1.22,
+    "TQ1_0": 1.23,
+    "IQ3_S": 1.22,
+    "IQ3_XXS": 1.37,
+    "IQ1_S": 1.4,
+    "IQ1_M": 1.4,
+}
 GROWTH |= {"IQ2_S": 1.2, "IQ2_XS": 1.33, "IQ2_XXS": 1.37}
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from jmodels_cli.engine.graph import DeltaHeads, ScanHeads
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import KERNELS, pad
+from jmodels_cli.engine.parameters import DeltaHeads, ScanHeads
 from kernel_rig import Rig
 from support import assert_same_bits
 

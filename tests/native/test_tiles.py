@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from jmodels_cli.engine.graph import Experts, HeadNorms
 from jmodels_cli.engine.kv_cache import Heads, Sequence
 from jmodels_cli.engine.native import FORMATS, KERNELS, allocate, pad
 from jmodels_cli.engine.ops import Projection
+from jmodels_cli.engine.parameters import Experts, HeadNorms
 from jmodels_cli.engine.weights import Matrix
 from kernel_rig import SIMD, STORE, Rig, packed
 from support import assert_same_bits

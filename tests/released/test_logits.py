@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from jmodels_cli import Model
 from jmodels_cli.engine.native import FORMATS
 from jmodels_cli.engine.weights import NUMERICS_VERSION
+from jmodels_cli.files.tensor_types import BLOCKS, TYPES
 from jmodels_cli.options import POLICIES
 from random_model import as_type, set_scales, write_model
 from tiny import PROMPT, TINY, dequantized, varied
@@ -36,8 +36,8 @@ SAMPLERS = {
 
 def random_blocks(name):
     """Makes an encoder whose bytes are the same with every NumPy and on every machine."""
-    kind, random = GGMLQuantizationType[name], np.random.RandomState(0)
-    columns, size = GGML_QUANT_SIZES[kind]
+    kind, random = TYPES[name], np.random.RandomState(0)
+    columns, size = BLOCKS[kind]
 
     def encode(_, values):
         blocks = random.randint(256, size=(values.size // columns, size)).astype(np.uint8)
@@ -92,7 +92,7 @@ def test_every_architecture(tiny, name):
     assert logits_hash([tiny(name, "F16")]) == PINNED["architectures"][name]
 
 
-@pytest.mark.parametrize("name", ["llama-ragged", "gemma4", "gpt-oss"])
+@pytest.mark.parametrize("name", ["llama-ragged", "gemma4", "gpt-oss", "deepseek2"])
 def test_every_architecture_of_attention_with_a_q8_cache(tiny, name):
     assert logits_hash([tiny(name, "F16")], kv_type="q8") == PINNED["q8"][name]
 

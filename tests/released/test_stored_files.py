@@ -86,9 +86,12 @@ def released_conversion(folder, cache, content):
     return put(cache / "models" / f"{folder.name}-{digest((1, stamps), 16)}-Q8_0.gguf", content)
 
 
-def test_a_conversion_is_found_again(tiny, cache, tmp_path):
+def test_a_conversion_is_found_again(cache, tmp_path):
     folder = RawFolder.make().write(tmp_path / "mine")
-    path = released_conversion(folder, cache, tiny().read_bytes())
+    jmodels("convert", folder, tmp_path / "out.gguf")
+    content = (tmp_path / "out.gguf").read_bytes()
+    assert hashlib.sha256(content).hexdigest().startswith("2d68f347fb25ea03")  # 0.1.0 wrote this.
+    path = released_conversion(folder, cache, content)
     assert jmodels("pull", folder).stdout == f"{path}\n"
     assert listed() == [("mine:Q8_0", "converted")]
     (folder / "chat_template.jinja").write_text("{{ 1 }}")

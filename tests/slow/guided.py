@@ -52,13 +52,17 @@ class Parser:
 
 
 PARSERS = {
-    "gguf": Parser("model_files.GGUF", 200, "files/gguf_file.py"),
+    "gguf": Parser("model_files.GGUF", 180, "files/gguf_file.py"),
+    "imatrices": Parser("model_files.ImportanceMatrices", 20, "store/convert/importance.py"),
     "architectures": Parser(
         "model_files.Architectures", 5, "files/metadata.py files/ollama.py architectures/**/*.py"
     ),
     "safetensors": Parser("model_files.Safetensors", 170, "files/safetensors.py"),
     "folders": Parser(
-        "model_files.Folders", 5, "files/parts.py store/convert/keys.py store/convert/encoders.py"
+        "model_files.Folders",
+        5,
+        "files/parts.py store/convert/keys.py store/convert/vocabulary.py "
+        "store/convert/encoders.py",
     ),
     "adapters": Parser("model_files.Adapters", 30, "files/adapters.py"),
     "packed": Parser("model_files.Packed", 15, "store/packed.py"),
@@ -67,7 +71,8 @@ PARSERS = {
     "replies": Parser(
         "replies.Replies",
         100,
-        "chat/replies.py chat/scanner.py chat/calls.py chat/forms.py chat/harmony.py",
+        "chat/replies.py chat/scanner.py chat/calls.py chat/forms.py chat/harmony.py "
+        "chat/envelopes.py",
     ),
     "requests": Parser(
         "requests.Requests",

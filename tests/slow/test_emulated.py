@@ -63,7 +63,8 @@ def test_other_streaming_vector_lengths(size):
 
 
 def test_every_architecture_has_its_hash_on_arm():
-    on_arm("tests/released/test_logits.py", "-k", "every_architecture and not deep and not llama3")
+    files = "tests/released/test_logits.py", "tests/store/test_calibrating.py"
+    on_arm(*files, "-k", "(every_architecture or every_machine) and not deep and not llama3")
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,7 @@ def test_every_architecture_has_its_hash_on_arm():
     [
         ("neoverse-n1", [], "gemma3-capped", "neon"),
         ("neoverse-n1", ["--disable-neon"], "gemma3", "scalar"),
+        ("neoverse-n1", [], "bonsai", "neon"),
         ("max", [], "llama3", "neon-i8mm"),
         ("neoverse-n1", ["--kv-type", "q8"], "nemotron_h_moe", "neon"),
         ("sme", ["--policy", "per-channel"], "llama", "sme"),

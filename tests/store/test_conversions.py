@@ -116,14 +116,14 @@ def meanwhile(monkeypatch):
     """Has something happen once a conversion has read its tensors."""
 
     def arrange(action):
-        write_file = converter.write_file
+        write_model = converter.write_model
 
         def write_and_act(*arguments):
-            write_file(*arguments)
+            write_model(*arguments)
             action()
 
         for module in converter, from_gguf:
-            monkeypatch.setattr(module, "write_file", write_and_act)
+            monkeypatch.setattr(module, "write_model", write_and_act)
 
     return arrange
 

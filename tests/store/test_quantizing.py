@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType, GGUFReader, quants
 
 from jmodels_cli import Model
-from jmodels_cli.engine import native
+from jmodels_cli.engine.quantizers import quantize
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.options import CONVERT_TYPES
 from random_model import as_type, random_blocks, write_model
@@ -25,7 +25,7 @@ SIMPLE_TYPES = [name for name in CONVERT_TYPES if "_K" not in name]
 
 def quantized(values, name, source="F32"):
     floats = quants.quantize(values.astype("f"), GGMLQuantizationType[source]).view("B")
-    return native.quantize(floats, source, name)
+    return quantize(floats, source, name)
 
 
 def round_trip(values, name):
@@ -91,7 +91,16 @@ def test_a_gguf_file_converts_as_its_safetensors_do(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt-oss", "granitehybrid", "gemma4", "lfm2", "qwen35moe", "gpt2"]
+    "name",
+    [
+        "gpt-oss",
+        "granitehybrid",
+        "gemma4",
+        "lfm2",
+        "qwen35moe",
+        "gpt2",
+        "bonsai",
+    ],
 )
 def test_every_kind_of_tensor_survives(tiny, tmp_path, name):
     def logits(path):

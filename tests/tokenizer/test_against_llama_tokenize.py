@@ -30,7 +30,7 @@ def checked_tokenizer(path, tmp_path, marks=MARKS):
 @pytest.mark.slow
 def test_splitters(vocabulary, tmp_path, pre):
     # conda-forge's llama.cpp cuts words at a mark in these two, against their tokenizer.json.
-    marks = "" if pre in ("gpt-4o", "tekken") else MARKS
+    marks = "" if pre in ("gpt-4o", "granite-embed-multi-97m", "tekken") else MARKS
     checked_tokenizer(vocabulary(pre, built=True), tmp_path, marks)
 
 

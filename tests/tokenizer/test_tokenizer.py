@@ -139,7 +139,7 @@ def test_control_tokens_are_parsed_only_on_request(tokenizer_of):
 
 @pytest.mark.parametrize("start", ["x", "x" * LONG_TEXT], ids=["short", "long"])
 def test_the_longest_spelling_wins_and_escaping_hides_all(start):
-    specials = SpecialTokens({"\n": 1, "\n\n": 2, "<a>": 3, "<a><b>": 4, "a><": 5, "<]>": 6}, set())
+    specials = SpecialTokens({"\n": 1, "\n\n": 2, "<a>": 3, "<a><b>": 4, "a><": 5, "<]>": 6})
     text = start + "\n\n\n<a><b><a><]>\n"
     assert list(specials.split(text)) == [start, 2, 1, 4, 3, 6, 1]
     assert [unescape(part)[0] for part in specials.split(specials.escape(text))] == [text]

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from jmodels_cli.architectures.layers.network import Layer
-from jmodels_cli.engine.graph import HeadNorms, Rotation
+from jmodels_cli.architectures.layers.layer import Layer
+from jmodels_cli.architectures.layers.merged import in_turn
 from jmodels_cli.engine.kv_cache import Heads, LayerCache
 from jmodels_cli.engine.ops import Projection, Value
+from jmodels_cli.engine.parameters import HeadNorms, Rotation
 from jmodels_cli.errors import JModelsError
 
 
@@ -22,7 +24,10 @@ class Attention:
     head_size: int | None = None  # The default is the file's.
     normalizes_heads: bool = False
     normalizes_values: bool = False
-    gated: bool = False  # Each head's query is followed by a gate for its result.
+    # A sigmoid gate on the result follows each head's query, or is `attn_gate`, which has a row for
+    # each head or for each channel.
+    gate: Literal["after_queries", "by_head", "by_channel"] | None = None
+    rotates: bool = True  # The file's own pattern comes first.
     softcap: float = 0
     has_sinks: bool = False
     bidirectional: bool = False
@@ -45,13 +50,13 @@ class Attention:
 
         linears = self._linears(layer, heads, x.width, reuses_cache)
         projections = layer.graph.matmul(x, *linears, label="attn_qkv")
-        gate = projections.pop(1) if self.gated else None
+        gate = projections.pop(1) if self.gate else None
         if len(projections) == 2:
             projections.append(projections[1])
         scale = self.scale or 1 / math.sqrt(heads.key_size)  # IEEE 754 fixes a root's every bit
         norms = self._norms(layer, heads.key_size, reuses_cache)
         sinks = layer.vector("attn_sinks.weight", heads.heads) if self.has_sinks else None
-        mixed = layer.graph.attend(cache, projections, self.rotation, scale, norms, sinks)
+        mixed = layer.graph.attend(cache, projections, self._rotation(layer), scale, norms, sinks)
         if gate:
             mixed = layer.graph.multiply(gate, "sigmoid", mixed)
         return layer.project(mixed, "attn_output", add_to)
@@ -59,7 +64,7 @@ class Attention:
     def _heads(self, layer: Layer) -> Heads:
         count = layer.size("attention.head_count")
         key_size = self.head_size or layer.network.head_size()
-        value_size = self.head_size or layer.network.head_size("key" if self.gated else "value")
+        value_size = self.head_size or layer.network.head_size("key" if self.gate else "value")
         kv_count = layer.size("attention.head_count_kv", count)
         mask = self.window, self.bidirectional
         return Heads(count, kv_count, key_size, value_size, *mask, self.softcap)
@@ -67,23 +72,40 @@ class Attention:
     def _linears(
         self, layer: Layer, heads: Heads, width: int, queries_only: bool
     ) -> list[Projection]:
+        """Returns those of the queries, any gate, and then any keys and values."""
         queries = heads.heads * heads.key_size
         keys, values = heads.kv_heads * heads.key_size, heads.kv_heads * heads.value_size
-        if "attn_qkv.weight" in layer and not (self.gated or queries_only):
-            return layer.fused_linears("attn_qkv", [queries, keys, values], width)
-        if self.gated:
-            layer.weights.mapped(f"{layer.prefix}attn_q.weight", 2 * queries, width)
-            halves = np.arange(2 * queries).reshape(heads.heads, 2, -1).swapaxes(0, 1)
-            linears = [layer.linear("attn_q", 2 * queries, width, half.ravel()) for half in halves]
+        query_rows = 2 * queries if self.gate == "after_queries" else queries
+        is_merged = layer.may_merge(
+            in_turn({"attn_q": query_rows, "attn_k": keys, "attn_v": values})
+        )
+        if self.gate == "after_queries":
+            layer.check_rows("attn_q", query_rows, width)
+            halves = np.arange(query_rows).reshape(heads.heads, 2, -1).swapaxes(0, 1)
+            linears = [layer.linear("attn_q", query_rows, width, half.ravel()) for half in halves]
         else:
             linears = [layer.linear("attn_q", queries, width)]
+        if self.gate in ("by_head", "by_channel"):
+            gates = heads.heads if self.gate == "by_head" else queries
+            linears.append(layer.linear("attn_gate", gates, width))
         if queries_only:
             return linears
         linears.append(layer.linear("attn_k", keys, width))
         # Gemma 4's values may be its keys, as they were before their norm and rotation.
-        if "attn_v.weight" in layer or not self.normalizes_values or keys != values:
+        has_values = is_merged or "attn_v.weight" in layer
+        if has_values or not self.normalizes_values or keys != values:
             linears.append(layer.linear("attn_v", values, width))
         return linears
+
+    def _rotation(self, layer: Layer) -> Rotation | None:
+        keys, key = layer.network.keys, "attention.rope_pattern"
+        if key not in keys:
+            return self.rotation if self.rotates else None
+        if not keys.integers(key, layer.network.block_count)[layer.index]:
+            return None
+        if not self.rotation:
+            raise JModelsError(f"{keys.prefix}{key} rotates layer {layer.index}, which has no RoPE")
+        return self.rotation
 
     def _norms(self, layer: Layer, size: int, queries_only: bool) -> HeadNorms:
         if not self.normalizes_heads:
@@ -93,10 +115,16 @@ class Attention:
         return HeadNorms(query, key, self.normalizes_values, layer.network.epsilon)
 
 
-def slides(layer: Layer, period: int) -> bool:
-    """The file's pattern says which layers slide, or that every nth does not."""
+def slides(layer: Layer, period: int, whole_first: bool = False) -> bool:
+    """The file's pattern says which layers slide, or that every nth does not. That is the last of
+    each period, or the first."""
     key = "attention.sliding_window_pattern"
     value = layer.size(key, period, least=0)
     if layer.network.keys.is_array(key):
         return bool(value)
-    return not value or (layer.index + 1) % value > 0
+    return not value or (layer.index + (not whole_first)) % value > 0
+
+
+def half_window(window: int) -> int:
+    """An encoder's file counts its window on both sides, and a layer on one, with its own token."""
+    return window and window // 2 + 1

@@ -1,8 +1,8 @@
 """Mamba-2, from a layer's normalized input to its output projection."""
 
-from jmodels_cli.architectures.layers.network import Layer, with_bias
-from jmodels_cli.engine.graph import ScanHeads
+from jmodels_cli.architectures.layers.layer import Layer, with_bias
 from jmodels_cli.engine.ops import Value
+from jmodels_cli.engine.parameters import ScanHeads
 
 
 def mamba2(layer: Layer, x: Value, add_to: Value) -> Value:

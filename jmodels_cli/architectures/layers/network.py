@@ -1,18 +1,12 @@
-"""A model and its layers: their sizes, their tensors, and the steps that every architecture has."""
+"""A model as it is built: its sizes, and the first and last steps that every architecture has."""
 
-import weakref
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
-
-from jmodels_cli.engine.graph import Graph
-from jmodels_cli.engine.native import Floats, pad
+from jmodels_cli.architectures.layers.layer import Layer, Trunk
+from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.ops import Activation, Projection, Value
-from jmodels_cli.engine.weights import Numerics, Rows, Weights
+from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile
@@ -20,7 +14,6 @@ from jmodels_cli.options import checked
 from jmodels_cli.reporting import log
 from jmodels_cli.tokenizer import Tokenizer
 
-MAX_LAYERS = 1024
 MAX_CONTEXT = 1 << 30
 HIDDEN = "hidden states"  # This output is what the head multiplies, and what a draft head takes.
 JOINED = "joined"  # This is a draft head's input.
@@ -49,7 +42,7 @@ HiddenRows = Literal["wanted", "every"]
 Join = Callable[[list[int], Floats], Floats]
 
 
-class Network:
+class Network(Trunk):
     """A model's graph as it is built. With a `target`, it is the draft head of that model."""
 
     def __init__(
@@ -61,15 +54,10 @@ class Network:
         target: "Network | None" = None,
         adapter: Adapter | None = None,
     ) -> None:
-        self.architecture = architecture
-        self.keys = keys = file.metadata.section(architecture)
-        self.adapter = adapter
-        self.numerics = replace(numerics, adapter=adapter.digest if adapter else None)
-        self.weights = Weights(file.tensors | (adapter.tensors if adapter else {}), self.numerics)
-        self.graph = Graph(numerics.int8_activations, numerics.int8_cache)
+        super().__init__(file, architecture, numerics, adapter)
+        keys = self.keys
         self.top = Layer(self, None)
         self.shows_hidden: HiddenRows | None = None
-        self.residual_scale = 1.0  # It multiplies whatever a block adds to its input.
 
         self.tasks: list[str] = []
         pooling = 0 if target else keys.integer("pooling_type", 0, least=-1, most=1 << 32)
@@ -80,21 +68,12 @@ class Network:
         self.vocabulary_size: int = (target or self).weights.shape("token_embd.weight")[0]
         self.context_length = keys.integer("context_length", most=MAX_CONTEXT)
         self.ctx_size = self._fitting_context(ctx_size)
-        self.width = keys.integer("embedding_length")
         # Blocks that draft tokens for speculation come last. Answers do not depend on them.
-        self.block_count = count = keys.integer("block_count", most=MAX_LAYERS)
+        count = self.block_count
         drafts = keys.integer("nextn_predict_layers", 0, least=0, most=count - (not target))
         indices = range(count - drafts, count) if target else range(count - drafts)
         self.layers = [Layer(self, index) for index in indices]
         self.weights.skip(*(f"blk.{n}." for n in range(count - drafts, count)))
-
-    @cached_property
-    def epsilon(self) -> float:
-        return self.keys.number("attention.layer_norm_rms_epsilon")
-
-    def head_size(self, kind: str = "key") -> int:
-        implied = self.width // self.layers[0].size("attention.head_count")
-        return self.keys.integer(f"attention.{kind}_length", implied)
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         if tokenizer.is_lossy and "generate" in self.tasks:
@@ -111,6 +90,8 @@ class Network:
             [x] = self.graph.look_up(self.weights.mapped(*table), scale)
         else:
             x = self.graph.embed(self.weights.matrix(*table), scale)
+        if basis := self.bases.of("token_embd.weight", self.width):
+            x = self.graph.hadamard(x, basis, inverse=True)
         if factors := self.top.factors("token_embd", (self.vocabulary_size, 0), (self.width, 0)):
             first, second, strength = factors
             [low] = self.graph.look_up(self.weights.mapped(*first), scale)
@@ -138,18 +119,29 @@ class Network:
             self.graph.output(HIDDEN, self.graph.multiply(x))
         self.graph.logits(x, head or self.head(), softcap, scale)
 
-    def pool(self, x: Value, classified: str = "first") -> None:
-        """Ends the graph in a vector for each text, or in a classifier on its `classified` row."""
+    def pool(
+        self,
+        x: Value,
+        classified: str = "first",
+        dense: tuple[str, ...] = ("dense_2", "dense_3"),
+        activation: Activation = "tanh",
+    ) -> None:
+        """Ends the graph in a vector for each text, after any of the `dense` layers. A reranker has
+        a classifier on its `classified` row instead, whose hidden layer has the `activation`."""
         graph, top = self.graph, self.top
         is_reranker = self.pooling == "rank" or "cls.output.weight" in top
         self.tasks.append("rerank" if is_reranker else "embed")
         self.pooling = classified if is_reranker else self.pooling or "mean"
         x = graph.average(x) if self.pooling == "mean" else x
-        for name in ("cls", "cls.output") if is_reranker else ("dense_2", "dense_3"):
+        for name in ("cls", "cls.output") if is_reranker else dense:
             if f"{name}.weight" in top or name == "cls.output":
                 *_, rows, _ = 1, *self.weights.shape(f"{name}.weight")
-                activation: Activation = "tanh" if name == "cls" else "identity"
-                [x] = graph.matmul(x, top.linear(name, rows, x.width), activation=activation)
+                linear = top.linear(name, rows, x.width)
+                [x] = graph.matmul(
+                    x, linear, activation=activation if name == "cls" else "identity"
+                )
+            if name == "cls" and "cls.norm.weight" in top:
+                x = top.layer_norm(x, "cls.norm", has_bias=False)
         # A decoder has a logit for yes and one for no.
         if is_reranker and x.width > 1 + (classified == "last"):
             raise JModelsError(f"the model sorts texts into {x.width} classes; it is no reranker")
@@ -163,100 +155,6 @@ class Network:
         return min(requested, self.context_length)
 
 
-class Layer:
-    """With no index, it names the tensors that are outside all layers."""
-
-    def __init__(self, network: Network, index: int | None) -> None:
-        # A cycle would keep a closed model's weights until the garbage collector next runs.
-        self.network: Network = weakref.proxy(network)
-        self.graph, self.weights = network.graph, network.weights
-        self.index, self.prefix = index or 0, "" if index is None else f"blk.{index}."
-
-    def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.weights
-
-    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
-        """Reads a key that has one value for all layers, or an array with one for each."""
-        keys = self.network.keys
-        return keys.integer_at(key, self.index, self.network.block_count, default, least)
-
-    def floats(self, name: str, *shape: int) -> Floats:
-        return self.weights.floats(self.prefix + name, *shape)
-
-    def vector(self, name: str, size: int) -> Floats:
-        return pad(self.floats(name, size))
-
-    def optional_vector(self, name: str, size: int) -> Floats | None:
-        return self.vector(name, size) if name in self else None
-
-    def linear(
-        self,
-        name: str,
-        rows: int,
-        columns: int,
-        part: Rows | None = None,
-        stack: tuple[int, ...] = (),
-        tied_to: str | None = None,
-    ) -> Projection:
-        """Returns a matrix with whatever it has of a bias, a scale and a LoRA update. `part` picks
-        the rows of one projection, where a tensor holds several. `stack` counts any experts."""
-        weights, stem = self.weights, self.prefix + (tied_to or name)
-        linear = Projection(weights.matrix(f"{stem}.weight", *stack, rows, columns, part=part))
-        if f"{name}.bias" in self:
-            bias = self.floats(f"{name}.bias", *stack, rows).reshape(-1, rows)
-            bias = bias if part is None else bias[:, np.array(part)]
-            linear = replace(linear, bias=np.concatenate(list(map(pad, bias))))
-        # NVFP4 has a scale for a whole matrix. The one for its input is for 4-bit activations.
-        if f"{stem}.input_scale" in weights:
-            weights.skip(f"{stem}.input_scale")
-        if f"{stem}.scale" in weights and name != "ffn_gate_inp":  # Gemma 4's is a norm's weight.
-            linear = replace(linear, scales=weights.floats(f"{stem}.scale", *stack or [1]))
-        if factors := self.factors(name, (*stack, 0, columns), (*stack, rows, 0)):
-            first, second, strength = factors
-            update = Projection(weights.matrix(*second, part=part), scales=strength)
-            linear = replace(linear, low_rank=(Projection(weights.matrix(*first)), update))
-        return linear
-
-    def factors(
-        self, name: str, first: tuple[int, ...], second: tuple[int, ...]
-    ) -> tuple[Any, Any, Floats] | None:
-        """Returns the name and shape of each factor of a matrix's LoRA update, if it has one, and
-        then its scale for each expert. In the shapes that are given, 0 stands for the rank."""
-        adapter, stem = self.network.adapter, f"{self.prefix}{name}.weight"
-        if not adapter or stem not in adapter.scales:
-            return None
-        rank, found = adapter.tensors[f"{stem}.lora_b"].shape[-1], []
-        for factor, sides in (f"{stem}.lora_a", first), (f"{stem}.lora_b", second):
-            shape = tuple(side or rank for side in sides)
-            if adapter.tensors[factor].shape != shape:
-                raise JModelsError(
-                    f"the adapter is for another model: its {factor} has the shape "
-                    f"{adapter.tensors[factor].shape}, and this model needs {shape}"
-                )
-            found.append((factor, *shape))
-        return found[0], found[1], np.full(second[:-2] or 1, adapter.scales[stem], np.float32)
-
-    def fused_linears(self, name: str, rows: list[int], columns: int) -> list[Projection]:
-        """Splits projections that lie one after another in a tensor."""
-        parts = [range(*ends) for ends in pairwise([0, *accumulate(rows)])]
-        return [self.linear(name, sum(rows), columns, part) for part in parts]
-
-    def project(self, x: Value, name: str, add_to: Value | None = None) -> Value:
-        """Projects back to the model's width."""
-        linear = self.linear(name, self.network.width, x.width)
-        scale = self.network.residual_scale if add_to else 1
-        return self.graph.matmul(x, linear, add_to=add_to, scale=scale, label=name)[0]
-
-    def norm(self, x: Value, name: str, add_to: Value | None = None, sum_scale: float = 1) -> Value:
-        weight = self.vector(f"{name}.weight", x.width)
-        return self.graph.norm(x, weight, self.network.epsilon, add_to, sum_scale)
-
-    def layer_norm(self, x: Value, name: str) -> Value:
-        weight, bias = (self.vector(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        epsilon = self.network.keys.number("attention.layer_norm_epsilon")
-        return self.graph.layer_norm(x, weight, bias, epsilon)
-
-
 def require_task(tasks: list[str], task: str | None) -> None:
     """Refuses to use a model for what it was not made for, and says what to use."""
     if task and task not in tasks:
@@ -264,8 +162,3 @@ def require_task(tasks: list[str], task: str | None) -> None:
         raise JModelsError(
             f"this model {does}, through {how}; to {task}, use one such as {TASKS[task][2]}"
         )
-
-
-def with_bias(linear: Projection, bias: Floats) -> Projection:
-    """Adds a bias that the file keeps under another name."""
-    return replace(linear, bias=bias if linear.bias is None else linear.bias + bias)

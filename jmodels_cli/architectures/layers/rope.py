@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.architectures.layers.network import MAX_CONTEXT, Network
-from jmodels_cli.engine.graph import Rotation
 from jmodels_cli.engine.native import MAX_HEAD
+from jmodels_cli.engine.parameters import Rotation
 from jmodels_cli.errors import JModelsError, check_number
 from jmodels_cli.files.metadata import MAX_FLOAT
 
@@ -30,8 +30,7 @@ def declared_rotation(
     scaling = keys.text("scaling.type", "linear")
     if scaling not in ("none", "linear", "yarn", "longrope"):
         raise JModelsError(f"the model scales RoPE by {scaling!r}, which jmodels cannot do")
-    factor = keys.number("scaling.factor", 0) or keys.number("scale_linear", 0) or 1
-    check_number("the model's RoPE scaling factor", factor, SMALLEST_FACTOR, MAX_FLOAT)
+    factor = _factor(network)
     base = keys.number("freq_base", 10000, least=1)
     base = keys.number("freq_base_swa", base, least=1) if sliding else base
     magnitude = keys.number("scaling.attn_factor", 1)
@@ -40,11 +39,30 @@ def declared_rotation(
     if scaling == "yarn":
         kept = _yarn_shares(network, base, pairs)
         divisors /= kept + (1 - kept) / factor
-        growth = 0.1 * float(Decimal(max(factor, 1)).ln(EXACT))
-        magnitude *= (1 + growth) / (1 + log_multiplier * growth)
+        growth = 0.1 * yarn_logarithm(network)
+        usual = (1 + growth) / (1 + log_multiplier * growth)
+        magnitude *= keys.number("scaling.yarn_attn_factor", 0) or usual
     elif scaling != "none":
         divisors *= factor
     return network.graph.rotation(frequencies(base, divisors.tolist()), adjacent, magnitude)
+
+
+def yarn_logarithm(network: Network) -> float:
+    """Returns the logarithm of YaRN's factor, or 0 for a model that has none."""
+    if network.keys.text("rope.scaling.type", "linear") != "yarn":
+        return 0
+    return float(Decimal(max(_factor(network), 1)).ln(EXACT))
+
+
+def has_axes(network: Network) -> bool:
+    """Says whether the pairs are dealt out to a picture's axes. Text has its position on the first
+    three, so for text that changes nothing, unless a fourth has any."""
+    sections = network.keys.integers("rope.dimension_sections", None, default=0)
+    if sections[3:].any():
+        raise JModelsError(
+            f"jmodels cannot apply the rope.dimension_sections {sections[:8].tolist()}"
+        )
+    return len(sections) > 1 and bool(sections[:2].all())
 
 
 def sliding_rotation(network: Network, pairs: int) -> Rotation:
@@ -56,7 +74,8 @@ def sliding_rotation(network: Network, pairs: int) -> Rotation:
 
 def pair_count(network: Network, key: str = "dimension_count", head_size: int = 0) -> int:
     size = min(head_size or network.head_size(), MAX_HEAD)
-    return network.keys.integer(f"rope.{key}", size, least=2, most=size) // 2
+    share = network.keys.number("rope.partial_rotary_factor", 1) or 1  # Ollama's converter has it.
+    return network.keys.integer(f"rope.{key}", int(share * size), least=2, most=size) // 2
 
 
 def frequencies(base: float, divisors: list[float]) -> list[int]:
@@ -73,6 +92,12 @@ def frequencies(base: float, divisors: list[float]) -> list[int]:
 def original_context(network: Network) -> int:
     key = "rope.scaling.original_context_length"
     return network.keys.integer(key, 0, least=0, most=MAX_CONTEXT) or network.context_length
+
+
+def _factor(network: Network) -> float:
+    keys = network.keys.section("rope")
+    factor = keys.number("scaling.factor", 0) or keys.number("scale_linear", 0) or 1
+    return check_number("the model's RoPE scaling factor", factor, SMALLEST_FACTOR, MAX_FLOAT)
 
 
 def _stored_divisors(network: Network, pairs: int) -> NDArray[np.float64]:
@@ -103,6 +128,10 @@ def _yarn_shares(network: Network, base: float, pairs: int) -> NDArray[np.float6
             turns = Decimal(keys.number(key, default, least=1e-6))
             return pairs * (context / (turns * TURN)).ln() / Decimal(base).ln()
 
-    first = max(0, math.floor(pair_that_turns("yarn_beta_fast", 32)))
-    last = min(2 * pairs - 1, math.ceil(pair_that_turns("yarn_beta_slow", 1)))
-    return 1 - np.clip((np.arange(pairs) - first) / max(last - first, 0.001), 0, 1)
+    first = float(pair_that_turns("yarn_beta_fast", 32))
+    last = float(pair_that_turns("yarn_beta_slow", 1))
+    if keys.flag("yarn_truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(0, first), min(2 * pairs - 1, last)
+    ramp: NDArray[np.float64] = (np.arange(pairs) - first) / max(last - first, 0.001)
+    return 1 - np.clip(ramp, 0, 1)

@@ -12,6 +12,7 @@ import click
 
 from jmodels_cli.commands.helpers.completion import complete_model
 from jmodels_cli.commands.helpers.terminal import TEXT, be_quiet, note, read_text
+from jmodels_cli.files.overrides import Overrides
 from jmodels_cli.options import FLAGS, ISAS, KV_TYPES, NUMBERS, POLICIES, Options
 
 if TYPE_CHECKING:
@@ -46,6 +47,15 @@ def _only_one(context: click.Context, option: click.Parameter, given: list[str])
     if len(given) > 1:
         raise click.BadParameter("jmodels applies one adapter at a time")
     return given[0] if given else None
+
+
+override_option = click.option(
+    "--override-key",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=lambda context, option, given: Overrides.parse(given),
+    help="Set a key of the model's file, or with no VALUE remove it. May be repeated.",
+)
 
 
 class CommaList(click.ParamType):  # type: ignore[type-arg]  # generic only in recent versions
@@ -137,6 +147,7 @@ def compute_options(
             help="Apply this LoRA adapter: a GGUF file, or a folder that PEFT saved.",
         ),
         number_option("lora_scale"),
+        override_option,
         click.option(
             "--isa",
             type=several(click.Choice(ISAS)),

@@ -19,13 +19,15 @@ from jmodels_cli.architectures import build_network
 from jmodels_cli.engine.native import Bytes
 from jmodels_cli.errors import JModelsError, one_line
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.files.parts import COMPANION_FILES, check_companion, weight_files
+from jmodels_cli.files.parts import COMPANION_FILES, check_companion, check_formats, weight_files
 from jmodels_cli.files.safetensors import MALFORMED, SourceTensor, neighbouring_pairs, read_tensors
 from jmodels_cli.options import CONVERT_TYPES
 from jmodels_cli.store.convert.encoders import pooling_file, tensor_name
-from jmodels_cli.store.convert.keys import Config, add_vocabulary
+from jmodels_cli.store.convert.importance import MomentSource
+from jmodels_cli.store.convert.keys import Config
 from jmodels_cli.store.convert.tensor_types import Mix, file_type
-from jmodels_cli.store.convert.writing import PlannedTensor, write_file, write_header, writing
+from jmodels_cli.store.convert.vocabulary import add_vocabulary
+from jmodels_cli.store.convert.writing import PlannedTensor, write_header, write_model, writing
 from jmodels_cli.tokenizer import Tokenizer
 
 # A vision tower is left out, and so are the tables that readers compute for themselves.
@@ -36,11 +38,17 @@ _LEFT_OUT = re.compile(
 Sources = dict[str, SourceTensor]
 
 
-def convert(folder: Path, out: Path, type_name: str, name: str, overwrite: bool = True) -> None:
+def convert(
+    folder: Path,
+    out: Path,
+    type_name: str,
+    name: str,
+    overwrite: bool = True,
+    moments: MomentSource | None = None,
+) -> None:
     with writing(out, source_files(folder), overwrite) as temporary:
         with reading_json(folder):
-            writer, tensors = _plan(folder, temporary, type_name, name, {})
-            write_file(writer, temporary, tensors)
+            write_model(partial(_plan, folder, temporary, name, {}), temporary, type_name, moments)
         # Only a file that will load gets the name.
         file = GGUFFile(temporary)
         build_network(file).check_tokenizer(Tokenizer(file.metadata))
@@ -53,7 +61,7 @@ def convert_header(
     """Writes the start of the file that a folder would become, and returns that file's size. The
     weight files hold only their headers, and `sizes` says how large they really are."""
     with reading_json(folder):
-        writer, tensors = _plan(folder, out, type_name, name, sizes)
+        writer, tensors = _plan(folder, out, name, sizes, type_name, is_guided=False)
         write_header(writer, tensors)
     parts = out.stat().st_size, *(tensor.size for tensor in tensors)
     return sum(writer.ggml_pad(size, writer.data_alignment) for size in parts)
@@ -85,12 +93,13 @@ def reading_json(folder: Path) -> Iterator[None]:
 
 
 def _plan(
-    folder: Path, out: Path, type_name: str, name: str, sizes: Mapping[str, int]
+    folder: Path, out: Path, name: str, sizes: Mapping[str, int], type_name: str, is_guided: bool
 ) -> tuple[GGUFWriter, list[PlannedTensor]]:
     if type_name not in CONVERT_TYPES:
         raise JModelsError(f"cannot convert to {type_name}; choose from {', '.join(CONVERT_TYPES)}")
     source_files(folder)  # It refuses a file that the gguf package must not be left to read.
     config = Config(folder)
+    check_formats(str(folder), {path.name for path in folder.iterdir()})
     writer = GGUFWriter(out, config.architecture)
     writer.add_name(one_line(name))
     writer.add_quantization_version(GGML_QUANT_VERSION)
@@ -98,7 +107,8 @@ def _plan(
     config.add_keys(writer)
     sources = _named_sources(folder, config, sizes)
     size = add_vocabulary(writer, folder, config, _embedding_rows(sources, config))
-    return writer, _plan_tensors(sources, config, size, type_name)
+    mix = Mix(type_name, config.layers, config.kv_heads < config.heads, is_guided=is_guided)
+    return writer, _plan_tensors(sources, config, size, mix)
 
 
 def _named_sources(folder: Path, config: Config, sizes: Mapping[str, int]) -> Sources:
@@ -120,6 +130,15 @@ def _named_sources(folder: Path, config: Config, sizes: Mapping[str, int]) -> So
         if config.architecture == "gpt2" and name.startswith("blk.") and len(source.shape) == 2:
             source = replace(source, shape=source.shape[::-1], by_column=True)
         sources[name] = source
+    is_tied = config.values.get("tie_word_embeddings", True)
+    if is_tied and "token_embd.weight" not in sources and "output.weight" in sources:
+        sources["token_embd.weight"] = sources.pop("output.weight")  # Either name may be saved.
+    makes_vectors = config.architecture == "bert" or pooling_file(folder)
+    if not (is_tied or makes_vectors or "output.weight" in sources):
+        raise JModelsError(
+            "config.json says that the model has an output head of its own, and the weights lack "
+            "lm_head.weight; save the whole model, as AutoModelForCausalLM loads it"
+        )
     return sources
 
 
@@ -131,12 +150,11 @@ def _embedding_rows(sources: Sources, config: Config) -> int:
 
 
 def _plan_tensors(
-    sources: Sources, config: Config, vocabulary_size: int, type_name: str
+    sources: Sources, config: Config, vocabulary_size: int, mix: Mix
 ) -> list[PlannedTensor]:
     if (divisors := config.rope_divisors()) is not None:
         table = SourceTensor("rope_freqs.weight", "F32", divisors.shape, divisors.view(np.uint8))
         sources = {table.name: table} | sources
-    mix = Mix(type_name, config.layers, config.kv_heads < config.heads)
     types, plans = mix.types({name: source.shape for name, source in sources.items()}), []
     for name, source in sources.items():
         rows = np.arange(source.shape[0])

@@ -9,8 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from jmodels_cli.files.parts import COMPANION_FILES, weight_files
+from jmodels_cli.files.parts import COMPANION_FILES, PROMPTS_FILE, weight_files
 from jmodels_cli.reporting import progress
 from jmodels_cli.store.conversions import (
     Conversion,
@@ -18,13 +19,14 @@ from jmodels_cli.store.conversions import (
     remove_conversion,
     stored_conversions,
 )
-from jmodels_cli.store.convert import convert, reading_json, source_files
-from jmodels_cli.store.convert.keys import overrides
+from jmodels_cli.store.convert import convert, convert_header, reading_json, source_files
+from jmodels_cli.store.convert.vocabulary import overrides
 from jmodels_cli.system import permissions
 from jmodels_cli.system.files import file_stamp
 
-# Raise it when every source would convert to a better file.
-CONVERTER_VERSION = 1
+# Raise it when any source would get other keys or types. A conversion by another version is kept if
+# this one would write the same header.
+CONVERTER_VERSION = 2
 
 
 def converted(folder: Path, type_name: str, name: str) -> Path:
@@ -54,7 +56,7 @@ class SourceFolder:
         # A hub name is one model, whichever revision's folder it leads to.
         self._own_folder = "" if "/" in name else str(folder.resolve())
         self.files = source_files(folder)
-        self._stamp = self._take_stamp(CONVERTER_VERSION)
+        self._stamp = self._take_stamp()
 
     def conversions(self) -> list[Conversion]:
         """Returns those that are known to be of this model, as it is or as it was."""
@@ -67,9 +69,19 @@ class SourceFolder:
         return found
 
     def has_made(self, conversion: Conversion) -> bool:
-        if conversion.stamp == self._stamp:
-            return True
-        return bool(conversion.checksum) and conversion.checksum == self._checksum
+        is_of_source = conversion.stamp == self._stamp or (
+            bool(conversion.checksum) and conversion.checksum == self._checksum
+        )
+        is_todays = conversion.converter == CONVERTER_VERSION
+        return is_of_source and (is_todays or self._has_todays_header(conversion))
+
+    def _has_todays_header(self, conversion: Conversion) -> bool:
+        with TemporaryDirectory(prefix="jmodels-") as folder:
+            start = Path(folder) / "start"
+            convert_header(self._folder, start, conversion.type_name, self._name, {})
+            header = start.read_bytes()
+        with conversion.path.open("rb") as file:
+            return file.read(len(header)) == header
 
     def convert(self, type_name: str) -> Conversion:
         path = conversion_path(self._name, self._digest, type_name)
@@ -78,7 +90,7 @@ class SourceFolder:
 
     def record(self, conversion: Conversion) -> None:
         """The checksum comes second, so that the rest is saved if the user stops it."""
-        stamped = replace(conversion, stamp=self._stamp)
+        stamped = replace(conversion, stamp=self._stamp, converter=CONVERTER_VERSION)
         if stamped.checksum and stamped == conversion:
             return
         if stamped.save_record() and not stamped.checksum:
@@ -88,9 +100,9 @@ class SourceFolder:
     def _digest(self) -> str:
         return _digest_of((self._own_folder, self._stamp))
 
-    def _take_stamp(self, converter_version: int) -> str:
+    def _take_stamp(self) -> str:
         stamps = list(map(file_stamp, self.files))
-        return _digest_of((converter_version, self._file_names(), stamps))
+        return _digest_of((self._file_names(), stamps))
 
     def _file_names(self) -> list[str]:
         return [path.relative_to(self._folder).as_posix() for path in self.files]
@@ -99,9 +111,9 @@ class SourceFolder:
     def _checksum(self) -> str:
         """It is empty if the files have changed since their stamp was taken."""
         sums = _sizes_and_crcs(self.files)
-        if self._take_stamp(CONVERTER_VERSION) != self._stamp:
+        if self._take_stamp() != self._stamp:
             return ""
-        return _digest_of((CONVERTER_VERSION, self._file_names(), sums))
+        return _digest_of((self._file_names(), sums))
 
     # ---- Conversions that have no record ----
 
@@ -116,18 +128,16 @@ class SourceFolder:
         only if nothing in the folder has changed since it was written."""
         changed = max(path.stat().st_ctime_ns for path in (self._folder, *self.files))
         is_newer = conversion.path.stat().st_mtime_ns >= changed
-        stamp = ""
-        if conversion.digest == self._digest:
-            stamp = self._stamp
-        elif conversion.digest == self._released_digests[0] and is_newer:
-            stamp = self._take_stamp(converter_version=1)
+        is_released = conversion.digest == self._released_digests[0] and is_newer
+        stamp = self._stamp if conversion.digest == self._digest or is_released else ""
         return replace(conversion, name=self._name, folder=self._own_folder, stamp=stamp)
 
     @cached_property
     def _released_digests(self) -> tuple[str, str]:
         """Returns the digests by which releases without records named this folder's conversions:
         the one of a file that has the folder's overrides, and of one that lacks them."""
-        paths = [self._folder / file for file in (*COMPANION_FILES, *weight_files(self._folder))]
+        names = *COMPANION_FILES, *weight_files(self._folder)
+        paths = [self._folder / name for name in names if name != PROMPTS_FILE]
         stamps = [
             (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
             for path in filter(os.path.exists, paths)

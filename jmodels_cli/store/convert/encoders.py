@@ -7,8 +7,9 @@ from typing import Any
 
 from gguf import GGUFWriter, PoolingType, TokenType
 
-from jmodels_cli.errors import JModelsError, check_integer
-from jmodels_cli.files.parts import MODULES_FILE, load_json, read_json
+from jmodels_cli.errors import JModelsError, check_integer, check_text
+from jmodels_cli.files.metadata import MAX_SIZE
+from jmodels_cli.files.parts import MODULES_FILE, PROMPTS_FILE, load_json, read_json
 from jmodels_cli.tokenizer.scheme import SPACE
 
 # sentence-transformers has had two ways of writing each.
@@ -63,6 +64,7 @@ def add_pooling(writer: GGUFWriter, folder: Path, is_encoder: bool) -> None:
             f"jmodels cannot convert the model's {min(others)} module; use a GGUF file"
         )
     modes = ["mean"] * is_encoder
+    settings = {}
     if path := pooling_file(folder):
         settings = read_json(path)
         flags = [k[13:] for k, v in settings.items() if k.startswith("pooling_mode_") and v]
@@ -75,6 +77,27 @@ def add_pooling(writer: GGUFWriter, folder: Path, is_encoder: bool) -> None:
     if modes:
         writer.add_pooling_type(POOLINGS[modes[0]])
         writer.add_bool(f"{writer.arch}.normalize_embeddings", "Normalize" in paths)
+        _add_prompts(writer, folder, settings.get("include_prompt", True))
+
+
+def _add_prompts(writer: GGUFWriter, folder: Path, are_pooled: bool) -> None:
+    """GGUF has no keys for sentence-transformers' prefixes or its cut, so these are our own."""
+    settings = read_json(folder / PROMPTS_FILE, optional=True)
+    given = settings.get("prompts") or {}
+    prompts = {name: check_text("a prompt", text or "") for name, text in given.items()}
+    default = settings.get("default_prompt_name")
+    if default is not None and default not in prompts:
+        raise JModelsError(f"{PROMPTS_FILE} has no prompt named {default!r}, which is its default")
+    if not are_pooled and default and prompts[default]:
+        raise JModelsError("the model leaves its prompt out of the pooling, which jmodels cannot")
+    if are_pooled and any(prompts.values()):
+        writer.add_array("embedding.prompt_names", list(prompts))
+        writer.add_array("embedding.prompts", list(prompts.values()))
+        writer.add_string("embedding.default_prompt_name", default or "")
+    if size := settings.get("truncate_dim"):
+        writer.add_uint32(
+            "embedding.truncate_dim", check_integer("truncate_dim", size, 1, MAX_SIZE)
+        )
 
 
 def add_subwords(

@@ -5,7 +5,8 @@ import numpy as np
 from fuzzing.mutations import FLOATS, INTEGERS, TEXTS, mutated_bytes, mutated_text, near, several
 from fuzzing.seeds import NAMES, model_path, raw_model
 from jmodels_cli import Model
-from jmodels_cli.architectures import BUILDERS, NEUTRAL_VALUES
+from jmodels_cli.architectures import BUILDERS
+from jmodels_cli.architectures.layers.unused_keys import NEUTRAL_VALUES
 from jmodels_cli.options import CONVERT_TYPES, POLICIES
 from jmodels_cli.store.convert.from_gguf import requantize
 from jmodels_cli.tokenizer import SCHEMES
@@ -18,6 +19,7 @@ MODEL_KEYS += [f"rope.scaling.yarn_beta_{speed}" for speed in ("fast", "slow")]
 MODEL_KEYS += ["attention.recurrent_layers", "rope.local.freq_base", *list(NEUTRAL_VALUES)[:4]]
 TOKENIZER_KEYS = [f"{role}_token_id" for role in ("bos", "eos", "eot", "unknown", "fim_pad")]
 TOKENIZER_KEYS += ["add_bos_token", "add_space_prefix", "eos_token_ids", "suppress_tokens"]
+TOKENIZER_KEYS += ["lstrip_token_ids", "single_word_token_ids", "normalizer.nfc"]
 TOKENIZER_KEYS += ["tokens", "token_type", "scores", "merges"] * 4
 TEMPLATE_PIECES = ["{{ '\\ud8009999999' }}", "{{ '\\udc00' }}", "{{ messages | tojson }}", "{% if"]
 TEMPLATE_PIECES += ["{{ messages[0].content[1:] }}", "{{ 'a' * 10 ** 12 }}", "<think>", "{{ x.y }}"]
@@ -32,7 +34,7 @@ def metadata(random, folder):
     step = random.randrange(8)
     for _ in several(random) if step else ():
         if step < 5:
-            own = [key for key in model.keys if key.startswith(architecture)]
+            own = [key for key in model.keys if key.startswith((architecture, "prism"))]
             other = ["general.alignment", "split.count", "general.architecture", "general.name"]
             fresh = [f"{architecture}.{key}" for key in MODEL_KEYS]
             mutate_key(
@@ -139,7 +141,7 @@ def mutate_tensor(random, model):
         at = random.randrange(len(shape))
         shape[at] = near(random, shape[at])
     elif step in (5, 6):
-        entry[1] = random.randrange(45)
+        entry[1] = random.choice([*range(45), 142, 143])
     elif step == 7:
         entry[2] = near(random, entry[2])
     else:

@@ -16,10 +16,17 @@ SIZES = {
     "feed_forward": WIDTHS,
     "heads": [1, 2, 4, 6, 12, 64, 128],
     "kv_heads": [1, 2],
-    "head_size": [1, 2, 3, 17, 32, 33, 66, 511, 512],
+    "head_size": [1, 2, 3, 17, 32, 33, 66, 511, 512, 576],
     "vocabulary": [300, 320, 321],
 }
 KEYS = {
+    "attention.kv_lora_rank": [32, 96, 512],
+    "attention.q_lora_rank": WIDTHS,
+    "attention.relative_extent": [1, 5, 128, 129],
+    "attention.relative_length": [1, 3, 32, 33],
+    "attention.value_length_mla": [1, 17, 64],
+    "attn_res.block_size": [1, 2, 3],
+    "loop.gate_rank": WIDTHS,
     "attention.key_length_swa": [2, 33, 64, 512],
     "attention.shared_kv_layers": [0, 1, 2, 4, 6],
     "attention.sliding_window": [1, 2, 127, 128, 129],

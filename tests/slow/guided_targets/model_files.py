@@ -15,18 +15,19 @@ import numpy as np
 from guided_targets import JsonTarget, Target
 from jmodels_cli import JModelsError
 from jmodels_cli.architectures import (
-    NEUTRAL_VALUES,
     build_draft_head,
     build_network,
     has_draft_head,
     is_draft_head,
 )
+from jmodels_cli.architectures.layers.unused_keys import NEUTRAL_VALUES
 from jmodels_cli.files import gguf_file, safetensors
 from jmodels_cli.files.adapters import PEFT_CONFIG, PEFT_WEIGHTS, open_adapter
 from jmodels_cli.files.gguf_file import GGUFFile, Preview, read_header
 from jmodels_cli.files.parts import ENCODER_TYPES
 from jmodels_cli.store.cache_folder import PACKED_HEADER_BYTES, stamp_of
 from jmodels_cli.store.convert import convert
+from jmodels_cli.store.convert.importance import moments_for, read_imatrix
 from jmodels_cli.store.library import items
 from jmodels_cli.store.packed import PackedFile
 from random_model import as_type, write_model
@@ -113,12 +114,13 @@ class GGUF(Target):
         ]
         tables = [{}, {"t": [[2, 2], F16, 0]}, {"t": [[128], Q1_0, 0]}]
         tables += [{"t": [[32, 1], Q8_0, 32], "u": [[2], F32, 0]}, {"t": [[4], I8, 0]}]
+        tables += [{"t": [[128], code, 0]} for code in (42, 142, 143)]
         models = [RawGGUF(some, table, bytes(range(66))) for some in keys for table in tables]
         return [model.header() + model.data + bytes(at % 9) for at, model in enumerate(models)]
 
     def dictionary(self):
         words = super().dictionary()
-        numbers = [struct.pack("<I", number) for number in (*range(43), 1 << 16, 1 << 31)]
+        numbers = [struct.pack("<I", number) for number in (*range(43), 142, 143, 1 << 16, 1 << 31)]
         return words + numbers + [struct.pack("<Q", len(word)) + word for word in words]
 
     def run(self, data):
@@ -152,9 +154,11 @@ class Architectures(JsonTarget):
         for name, shape in (TINY | DRAFTING).items():
             if name != "gemma3-deep":
                 yield {"keys": model_keys(shape), "shapes": dict(shape.tensors())}
-        for name in ENCODERS:
-            raw = RawGGUF.read(write_encoder(self.folder / name, name))
-            keys = {k: np.array(v).tolist() for k, v in raw.keys.items() if np.size(v) < 9}
+        files = [write_encoder(self.folder / name, name) for name in ENCODERS]
+        files.append(write_model(self.folder / "bonsai", TINY["bonsai"], as_type("F16")))
+        for raw in map(RawGGUF.read, files):
+            kept = {k: v for k, v in raw.keys.items() if np.size(v) < 9 or "prism" in k}
+            keys = {k: np.array(v).tolist() for k, v in kept.items()}
             yield {"keys": keys, "shapes": {n: entry[0][::-1] for n, entry in raw.tensors.items()}}
         # These are as Ollama writes them.
         keys = {"tokenizer.ggml.tokens": ["a"], "tokenizer.ggml.scores": [0.0]}
@@ -177,6 +181,26 @@ class Architectures(JsonTarget):
             build_draft_head(file, build_network(file, head=file))
         else:
             build_network(file)
+
+
+class ImportanceMatrices(Target):
+    """A file's bytes, in either format. One that is read gives guides that C can take."""
+
+    def seeds(self):
+        name = "blk.0.attn_q.weight"
+        tensors = {f"{name}.in_sum2": [[2, 2], F32, 0], f"{name}.counts": [[1, 2], F32, 32]}
+        entry = struct.pack(f"<ii{len(name)}sii", 1, len(name), name.encode(), 1, 4)
+        return [RawGGUF({}, tensors, b"").header() + ONES[:40], entry + ONES[:16]]
+
+    def run(self, data):
+        known = read_imatrix(self.written("imatrix", data))
+        if moments := moments_for("blk.0.attn_qkv.weight", (2, 1, 2), known):
+            importance = moments.guide(1).importance
+            assert (
+                importance.shape == (256,)
+                and np.isfinite(importance).all()
+                and importance.min() > 0
+            )
 
 
 class Safetensors(JsonTarget):
@@ -229,6 +253,8 @@ class Folders(JsonTarget):
     def examples(self):
         folders = [RawFolder.make(kind) for kind in CONFIGS]
         folders += [encoder_folder(kind, ranks) for kind in ENCODER_TYPES for ranks in (0, 1)]
+        prompts = {"prompts": {"query": "a"}, "default_prompt_name": "query", "truncate_dim": 8}
+        folders[-2].files["config_sentence_transformers.json"] = prompts
         return [folder.files for folder in folders]
 
     def check(self, **files):
