@@ -28,6 +28,33 @@ _CALL_KEYS = {"name", "arguments", "id", "type"}
 FUNCTION_TAG = "<function="
 
 
+@dataclass(frozen=True)
+class Tags:
+    """A notation in which each argument stands between tags, and strings have no quotes."""
+
+    call: str  # It begins a call.
+    key: str
+    after_key: tuple[str, ...]
+    value_end: str
+    call_end: str
+    quote: str = ""  # It closes a name or a key.
+    has_lines: bool = False  # A value has lines of its own.
+
+
+QWEN_TAGS = Tags(FUNCTION_TAG, "<parameter=", (">",), "</parameter>", "</function>", has_lines=True)
+GLM_TAGS = Tags(
+    "<tool_call>", "<arg_key>", ("</arg_key>", "<arg_value>"), "</arg_value>", "</tool_call>"
+)
+ATEM_TAGS = Tags(
+    '<atem:invoke name="',
+    '<atem:parameter name="',
+    (">",),
+    "</atem:parameter>",
+    "</atem:invoke>",
+    '"',
+)
+
+
 @dataclass
 class Call:
     id: str
@@ -104,8 +131,9 @@ class Calls:
         return []
 
 
-def read_json_call(calls: Calls, is_bare: bool = False) -> Parsing[None]:
-    """Bare JSON may just as well be an answer, so it must name a tool and give arguments."""
+def read_json_call(calls: Calls, is_bare: bool = False, alias: str = "parameters") -> Parsing[None]:
+    """Bare JSON may just as well be an answer, so it must name a tool and give arguments. Those
+    may have the key `alias`."""
     scanner = calls.scanner
     values = Values(scanner)
     yield from scanner.expect("{")
@@ -115,7 +143,7 @@ def read_json_call(calls: Calls, is_bare: bool = False) -> Parsing[None]:
     has_begun = False
     while (yield from values.has_item("}", is_first=not keys)):
         key = yield from values.key()
-        keys.append("arguments" if key == "parameters" else key)
+        keys.append("arguments" if key == alias else key)
         if keys[-1] == "name" and not has_begun:
             name = yield from values.text()
             if is_bare and name not in calls.schemas:
@@ -219,24 +247,36 @@ def read_tags(calls: Calls) -> Parsing[None]:
         yield from read_arguments(calls, Values(scanner))
         yield from scanner.expect("</function>")
         return
+    yield from read_tagged_arguments(calls, QWEN_TAGS, tag)
+
+
+def read_tag_name(scanner: Scanner, tags: Tags) -> Parsing[str]:
+    return (yield from scanner.run(_TAG_VALUE)).removesuffix(tags.quote)
+
+
+def read_tagged_arguments(calls: Calls, tags: Tags, tag: str) -> Parsing[None]:
+    """Reads to the end of a call, from just after its first argument's `tag` or its own last."""
+    scanner = calls.scanner
     seen: set[str] = set()
-    while tag == "<parameter=":
-        seen.add(key := (yield from scanner.run(_TAG_VALUE)))
-        yield from scanner.expect(">")
-        yield from scanner.take("\n")
-        yield from _read_tag_value(calls, calls.write_key(key), seen)
-        tag = yield from scanner.expect("<parameter=", "</function>")
+    while tag == tags.key:
+        seen.add(key := (yield from read_tag_name(scanner, tags)))
+        for mark in tags.after_key:
+            yield from scanner.expect(mark)
+        if tags.has_lines:
+            yield from scanner.take("\n")
+        yield from _read_tag_value(calls, tags, calls.write_key(key), seen)
+        tag = yield from scanner.expect(tags.key, tags.call_end)
     calls.end()
 
 
-def _read_tag_value(calls: Calls, types: set[str], seen: set[str]) -> Parsing[None]:
+def _read_tag_value(calls: Calls, tags: Tags, types: set[str], seen: set[str]) -> Parsing[None]:
     """Reads a value and its closing tag. Strings are not quoted, so the schema gives the type."""
     scanner, start = calls.scanner, calls.scanner.at
     if "string" not in types:
         yield from scanner.skip_spaces()
         if (yield from scanner.sees("{", "[")):
             yield from Values(scanner).value(calls.write)
-            yield from scanner.expect("</parameter>")
+            yield from scanner.expect(tags.value_end)
             return
         scanner.at = start
     held: list[str] | None = []  # The text is held for as long as it may be of another type.
@@ -250,9 +290,10 @@ def _read_tag_value(calls: Calls, types: set[str], seen: set[str]) -> Parsing[No
             text, held = "".join(held), None
             calls.write(f'"{escaped(text)}')
 
-    while mark := (yield from scanner.until(("\n</parameter>", "</parameter>"), write)):
+    ends = (f"\n{tags.value_end}",) * tags.has_lines + (tags.value_end,)
+    while mark := (yield from scanner.until(ends, write)):
         scanner.at += len(mark)
-        if (yield from _ends_value(calls, seen, on_own_line=mark[0] == "\n")):
+        if (yield from _ends_value(calls, tags, seen, is_as_taught=mark == ends[0])):
             return calls.write('"' if held is None else _typed("".join(held), types))
         write(mark)
     raise MalformedError
@@ -265,16 +306,16 @@ def _may_be_other(start: str, types: set[str]) -> bool:
     return len(types) > 1 and re.fullmatch(r"[\w.+-]{1,400}", start) is not None
 
 
-def _ends_value(calls: Calls, seen: set[str], on_own_line: bool) -> Parsing[bool]:
+def _ends_value(calls: Calls, tags: Tags, seen: set[str], is_as_taught: bool) -> Parsing[bool]:
     """Nothing escapes a closing tag within a value, so only what follows shows that it is real."""
     scanner, start = calls.scanner, calls.scanner.at
-    tag = yield from scanner.take_spaced("<parameter=", "</function>")
-    if tag == "<parameter=":
-        key = yield from scanner.run(_TAG_VALUE)
-        is_real = key not in seen and (on_own_line or calls.declares(key))
+    tag = yield from scanner.take_spaced(tags.key, tags.call_end)
+    if tag == tags.key:
+        key = yield from read_tag_name(scanner, tags)
+        is_real = key not in seen and (is_as_taught or calls.declares(key))
     else:
         # If another closing tag comes before another call does, the value is not over yet.
-        later = tag and (yield from scanner.until(("</parameter>", FUNCTION_TAG)))
-        is_real = bool(tag) and later != "</parameter>"
+        later = tag and (yield from scanner.until((tags.value_end, tags.call)))
+        is_real = bool(tag) and later != tags.value_end
     scanner.at = start
     return is_real

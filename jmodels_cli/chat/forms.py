@@ -12,14 +12,21 @@ from typing import Any
 
 from jmodels_cli.chat import harmony
 from jmodels_cli.chat.calls import (
+    ATEM_TAGS,
     FUNCTION_TAG,
+    GLM_TAGS,
+    QWEN_TAGS,
     Calls,
+    Tags,
     end_call,
     read_argument,
     read_arguments,
     read_json_call,
+    read_tag_name,
+    read_tagged_arguments,
     read_tags,
 )
+from jmodels_cli.chat.envelopes import Glimmer, Inkling
 from jmodels_cli.chat.grammar import Grammar, either, literal
 from jmodels_cli.chat.json_schema import (
     Schema,
@@ -32,6 +39,7 @@ from jmodels_cli.chat.scanner import Parsing, Values, escaped
 MISTRAL_OPENER = "[TOOL_CALLS]"
 RESULT_TAGS = "<tool_response>", "</tool_response>"  # They are the generic form's.
 
+_ATEM = "<atem:function_calls>", "</atem:function_calls>"
 _NAME, _KEYWORD = re.compile(r"[^\s<>(){}\[\],]*"), re.compile(r"[^=(),\s]*")
 
 
@@ -119,22 +127,27 @@ class TagsForm(JsonForm):
     """`<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`, on many lines."""
 
     def rule(self, grammar: Grammar, name: str, schema: Schema) -> str:
-        end = "\n</parameter>\n"
+        head = f"{name}>\n"
+        arguments = _tagged_arguments(grammar, schema, QWEN_TAGS, "\n")
+        return f"{literal(head)} {arguments} {literal(QWEN_TAGS.call_end)}"
 
-        def option(branch: dict[str, Any]) -> str:
-            if branch["type"] == "string":
-                return grammar.raw_string(branch, end, end.rstrip())
-            words = _python_words(branch, end)
-            return either([*words, f"{grammar.json(branch, schema)} {literal(end)}"])
 
-        def value(part: Schema) -> str:
-            return grammar.rule(either(map(option, branches(part, schema))))
+class GlmForm(Form):
+    """`<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>`."""
 
-        around = "<parameter=", ">\n"
-        members = either(
-            grammar.members(b, around, "", value) + ' "</function>"' for b in _objects(schema)
-        )
-        return f"{literal(name + around[1])} {members}"
+    def read(self, calls: Calls) -> Parsing[None]:
+        scanner = calls.scanner
+        yield from scanner.take(self.opener)
+        yield from scanner.skip_spaces()
+        if (yield from scanner.sees("{")):
+            return (yield from read_json_call(calls))
+        name = yield from scanner.run(_NAME)
+        tag = yield from scanner.expect(GLM_TAGS.key, GLM_TAGS.call_end)
+        calls.begin(name)
+        yield from read_tagged_arguments(calls, GLM_TAGS, tag)
+
+    def rule(self, grammar: Grammar, name: str, schema: Schema) -> str:
+        return f"{literal(name)} {_tagged_arguments(grammar, schema, GLM_TAGS, '')}"
 
 
 class MistralForm(Form):
@@ -236,7 +249,55 @@ class GemmaForm(Form):
         return f"{literal(name + '{')} {either(member + ' ' + literal('}') for member in members)}"
 
 
-class HarmonyForm(Form):
+class EnvelopeForm(Form):
+    """A call is a message of its own, which only its header tells from others."""
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return ()
+
+
+class GlimmerForm(EnvelopeForm):
+    """`<atem:invoke name="f"><atem:parameter name="a">1</atem:parameter></atem:invoke>`."""
+
+    def read(self, calls: Calls) -> Parsing[None]:
+        scanner = calls.scanner
+        yield from scanner.until((Glimmer.message,))
+        yield from scanner.expect(Glimmer.message)
+        yield from scanner.take_spaced(_ATEM[0])
+        yield from scanner.expect(ATEM_TAGS.call)
+        while True:
+            name = yield from read_tag_name(scanner, ATEM_TAGS)
+            yield from scanner.expect(">")
+            tag = yield from scanner.expect(ATEM_TAGS.key, ATEM_TAGS.call_end)
+            # The template offers `f` as the recipient `f.*`, so the model may write `f.f`.
+            space, _, inner = name.partition(".")
+            calls.begin(inner if space == inner and name not in calls.schemas else name)
+            yield from read_tagged_arguments(calls, ATEM_TAGS, tag)
+            if (yield from scanner.take_spaced(ATEM_TAGS.call, _ATEM[1])) != ATEM_TAGS.call:
+                return
+
+    def rule(self, grammar: Grammar, name: str, schema: Schema) -> str:
+        head = f'{name}{Glimmer.message}{_ATEM[0]}\n{ATEM_TAGS.call}{name}">\n'
+        tail = f"{ATEM_TAGS.call_end}\n{_ATEM[1]}"
+        arguments = _tagged_arguments(grammar, schema, ATEM_TAGS, "\n")
+        return f"{literal(head)} {arguments} {literal(tail)}"
+
+
+class InklingForm(EnvelopeForm):
+    """`f<|content_invoke_tool_json|>{"name":"f","args":{"a":1}}`."""
+
+    def read(self, calls: Calls) -> Parsing[None]:
+        yield from calls.scanner.until((Inkling.call,))
+        yield from calls.scanner.expect(Inkling.call)
+        yield from read_json_call(calls, alias="args")
+
+    def rule(self, grammar: Grammar, name: str, schema: Schema) -> str:
+        head = f'{name}{Inkling.call}{{"name":"{escaped(name)}","args":'
+        return f'{literal(head)} {grammar.json(schema)} "}}"'
+
+
+class HarmonyForm(EnvelopeForm):
     """A message to a function, as harmony.py describes it."""
 
     def read(self, calls: Calls) -> Parsing[None]:
@@ -254,6 +315,7 @@ class HarmonyForm(Form):
 
 _TAGS = "<tool_call>", "</tool_call>"
 _NEXT_TAG = "\n</tool_call>\n<tool_call>\n"
+_GLM = *_TAGS, GLM_TAGS.key, *GLM_TAGS.after_key, GLM_TAGS.value_end, "<|observation|>"
 _MISTRAL = MISTRAL_OPENER, "[CALL_ID]", "[ARGS]"
 _LFM2 = "<|tool_call_start|>", "<|tool_call_end|>"
 
@@ -265,8 +327,24 @@ FORMS = (
         f"{harmony.CHANNEL}commentary",
         harmony.CALL_HEADER[0],
         tokens=harmony.TOKENS,
-        answer_opener=harmony.ANSWER_HEADER,
+        answer_opener=harmony.Harmony.answer_header,
     ),
+    GlimmerForm(
+        _ATEM[0],
+        " to=",
+        separator=f"{Glimmer.end}{Glimmer.next_message} to=",
+        tokens=Glimmer.tokens,
+        answer_opener=Glimmer.answer_header,
+    ),
+    InklingForm(
+        Inkling.call,
+        Inkling.start,
+        separator=Inkling.end + Inkling.start,
+        closer=Inkling.end,
+        tokens=Inkling.tokens,
+        answer_opener=Inkling.answer_header,
+    ),
+    GlmForm(GLM_TAGS.key, _TAGS[0], "", _TAGS[1] + _TAGS[0], _TAGS[1], _GLM, ending=_GLM[-1]),
     GemmaForm.of(
         "<start_function_call>", "<end_function_call>", "<escape>", "<start_function_response>"
     ),
@@ -297,6 +375,23 @@ GENERIC = JsonForm("", _TAGS[0], "[", ", ", f"]{_TAGS[1]}", _TAGS, (FUNCTION_TAG
 
 def _objects(schema: Schema) -> list[dict[str, Any]]:
     return [branch for branch in branches(schema, schema) if branch["type"] == "object"]
+
+
+def _tagged_arguments(grammar: Grammar, schema: Schema, tags: Tags, after_each: str) -> str:
+    edge = "\n" * tags.has_lines
+    end = edge + tags.value_end + after_each
+
+    def option(branch: dict[str, Any]) -> str:
+        if branch["type"] == "string":
+            return grammar.raw_string(branch, end, end.rstrip())
+        words = _python_words(branch, end) if tags is QWEN_TAGS else []
+        return either([*words, f"{grammar.json(branch, schema)} {literal(end)}"])
+
+    def value(part: Schema) -> str:
+        return grammar.rule(either(map(option, branches(part, schema))))
+
+    around = tags.key, tags.quote + "".join(tags.after_key) + edge
+    return either(grammar.members(b, around, "", value) or '""' for b in _objects(schema))
 
 
 def _python_words(branch: dict[str, Any], end: str = "") -> list[str]:

@@ -10,13 +10,12 @@ The prompt holds the first `<|start|>assistant`. The token after a call or an an
 import json
 import re
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
+
+from jmodels_cli.chat.envelopes import Envelope, Kind
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 TOKENS = START, CHANNEL, "<|constrain|>", MESSAGE, END
-HEADER_STARTS = *TOKENS[:-1], "to="
-NEXT_MESSAGE = f"{START}assistant"
-THINKING_HEADER, ANSWER_HEADER = (f"{CHANNEL}{name}{MESSAGE}" for name in ("analysis", "final"))
 CALL_HEADER = f"{CHANNEL}commentary to=functions.", f" <|constrain|>json{MESSAGE}"
 
 # The model knows three levels of effort.
@@ -24,61 +23,66 @@ _EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 # The recipient may stand before the channel or after it.
 _RECIPIENT = re.compile(r"(?<![\w.])to=(functions\.)?([^\s<]+)")
 
-Kind = Literal["reasoning", "call", "preamble", "answer"]
-
 
 def recipient(header: str) -> str:
     return match[2] if (match := _RECIPIENT.search(header)) else ""
 
 
-def kind_of(header: str, tools: Container[str] | None) -> Kind:
-    """A message to a tool that the client never offered, such as the model's browser, is part of
-    its thinking."""
-    if match := _RECIPIENT.search(header):
-        return "call" if tools is not None and (match[1] or match[2] in tools) else "reasoning"
-    channel = header.partition(CHANNEL)[2].lstrip()
-    if channel.startswith("analysis"):
-        return "reasoning"
-    return "preamble" if channel.startswith("commentary") else "answer"
+class Harmony(Envelope):
+    tokens = TOKENS
+    header_starts = *TOKENS[:-1], "to="
+    header_ends = (MESSAGE,)
+    end = END
+    other_ends = START, CHANNEL
+    next_message = f"{START}assistant"
+    thinking_header = f"{CHANNEL}analysis{MESSAGE}"
+    answer_header = f"{CHANNEL}final{MESSAGE}"
+    final_kinds = "answer", "call"
 
+    def kind_of(self, header: str, tools: Container[str] | None) -> Kind:
+        """The model's own tools, such as its browser, count only if the client offered them."""
+        if match := _RECIPIENT.search(header):
+            return "call" if tools is not None and (match[1] or match[2] in tools) else "reasoning"
+        channel = header.partition(CHANNEL)[2].lstrip()
+        if channel.startswith("analysis"):
+            return "reasoning"
+        return "preamble" if channel.startswith("commentary") else "answer"
 
-def fitted_messages(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """The template shows the thinking that led to a call, and takes it or text but not both."""
+    def fitted_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """The template shows the thinking that led to a call, and takes it or text but not both."""
 
-    def fitted(message: Mapping[str, Any]) -> Mapping[str, Any]:
-        rest = {key: value for key, value in message.items() if key != "thinking"}
-        if "tool_calls" not in message:
-            return rest
-        texts = message.get("thinking") or message.get("reasoning_content"), message["content"]
-        return rest | {"content": "", "thinking": "\n\n".join(map(str, filter(None, texts)))}
+        def fitted(message: Mapping[str, Any]) -> Mapping[str, Any]:
+            rest = {key: value for key, value in message.items() if key != "thinking"}
+            if "tool_calls" not in message:
+                return rest
+            texts = message.get("thinking") or message.get("reasoning_content"), message["content"]
+            return rest | {"content": "", "thinking": "\n\n".join(map(str, filter(None, texts)))}
 
-    return list(map(fitted, messages))
+        return list(map(fitted, messages))
 
+    def fitted_tools(self, tools: Sequence[Any]) -> list[Any]:
+        """The template joins descriptions, and the defaults of choices, to text as they are."""
 
-def fitted_tools(tools: Sequence[Any]) -> list[Any]:
-    """The template joins descriptions, and the defaults of choices, to text as they are."""
-
-    def fitted(schema: Any) -> Any:
-        if not isinstance(schema, Mapping):
+        def fitted(schema: Any) -> Any:
+            if not isinstance(schema, Mapping):
+                return schema
+            is_choice = "default" in schema and schema.keys() & {"enum", "oneOf"}
+            if is_choice and not isinstance(schema["default"], str):
+                return {**schema, "default": json.dumps(schema["default"])}
             return schema
-        is_choice = "default" in schema and schema.keys() & {"enum", "oneOf"}
-        if is_choice and not isinstance(schema["default"], str):
-            return {**schema, "default": json.dumps(schema["default"])}
-        return schema
 
-    def fitted_function(function: Any) -> Any:
-        result = {**function, "description": function.get("description") or ""}
-        match function.get("parameters"):
-            case {"properties": Mapping() as listed} as parameters:
-                properties = {name: fitted(schema) for name, schema in listed.items()}
-                result["parameters"] = {**parameters, "properties": properties}
-        return result
+        def fitted_function(function: Any) -> Any:
+            result = {**function, "description": function.get("description") or ""}
+            match function.get("parameters"):
+                case {"properties": Mapping() as listed} as parameters:
+                    properties = {name: fitted(schema) for name, schema in listed.items()}
+                    result["parameters"] = {**parameters, "properties": properties}
+            return result
 
-    return [{**tool, "function": fitted_function(tool["function"])} for tool in tools]
+        return [{**tool, "function": fitted_function(tool["function"])} for tool in tools]
 
-
-def fitted_variables(variables: dict[str, Any]) -> dict[str, Any]:
-    effort = variables.get(
-        "reasoning_effort", "medium" if variables.get("enable_thinking", True) else "low"
-    )
-    return variables | {"reasoning_effort": _EFFORTS.get(str(effort), effort)}
+    def fitted_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        effort = variables.get(
+            "reasoning_effort", "medium" if variables.get("enable_thinking", True) else "low"
+        )
+        return variables | {"reasoning_effort": _EFFORTS.get(str(effort), effort)}

@@ -4,14 +4,14 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 
-from jmodels_cli.chat import harmony
 from jmodels_cli.chat.calls import Call, Calls, TooManyCallsError
 from jmodels_cli.chat.calls import Part as Part
+from jmodels_cli.chat.envelopes import Envelope, Glimmer, Inkling, Kind
 from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS
+from jmodels_cli.chat.harmony import Harmony
 from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, partial_mark
 from jmodels_cli.chat.tools import ToolCall, Tools
 
@@ -64,29 +64,37 @@ class Thinking:
     answer_tags: tuple[
         str, ...
     ] = ()  # The model puts these around its answer, and they are dropped.
-    answer_opener: str = ""  # No answer comes without this, which follows the padding.
-    tokens: tuple[str, ...] = ()  # These make up the marks, if each is not one token.
+    envelope: Envelope | None = None
+
+    @staticmethod
+    def within(envelope: Envelope, sign: str) -> "Thinking":
+        marks = envelope.thinking_header, envelope.end, envelope.next_message
+        return Thinking(*marks, edge="", sign=sign, envelope=envelope)
 
     @property
     def opening(self) -> str:
         return self.opener + self.label
 
+    @property
+    def answer_opener(self) -> str:
+        """No answer comes without this, which follows the padding."""
+        return self.envelope.answer_header if self.envelope else ""
 
-HARMONY = Thinking(
-    harmony.THINKING_HEADER,
-    harmony.END,
-    harmony.NEXT_MESSAGE,
-    edge="",
-    sign=harmony.THINKING_HEADER,
-    answer_opener=harmony.ANSWER_HEADER,
-    tokens=harmony.TOKENS,
-)
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        return self.envelope.tokens if self.envelope else (self.opener, self.closer)
+
+
+HARMONY = Thinking.within(Harmony(), Harmony.thinking_header)
 USUAL_THINKING = Thinking("<think>", "</think>", "\n\n")
 _RESPONSE = "<response>", "</response>"
 
 # The first style whose sign a template holds is the template's.
 THINKING_STYLES = (
     HARMONY,
+    Thinking.within(Glimmer(), Glimmer.thinking_header),
+    Thinking.within(Inkling(), Inkling.thinking),
+    Thinking("<think>", "</think>", edge="", sign="<arg_key>"),  # GLM
     Thinking(
         "<think>", "</think>", sign="".join(_RESPONSE), switch="thinking", answer_tags=_RESPONSE
     ),  # Granite 3.3
@@ -114,7 +122,7 @@ class Syntax:
         """Returns the spellings that must reach the parser, even if they are control tokens."""
         marks = list(self.tools.form.tokens) if self.tools else []
         if self.thinking:
-            marks += self.thinking.tokens or [self.thinking.opener, self.thinking.closer]
+            marks += self.thinking.tokens
         return {mark.encode() for mark in marks}
 
 
@@ -141,7 +149,8 @@ class Reply:
         self._broken_until = 0  # The last call that broke was read as far as this.
         self._has_handed_over = self._was_cut_short = self._has_thought = False
         self._is_in_header = False
-        self._parser = self._read_harmony() if syntax.thinking is HARMONY else self._read()
+        envelope = syntax.thinking and syntax.thinking.envelope
+        self._parser = self._read_messages(envelope) if envelope else self._read()
 
     @property
     def stopped(self) -> bool:
@@ -213,49 +222,56 @@ class Reply:
         except TooManyCallsError:
             self._has_handed_over = True
 
-    def _read_harmony(self) -> Parsing[None]:
-        """Reads one message after another, until one has answered or called."""
+    def _read_messages(self, envelope: Envelope) -> Parsing[None]:
+        """Reads one message after another, until the turn is over."""
         scanner = self._scanner
-        kind: harmony.Kind | None = None
+        ends = envelope.end, *envelope.other_ends
+        kind: Kind | None = None
         if self.thinking or self._syntax.continues:
             kind = "reasoning" if self.thinking else "answer"
         written = set[bool]()  # It says whether there has been thinking, and whether text.
         while not (self.stopped or (scanner.ended and scanner.at == len(scanner.text))):
             if kind is None:
-                start = scanner.at
-                kind = yield from self._read_header()
-                if kind == "call":
-                    body, scanner.at = scanner.at, start
-                    with suppress(TooManyCallsError):
-                        if not (yield from self._read_calls()):
-                            kind, scanner.at = "preamble", body
+                kind = yield from self._read_header_or_call(envelope)
             self.thinking = kind == "reasoning"
             write = self._write_thought if self.thinking else self._write_text
             if kind != "call":
-                ends = harmony.END, harmony.START, harmony.CHANNEL
-                if self.thinking in written and not (yield from scanner.sees(*ends)):
+                if self.thinking in written and (yield from self._has_text_before(ends)):
                     write("\n\n")
                 start, is_json = scanner.at, self._is_json and kind == "answer"
                 if not (yield from scanner.until(() if is_json else ends, write)):
                     return
                 written |= {self.thinking} if scanner.at > start else set()
-                yield from scanner.take(harmony.END)
-            self._has_handed_over = kind in ("answer", "call")
+            self._has_handed_over |= kind in envelope.final_kinds
+            if not self._has_handed_over:
+                yield from scanner.take(envelope.end)
             self.thinking, kind = False, None
 
-    def _read_header(self) -> Parsing[harmony.Kind]:
-        """Text that has no header is taken for the answer."""
+    def _has_text_before(self, ends: tuple[str, ...]) -> Parsing[bool]:
+        scanner = self._scanner
+        return not (yield from scanner.sees(*ends)) and scanner.at < len(scanner.text)
+
+    def _read_header_or_call(self, envelope: Envelope) -> Parsing[Kind]:
+        """Text that has no header is taken for the answer, and a broken call is shown as text."""
         scanner, tools, start = self._scanner, self._syntax.tools, self._scanner.at
-        if not (yield from scanner.take_spaced(*harmony.HEADER_STARTS)):
-            scanner.at = start
-            return "answer"
+        has_header = yield from scanner.take_spaced(*envelope.header_starts)
         scanner.at = start
+        if not has_header:
+            return "answer"
         self._is_in_header = True
-        yield from scanner.until((harmony.MESSAGE,))
+        yield from scanner.until(envelope.header_ends)
         self._is_in_header = False
-        header = scanner.text[start : scanner.at]
-        yield from scanner.take(harmony.MESSAGE)
-        return harmony.kind_of(header, tools.schemas if tools else None)
+        yield from scanner.take(*envelope.header_ends)
+        body = scanner.at
+        kind = envelope.kind_of(scanner.text[start:body], tools.schemas if tools else None)
+        if kind == "call":
+            scanner.at = start
+            try:
+                if not (yield from self._read_calls()):
+                    kind, scanner.at = "preamble", body
+            except TooManyCallsError:
+                self._has_handed_over = True
+        return kind
 
     def _read_thinking(self, continues: bool = False) -> Parsing[None]:
         """Drops the line breaks around the thinking, which a template puts back next turn."""
@@ -318,7 +334,7 @@ class Reply:
     def _skip_opener(self, openers: tuple[str, ...]) -> Parsing[None]:
         """Writes an opener that began no call as the text that it is."""
         start = self._scanner.at
-        if (yield from self._scanner.take_spaced(*openers)):
+        if (yield from self._scanner.take_spaced(*map(str.lstrip, openers))):
             self._write_text(self._scanner.text[start : self._scanner.at])
         else:
             self._scanner.at = start

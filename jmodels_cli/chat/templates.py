@@ -11,11 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jmodels_cli.chat import harmony
 from jmodels_cli.chat import messages as reshaping
 from jmodels_cli.chat.forms import FORMS, GENERIC, MISTRAL_OPENER, Form, GemmaForm
 from jmodels_cli.chat.messages import Message, checked_message
-from jmodels_cli.chat.replies import HARMONY, THINKING_STYLES, USUAL_THINKING, Syntax
+from jmodels_cli.chat.replies import THINKING_STYLES, USUAL_THINKING, Syntax
 from jmodels_cli.chat.tools import Tool, ToolChoice, Tools
 from jmodels_cli.errors import (
     JModelsError,
@@ -25,7 +24,7 @@ from jmodels_cli.errors import (
     well_formed_within,
 )
 from jmodels_cli.files.metadata import Metadata
-from jmodels_cli.files.parts import read_json
+from jmodels_cli.files.parts import configured_template
 from jmodels_cli.system.sandbox import Sandbox, SandboxError, TaskError, WorkerError
 from jmodels_cli.system.text import read
 from jmodels_cli.tokenizer import Tokenizer, too_long
@@ -76,7 +75,7 @@ def read_template(name: str | os.PathLike[str]) -> str:
         reason = getattr(error, "strerror", None) or first_line(error)
         raise JModelsError(f"cannot read the chat template's file {name}: {reason}") from None
     if path.suffix.lower() == ".json":
-        source = read_json(path).get("chat_template")
+        source = configured_template(path)
     if not isinstance(source, str) or "messages" not in source:
         raise JModelsError(f"{name} holds no chat template: that is Jinja which uses `messages`")
     return source
@@ -183,13 +182,13 @@ class ChatFormat:
         text = self._render_fitted(messages, listed, variables, chat.date)
 
         is_open = text.rstrip().endswith(style.opening)
-        if style is HARMONY and think is not False:  # The model always thinks.
+        if style.envelope and think is not False:  # The model always thinks.
             think = True
         if is_open and think is False:  # Some templates have no switch for thinking.
             text, is_open = f"{text}\n{style.closer}\n\n", False
         elif not is_open and (thought or (self.can_think and think and is_constrained)):
             text, is_open = f"{text}{style.opening}{style.edge}", True
-        elif style is HARMONY and not think and tools and not said:
+        elif style.envelope and not think and tools and not said:
             text += style.opening + style.closer + style.padding
         if thought and said:
             thought, is_open = f"{thought.strip()}{style.edge}{style.closer}{style.padding}", False
@@ -255,12 +254,10 @@ class ChatFormat:
             messages = reshaping.with_single_calls(messages)
         elif has_calls and self._form.opener == MISTRAL_OPENER:
             messages = reshaping.with_short_ids(messages)
-        if self._style is HARMONY:
-            messages, tools = (
-                harmony.fitted_messages(messages),
-                tools and harmony.fitted_tools(tools),
-            )
-            variables = harmony.fitted_variables(variables)
+        if envelope := self._style.envelope:
+            messages = envelope.fitted_messages(messages)
+            tools = tools and envelope.fitted_tools(tools)
+            variables = envelope.fitted_variables(variables)
         if messages[0]["role"] == "system" and not self._takes_system:
             messages = reshaping.with_system_as_user(messages, 0)
         if any(m["role"] == "system" for m in messages[1:]) and not self._takes_later_system:
@@ -339,7 +336,7 @@ class ChatFormat:
     @cached_property
     def _turn_ends(self) -> frozenset[int]:
         """A file may not declare the token with which its template ends the assistant's turn."""
-        if self._style is HARMONY:  # It has another token for turns that are past.
+        if self._style.envelope:  # That token may end only a message.
             return frozenset()
         text = self._probe(_USER, _ASSISTANT, _LATER_USER).partition(_ASSISTANT["content"])[2]
         for specials in self._tokenizer.control, self._marks:

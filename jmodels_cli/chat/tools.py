@@ -115,7 +115,8 @@ class Tools:
             text = f"{literal(form.answer_opener)} {grammar.json(answer)}"
             return f"{literal(opener)} {calls} | {text}"
         if form.answer_opener:
-            prose = grammar.terminal(text_without(*form.tokens))
+            closer = f"{literal(form.closer)}?" if form.closer else ""
+            prose = grammar.terminal(f"{text_without(*form.tokens)} {closer}")
             return f"{literal(opener)} {calls} | {literal(form.answer_opener)} {prose}"
         if form.is_bare:
             return rf"{calls} | /\s*[^{{\s](?s:.*)/"

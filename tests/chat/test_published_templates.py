@@ -33,6 +33,7 @@ OWN_FORM = {
     "unsloth-mistral-Devstral-Small-2507": "[TOOL_CALLS]f",
     "mistralai-Mistral-Nemo-Instruct-2407": "[TOOL_CALLS][{",
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "<tool_call>\n<function=",
+    "GLM-4.7-Flash": "<tool_call>f",
     HARMONY: " to=functions.f",
 }
 OUR_WRITING = dict.fromkeys(["LFM2-8B-A1B", "LFM2.5-Instruct"], "<|tool_call_start|>[f(")
@@ -52,9 +53,10 @@ ONE_OF_EACH_FORM = [
     *("Qwen-Qwen3-0.6B", "Qwen3.5-4B", "meta-llama-Llama-3.2-3B-Instruct", "google-gemma-4-31B-it"),
     *("Mistral-Small-3.2-24B-Instruct-2506", "unsloth-mistral-Devstral-Small-2507"),
     *("mistralai-Mistral-Nemo-Instruct-2407", "LFM2.5-Instruct", "microsoft-Phi-3.5-mini-instruct"),
+    "GLM-4.7-Flash",
     HARMONY,
 ]
-ENDS = ["<|eot_id|>", "<turn|>", "<end_of_turn>", "<|end|>", "<|end_of_text|>"]
+ENDS = ["<|eot_id|>", "<turn|>", "<end_of_turn>", "<|end|>", "<|end_of_text|>", "<|observation|>"]
 HARMONY_ENDS = ["<|call|>", "<|return|>"]
 
 ARGUMENTS = {"city": 'São "Paulo", {a: 1}\nBR', "code": "12", "days": 3, "exact": True, "at": [1.5]}
@@ -150,7 +152,17 @@ def test_a_call_as_the_template_writes_it_is_read_back(model_of, name):
 
 
 AWKWARD = ["</parameter>", "</function>", "</tool_call>", "<tool_call|>", "<|tool_call_end|>"]
-AWKWARD += ['<|"|>a', "[ARGS]", "[TOOL_CALLS]", "</think>", "7310", "null", "True", "\\u0041"]
+AWKWARD += [
+    '<|"|>a',
+    "</arg_value>",
+    "[ARGS]",
+    "[TOOL_CALLS]",
+    "</think>",
+    "7310",
+    "null",
+    "True",
+    "\\u0041",
+]
 AWKWARD += [*"\"'\\\n\t {}[](),:=é🐙\0", "\r\n"]
 
 
@@ -261,7 +273,7 @@ def test_random_weights_make_valid_calls_in_the_templates_form(model_of, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", HARMONY]
+    "name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "GLM-4.7-Flash", HARMONY]
 )
 def test_thinking_comes_before_a_demanded_call_and_leaves_it_room(model_of, name):
     options = {"tool_choice": "required", "think": True, "max_tokens": 200, "temp": 1, "seed": 1}

@@ -10,9 +10,7 @@ from tiny import TINY
 
 CONTROL, USER_DEFINED, END = 3, 4, 4
 MARKS = {token for form in FORMS for token in form.tokens} | {"<tool_response>"}
-MARKS |= {
-    mark for style in THINKING_STYLES for mark in style.tokens or (style.opener, style.closer)
-}
+MARKS |= {mark for style in THINKING_STYLES for mark in style.tokens}
 
 
 def published(name):

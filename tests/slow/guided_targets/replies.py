@@ -30,6 +30,9 @@ CALLS = [
     "f{u:[<escape>b<escape>]}",
     "f><parameter=o>[1]</parameter></function>",
     'f<|message|>{"n":-1}',
+    "f<arg_key>s</arg_key><arg_value>a</arg_value></tool_call>",
+    'f<|message|><atem:invoke name="f"><atem:parameter name="n">1</atem:parameter></atem:invoke>',
+    'f<|content_invoke_tool_json|>{"name":"f","args":{"n":1}}',
 ]
 PIECE = re.compile(rb"<[^<>]+>|\[[A-Z_/]+\]|\w+|.", re.DOTALL)
 SETTINGS = 4  # So many bytes come before the text.
@@ -55,7 +58,7 @@ class Replies(Target):
     def seeds(self):
         seeds = []
         for at, form in enumerate(ALL_FORMS[:-1]):
-            style = 0 if form.answer_opener else len(STYLES) - 1
+            style = at if form.answer_opener else len(STYLES) - 1  # Both lists start with these.
             opener = "" if form.is_bare else form.opener + form.lead
             texts = (f"{opener}{call}{form.closer}" for call in CALLS)
             cases = (bytes([at, style, 0, 2]) + text.encode() for text in texts)
