@@ -39,19 +39,18 @@ class Tags:
     call_end: str
     quote: str = ""  # It closes a name or a key.
     has_lines: bool = False  # A value has lines of its own.
+    has_python_words: bool = False  # The template writes True, False and None.
 
 
-QWEN_TAGS = Tags(FUNCTION_TAG, "<parameter=", (">",), "</parameter>", "</function>", has_lines=True)
-GLM_TAGS = Tags(
-    "<tool_call>", "<arg_key>", ("</arg_key>", "<arg_value>"), "</arg_value>", "</tool_call>"
-)
-ATEM_TAGS = Tags(
-    '<atem:invoke name="',
-    '<atem:parameter name="',
-    (">",),
-    "</atem:parameter>",
-    "</atem:invoke>",
-    '"',
+# These are Qwen3.5's. Models of other families fall into them too.
+FUNCTION_TAGS = Tags(
+    FUNCTION_TAG,
+    key="<parameter=",
+    after_key=(">",),
+    value_end="</parameter>",
+    call_end="</function>",
+    has_lines=True,
+    has_python_words=True,
 )
 
 
@@ -247,7 +246,7 @@ def read_tags(calls: Calls) -> Parsing[None]:
         yield from read_arguments(calls, Values(scanner))
         yield from scanner.expect("</function>")
         return
-    yield from read_tagged_arguments(calls, QWEN_TAGS, tag)
+    yield from read_tagged_arguments(calls, FUNCTION_TAGS, tag)
 
 
 def read_tag_name(scanner: Scanner, tags: Tags) -> Parsing[str]:

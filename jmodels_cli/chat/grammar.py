@@ -90,8 +90,8 @@ class Grammar:
         """Matches JSON for a schema. `root` is the one that it is part of, if it is not whole."""
         return self._value(schema, schema if root is None else root, "")
 
-    def gemma_value(self, schema: Schema, root: Schema, quote: str) -> str:
-        """Matches a value in Gemma's notation, whose template sorts the keys."""
+    def unquoted_keys(self, schema: Schema, root: Schema, quote: str) -> str:
+        """Matches a value with sorted, bare keys, and `quote` around its strings."""
         return self._value(schema, root, quote)
 
     def raw_string(self, schema: Branch, closer: str, forbidden: str) -> str:
@@ -128,7 +128,7 @@ class Grammar:
         return self._sequence(schema, listed, others, literal(separator))
 
     def _value(self, schema: Schema, root: Schema, quote: str) -> str:
-        """`quote` is the mark around Gemma's strings, and is empty for JSON."""
+        """`quote` is the mark around strings, and is empty for JSON."""
 
         def inner(part: Schema) -> str:
             return self._value(part, root, quote)

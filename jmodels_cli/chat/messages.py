@@ -1,8 +1,6 @@
 """Checks a conversation, and reshapes it for what a chat template cannot do by itself."""
 
-import hashlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -166,20 +164,3 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
             result.append(waiting.pop(ids.index(answered) if answered in ids else 0))
         result.append(message)
     return result + waiting
-
-
-def with_short_ids(messages: list[Message]) -> list[Message]:
-    """Gives calls and results ids of nine letters and digits, as Mistral's templates demand."""
-
-    def short(id: object) -> str:
-        is_short = isinstance(id, str) and re.fullmatch("[a-zA-Z0-9]{9}", id)
-        return str(id) if is_short else hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
-
-    def changed(message: Message) -> Message:
-        if calls := message.get("tool_calls"):
-            return {**message, "tool_calls": [{**c, "id": short(c.get("id"))} for c in calls]}
-        if message["role"] == "tool":
-            return {**message, "tool_call_id": short(message.get("tool_call_id"))}
-        return message
-
-    return list(map(changed, messages))

@@ -9,9 +9,8 @@ from itertools import groupby
 
 from jmodels_cli.chat.calls import Call, Calls, TooManyCallsError
 from jmodels_cli.chat.calls import Part as Part
-from jmodels_cli.chat.envelopes import Envelope, Glimmer, Inkling, Kind
+from jmodels_cli.chat.family import Envelope, Kind, Thinking
 from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS
-from jmodels_cli.chat.harmony import Harmony
 from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, partial_mark
 from jmodels_cli.chat.tools import ToolCall, Tools
 
@@ -48,60 +47,6 @@ class StopStrings:
             certain = len(text) if last else partial_mark(text, stops)
         self._held = text[certain:]
         return _STAND_IN.sub("", text[:certain])
-
-
-@dataclass(frozen=True)
-class Thinking:
-    """The marks that a family of models puts around its thinking."""
-
-    opener: str
-    closer: str
-    padding: str = ""  # The template puts this between the closer and the answer.
-    label: str = ""  # If the opener has one, both marks are never text, wherever they stand.
-    edge: str = "\n"  # The template puts this just within both marks.
-    sign: str = ""  # A template that uses the style holds this text, or else the closer.
-    switch: str = "enable_thinking"  # This is the template's variable.
-    answer_tags: tuple[
-        str, ...
-    ] = ()  # The model puts these around its answer, and they are dropped.
-    envelope: Envelope | None = None
-
-    @staticmethod
-    def within(envelope: Envelope, sign: str) -> "Thinking":
-        marks = envelope.thinking_header, envelope.end, envelope.next_message
-        return Thinking(*marks, edge="", sign=sign, envelope=envelope)
-
-    @property
-    def opening(self) -> str:
-        return self.opener + self.label
-
-    @property
-    def answer_opener(self) -> str:
-        """No answer comes without this, which follows the padding."""
-        return self.envelope.answer_header if self.envelope else ""
-
-    @property
-    def tokens(self) -> tuple[str, ...]:
-        return self.envelope.tokens if self.envelope else (self.opener, self.closer)
-
-
-HARMONY = Thinking.within(Harmony(), Harmony.thinking_header)
-USUAL_THINKING = Thinking("<think>", "</think>", "\n\n")
-_RESPONSE = "<response>", "</response>"
-
-# The first style whose sign a template holds is the template's.
-THINKING_STYLES = (
-    HARMONY,
-    Thinking.within(Glimmer(), Glimmer.thinking_header),
-    Thinking.within(Inkling(), Inkling.thinking),
-    Thinking("<think>", "</think>", edge="", sign="<arg_key>"),  # GLM
-    Thinking(
-        "<think>", "</think>", sign="".join(_RESPONSE), switch="thinking", answer_tags=_RESPONSE
-    ),  # Granite 3.3
-    USUAL_THINKING,
-    Thinking("<|channel>", "<channel|>", label="thought"),
-    Thinking("[THINK]", "[/THINK]"),
-)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from jmodels_cli.chat import messages as reshaping
-from jmodels_cli.chat.forms import FORMS, GENERIC, MISTRAL_OPENER, Form, GemmaForm
+from jmodels_cli.chat.families import FORMS, family_of, form_of, thinking_of
+from jmodels_cli.chat.family import USUAL_THINKING
+from jmodels_cli.chat.forms import GENERIC, Form
 from jmodels_cli.chat.messages import Message, checked_message
-from jmodels_cli.chat.replies import THINKING_STYLES, USUAL_THINKING, Syntax
+from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.tools import Tool, ToolChoice, Tools
 from jmodels_cli.errors import (
     JModelsError,
@@ -46,9 +48,6 @@ _FUNCTION = {
     "description": "Probe",
     "parameters": {"type": "object", "properties": {}},
 }
-# Gemma 4's template ends the model's turn after a result if text came with the call, and does not
-# open it again.
-_UNOPENED_TURN = re.compile(r"<turn\|>\n(?!<\|turn>)")
 # These are looked up after the escaping, and an odd vocabulary may have a control token within one.
 _KNOWN_KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "id", "type"}
 _KNOWN_KEYS |= {"function", "name", "arguments", "description", "parameters", "properties"}
@@ -144,8 +143,10 @@ class ChatFormat:
         self._source = template or metadata.text("tokenizer.chat_template", "")
         self._tokenizer, self._context, self._date = tokenizer, context, date
         self._sandbox = Sandbox("templates")
-        known = [style for style in THINKING_STYLES if (style.sign or style.closer) in self._source]
-        self._style, self.can_think = known[0] if known else USUAL_THINKING, bool(known)
+        self._family = family_of(self._source)
+        style = thinking_of(self._source)
+        self._style = style or USUAL_THINKING
+        self.can_think = style is not None
 
     def close(self) -> None:
         self._sandbox.close()
@@ -252,12 +253,9 @@ class ChatFormat:
             messages = reshaping.with_calls_written(messages, self._form)
         elif has_calls and self._form.is_single:
             messages = reshaping.with_single_calls(messages)
-        elif has_calls and self._form.opener == MISTRAL_OPENER:
-            messages = reshaping.with_short_ids(messages)
-        if envelope := self._style.envelope:
-            messages = envelope.fitted_messages(messages)
-            tools = tools and envelope.fitted_tools(tools)
-            variables = envelope.fitted_variables(variables)
+        messages = self._family.fitted_messages(messages)
+        tools = tools and self._family.fitted_tools(tools)
+        variables = self._family.fitted_variables(variables)
         if messages[0]["role"] == "system" and not self._takes_system:
             messages = reshaping.with_system_as_user(messages, 0)
         if any(m["role"] == "system" for m in messages[1:]) and not self._takes_later_system:
@@ -269,9 +267,7 @@ class ChatFormat:
                 text = self._run(reshaping.alternating(messages), tools, variables, date)
             except _RefusalError:
                 raise refusal from None
-        if has_calls and isinstance(self._form, GemmaForm):
-            text = _UNOPENED_TURN.sub("<turn|>\n<|turn>model\n", text)
-        return text
+        return self._family.mended_after_calls(text) if has_calls else text
 
     def _run(
         self, messages: Sequence[Message], tools: Any, given: dict[str, Any], date: str | None
@@ -322,7 +318,7 @@ class ChatFormat:
     @cached_property
     def _form(self) -> Form:
         """Some templates know of a form, and yet never show the model its tools."""
-        form = next((form for form in FORMS if form.sign in self._source), GENERIC)
+        form = form_of(self._source)
         if form is not GENERIC:
             with_tools = self._probe(_USER, tools=[{"type": "function", "function": _FUNCTION}])
             if with_tools and with_tools == self._probe(_USER):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
-from jmodels_cli.chat.forms import GENERIC, Form, TagsForm
+from jmodels_cli.chat.forms import GENERIC, Form
 from jmodels_cli.chat.grammar import Grammar, either, literal, text_without
 from jmodels_cli.chat.json_schema import Schema, SchemaError
 from jmodels_cli.chat.schemas.dialects import unwrapped
@@ -121,8 +121,7 @@ class Tools:
         if form.is_bare:
             return rf"{calls} | /\s*[^{{\s](?s:.*)/"
         prose = grammar.terminal(text_without(*form.openers))
-        openers = [opener, *(form.other_openers if isinstance(form, TagsForm) else ())]
-        head = grammar.terminal(f"{prose} {either(map(literal, openers))}")
+        head = grammar.terminal(f"{prose} {either(map(literal, form.starts))}")
         return f"{head} {calls} | {prose}"
 
     def _call(self, grammar: Grammar, has_text: HasText, held: Container[str]) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.chat.forms import Form, GemmaForm
+from jmodels_cli.chat.forms import Form
 from jmodels_cli.chat.grammar import Grammar
 from jmodels_cli.chat.json_schema import SchemaError
 from jmodels_cli.chat.replies import Reply, Syntax
@@ -98,7 +98,8 @@ class GrammarCompiler:
             self._spellings[marks] = Spellings(_Pieces(self.tokenizer, marks).tokens)
         # Probes add no nesting and no pattern, so this grammar needs no trial of its own.
         probed = Grammar(forces_tokens=False, has_probes=True)
-        text, quote = probed.text(start(probed)), form.quote if isinstance(form, GemmaForm) else ""
+        text = probed.text(start(probed))
+        quote = form.quote if form else ""
         return Compiled(matcher, lambda: Repeats(text, self._spellings[marks], quote))
 
     def _has_text(self, branch: Branch) -> bool:

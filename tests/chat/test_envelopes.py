@@ -8,7 +8,8 @@ import jsonschema
 import pytest
 
 from jmodels_cli import Model
-from jmodels_cli.chat.envelopes import Glimmer, Inkling
+from jmodels_cli.chat.families.glimmer import Glimmer
+from jmodels_cli.chat.families.inkling import Inkling
 from jmodels_cli.chat.replies import Reply
 from jmodels_cli.chat.templates import Chat
 from scripted import CONTROL, function, model_with

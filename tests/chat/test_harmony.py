@@ -8,7 +8,7 @@ import re
 import pytest
 
 from jmodels_cli import Model
-from jmodels_cli.chat import harmony
+from jmodels_cli.chat.families import harmony
 from jmodels_cli.chat.replies import Reply
 from jmodels_cli.chat.templates import Chat
 from jmodels_cli.generation.loop import Generation

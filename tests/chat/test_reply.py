@@ -6,12 +6,14 @@ import random
 
 import pytest
 
-from jmodels_cli.chat.forms import FORMS, GENERIC
-from jmodels_cli.chat.replies import HARMONY, THINKING_STYLES, Reply, Syntax
+from jmodels_cli.chat.families import FORMS, gemma, harmony
+from jmodels_cli.chat.family import USUAL_THINKING
+from jmodels_cli.chat.forms import GENERIC
+from jmodels_cli.chat.replies import Reply, Syntax
 from jmodels_cli.chat.tools import Tools
 from scripted import function
 
-*_, TAGS, CHANNEL, _ = THINKING_STYLES
+TAGS, CHANNEL, HARMONY = USUAL_THINKING, gemma.FAMILY.thinking, harmony.FAMILY.thinking
 STRING = {"type": "string"}
 TOOLS = [function("f", a=STRING, b=STRING), function("g")]
 HERMES, XML, GEMMA, LLAMA = (

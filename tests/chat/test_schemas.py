@@ -8,7 +8,7 @@ from collections import Counter
 import jsonschema
 import pytest
 
-from jmodels_cli.chat.forms import FORMS
+from jmodels_cli.chat.families import FORMS
 from jmodels_cli.chat.json_schema import SchemaError
 from jmodels_cli.chat.replies import Reply, Syntax
 from jmodels_cli.chat.tools import Tools

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from jmodels_cli.chat.forms import FORMS
-from jmodels_cli.chat.replies import THINKING_STYLES
+from jmodels_cli.chat.families import FORMS, THINKING_STYLES
 from random_model import CHAT_TEMPLATE, as_type, write_model
 from support import shared_file
 from tiny import TINY

@@ -14,18 +14,17 @@ import pytest
 
 import serving as launcher
 from clients import anthropic_client, openai_client
-from jmodels_cli.chat.forms import (
-    FORMS,
-    GENERIC,
-    GemmaForm,
-    HarmonyForm,
-    JsonForm,
-    MistralForm,
-    PythonForm,
-    TagsForm,
-)
-from jmodels_cli.chat.harmony import CALL_HEADER
-from jmodels_cli.chat.replies import HARMONY, Reply, Syntax
+from jmodels_cli.chat.families import FORMS, family_of
+from jmodels_cli.chat.families.gemma import GemmaForm
+from jmodels_cli.chat.families.glimmer import GlimmerForm
+from jmodels_cli.chat.families.glm import GlmForm
+from jmodels_cli.chat.families.harmony import CALL_HEADER, HarmonyForm
+from jmodels_cli.chat.families.inkling import InklingForm
+from jmodels_cli.chat.families.lfm import PythonForm
+from jmodels_cli.chat.families.mistral import ListedForm, MistralForm
+from jmodels_cli.chat.families.qwen import TagsForm
+from jmodels_cli.chat.forms import GENERIC, JsonForm
+from jmodels_cli.chat.replies import Reply, Syntax
 from jmodels_cli.chat.tools import Tools
 from jmodels_cli.serving.job import whole_parts
 from random_model import CHAT_TEMPLATE
@@ -282,6 +281,14 @@ def written_call(form):
     arguments = json.dumps(ARGUMENTS)
     body = {
         JsonForm: json.dumps({"name": "remove", "arguments": ARGUMENTS}),
+        ListedForm: json.dumps({"name": "remove", "arguments": ARGUMENTS}),
+        GlmForm: "remove<arg_key>path</arg_key><arg_value>/a</arg_value>"
+        "<arg_key>dry_run</arg_key><arg_value>true</arg_value>",
+        GlimmerForm: 'remove<|message|><atem:function_calls>\n<atem:invoke name="remove">\n'
+        '<atem:parameter name="path">/a</atem:parameter>\n'
+        '<atem:parameter name="dry_run">true</atem:parameter>\n'
+        "</atem:invoke>\n</atem:function_calls>",
+        InklingForm: f'remove<|content_invoke_tool_json|>{{"name":"remove","args":{arguments}}}',
         TagsForm: "remove>\n<parameter=path>\n/a\n</parameter>\n"
         "<parameter=dry_run>\ntrue\n</parameter>\n</function>",
         MistralForm: f"remove[ARGS]{arguments}",
@@ -294,7 +301,9 @@ def written_call(form):
 
 def calls_sent(form, text, generator):
     tools = Tools.of(form, [{"function": REMOVE}], None)
-    syntax = Syntax(tools=tools, thinking=HARMONY if isinstance(form, HarmonyForm) else None)
+    syntax = Syntax(
+        tools=tools, thinking=family_of(form.sign).thinking if form.answer_opener else None
+    )
     cuts = sorted(generator.sample(range(len(text)), generator.randrange(len(text))))
     pieces = [text[a:b] for a, b in pairwise([0, *cuts, len(text)])]
     generation = Replayed(syntax, pieces)
@@ -316,7 +325,9 @@ def test_in_every_form_a_call_is_sent_whole_or_not_at_all(form):
     assert calls_sent(form, text, generator) == [ARGUMENTS]
     for end in range(1, len(text)):
         assert calls_sent(form, text[:end], generator) in ([], [ARGUMENTS]), text[:end]
-    if not isinstance(form, TagsForm):  # Its values have no syntax to break.
+    if not isinstance(
+        form, TagsForm | GlmForm | GlimmerForm
+    ):  # Their values have no syntax to break.
         broken = re.sub("true|True", "yes", text)
         assert calls_sent(form, broken, generator) == []
         if not form.is_single:

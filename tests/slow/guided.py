@@ -71,8 +71,7 @@ PARSERS = {
     "replies": Parser(
         "replies.Replies",
         100,
-        "chat/replies.py chat/scanner.py chat/calls.py chat/forms.py chat/harmony.py "
-        "chat/envelopes.py",
+        "chat/replies.py chat/scanner.py chat/calls.py chat/forms.py chat/families/*.py",
     ),
     "requests": Parser(
         "requests.Requests",

@@ -8,8 +8,9 @@ from functools import cached_property
 import atheris
 
 from guided_targets import Target, assert_is_json
-from jmodels_cli.chat.forms import FORMS, GENERIC
-from jmodels_cli.chat.replies import THINKING_STYLES, Reply, Syntax
+from jmodels_cli.chat.families import FORMS, THINKING_STYLES, family_of
+from jmodels_cli.chat.forms import GENERIC
+from jmodels_cli.chat.replies import Reply, Syntax
 from jmodels_cli.chat.tools import Tools
 from scripted import function
 
@@ -58,7 +59,7 @@ class Replies(Target):
     def seeds(self):
         seeds = []
         for at, form in enumerate(ALL_FORMS[:-1]):
-            style = at if form.answer_opener else len(STYLES) - 1  # Both lists start with these.
+            style = STYLES.index(family_of(form.sign).thinking if form.answer_opener else None)
             opener = "" if form.is_bare else form.opener + form.lead
             texts = (f"{opener}{call}{form.closer}" for call in CALLS)
             cases = (bytes([at, style, 0, 2]) + text.encode() for text in texts)

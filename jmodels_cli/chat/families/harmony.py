@@ -12,7 +12,13 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from jmodels_cli.chat.envelopes import Envelope, Kind
+from jmodels_cli.chat.calls import Calls, read_arguments
+from jmodels_cli.chat.family import Envelope, Family, Kind, Thinking
+from jmodels_cli.chat.forms import EnvelopeForm
+from jmodels_cli.chat.grammar import Grammar, literal
+from jmodels_cli.chat.json_schema import Schema
+from jmodels_cli.chat.messages import Message
+from jmodels_cli.chat.scanner import Parsing, Values
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 TOKENS = START, CHANNEL, "<|constrain|>", MESSAGE, END
@@ -48,10 +54,28 @@ class Harmony(Envelope):
             return "reasoning"
         return "preamble" if channel.startswith("commentary") else "answer"
 
-    def fitted_messages(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+
+class HarmonyForm(EnvelopeForm):
+    """A message to a function."""
+
+    def read(self, calls: Calls) -> Parsing[None]:
+        scanner, start = calls.scanner, calls.scanner.at
+        yield from scanner.until((MESSAGE,))
+        name = recipient(scanner.text[start : scanner.at])
+        yield from scanner.expect(MESSAGE)
+        yield from scanner.expect("{")
+        calls.begin(name)
+        yield from read_arguments(calls, Values(scanner))
+
+    def rule(self, grammar: Grammar, name: str, schema: Schema) -> str:
+        return f"{literal(name + CALL_HEADER[1])} {grammar.json(schema)}"
+
+
+class HarmonyFamily(Family):
+    def fitted_messages(self, messages: list[Message]) -> list[Message]:
         """The template shows the thinking that led to a call, and takes it or text but not both."""
 
-        def fitted(message: Mapping[str, Any]) -> Mapping[str, Any]:
+        def fitted(message: Message) -> Message:
             rest = {key: value for key, value in message.items() if key != "thinking"}
             if "tool_calls" not in message:
                 return rest
@@ -86,3 +110,9 @@ class Harmony(Envelope):
             "reasoning_effort", "medium" if variables.get("enable_thinking", True) else "low"
         )
         return variables | {"reasoning_effort": _EFFORTS.get(str(effort), effort)}
+
+
+FORM = HarmonyForm(
+    f"{CHANNEL}commentary", CALL_HEADER[0], tokens=TOKENS, answer_opener=Harmony.answer_header
+)
+FAMILY = HarmonyFamily((FORM,), Thinking.within(Harmony(), Harmony.thinking_header))
