@@ -23,6 +23,7 @@ from jmodels_cli.options import (
     MOST_PARALLEL,
     Options,
     checked_options,
+    constraint_of,
     refuse_unknown,
 )
 from jmodels_cli.store.resolving import ModelName
@@ -203,9 +204,17 @@ class Model:
             result[index] = logits
         return result if picked == wanted else result[np.searchsorted(wanted, picked)]
 
-    def generate(self, prompt: str | Iterable[int], **options: "Unpack[Options]") -> Stream:
-        """Continues a text, or token ids, with no chat template."""
-        return Stream(Generation(self._generator, self._loaded.plain_prompt(prompt), options))
+    def generate(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        parse_special: bool = False,
+        **options: "Unpack[Options]",
+    ) -> Stream:
+        """Continues a text, or token ids, with no chat template. `parse_special` turns the
+        spellings of control tokens into those tokens, so it is not for a stranger's text."""
+        start = self._generator.plain_prompt(prompt, check_flag("parse_special", parse_special))
+        return Stream(Generation(self._loaded, start, options))
 
     def chat(
         self,
@@ -227,6 +236,7 @@ class Model:
         prompts: Iterable[str | Sequence[Message]],
         *,
         raw: bool = False,
+        parse_special: bool = False,
         parallel: int = DEFAULT_PARALLEL,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = None,
@@ -238,12 +248,14 @@ class Model:
         loaded, width = self._generator, check_integer("parallel", parallel, 1, MOST_PARALLEL)
         if check_flag("raw", raw) and (tools, tool_choice, think) != (None, None, None):
             raise JModelsError("tools and think need the chat template, which raw turns off")
+        if check_flag("parse_special", parse_special) and not raw:
+            raise JModelsError("parse_special needs raw, since messages are always text")
         options = checked_options(options)
 
         def encoded(prompt: Any, name: str) -> Prompt:
             try:
                 if raw:
-                    start = loaded.plain_prompt(prompt)
+                    start = loaded.plain_prompt(prompt, parse_special)
                 else:
                     chat = _chat(prompt, tools, tool_choice, think, None, options)
                     start = loaded.chat_format.encode(chat)
@@ -305,7 +317,7 @@ def _chat(
         tools,
         tool_choice,
         think=None if think is None else check_flag("think", think),
-        has_schema=options.get("json_schema") is not None,
+        constrains_answer=constraint_of(options) is not None,
         date=check_date(date),
     )
 

@@ -40,6 +40,9 @@ DEFAULT_CONVERT_TYPE = "Q8_0"
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_MAX_TOKENS = 4096
 DEFAULT_PARALLEL, MOST_PARALLEL = 8, 256
+MOST_CHOICES = 1024
+# Each of these says what the answer must be, so only one can be given.
+CONSTRAINTS = "json_schema", "choices", "regex", "grammar"
 
 
 class Number(NamedTuple):
@@ -71,6 +74,7 @@ NUMBERS = {
     "max_tokens": Number(
         int, DEFAULT_MAX_TOKENS, 0, math.inf, "The most tokens to generate, or -1 for no limit."
     ),
+    "min_tokens": Number(int, 0, 0, math.inf, "The fewest tokens before the reply may end."),
     "temp": Number(float, 0, 0, 100, "The sampling temperature. At 0, the likeliest token wins."),
     "top_k": Number(int, 0, 0, math.inf, "Sample from the N likeliest tokens, or at 0 from all."),
     "top_p": Number(float, 1, 0, 1, "Sample from the fewest tokens that have probability X."),
@@ -101,6 +105,7 @@ OTHER_RUNNERS_NAMES = {
     "n_ctx": "ctx_size",
     "num_ctx": "ctx_size",
     "n_batch": "batch_size",
+    "choice": "choices",
     "format": "json_schema",
     "response_format": "json_schema",
 }
@@ -110,7 +115,9 @@ class Options(TypedDict, total=False):
     """The keyword arguments that `generate` and `chat` share."""
 
     max_tokens: int
+    min_tokens: int
     stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
     ignore_eos: bool
     temp: float
     top_k: int
@@ -122,6 +129,9 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float]
     seed: int | None
     json_schema: Mapping[str, Any] | str | type | None
+    choices: Sequence[str] | None
+    regex: str | None
+    grammar: str | None
     logprobs: int | None
     prompt_logprobs: bool
     speculate: bool
@@ -143,6 +153,14 @@ def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
         raise JModelsError(f"unknown option {name!r}{did_you_mean(meant, known)}")
 
 
+def constraint_of(options: Mapping[str, object]) -> str | None:
+    """Names the option that says what the answer must be."""
+    given = [name for name in CONSTRAINTS if options.get(name) is not None]
+    if len(given) > 1:
+        raise JModelsError(f"{given[0]} and {given[1]} cannot be given together")
+    return given[0] if given else None
+
+
 def checked_options(given: Options) -> Options:
     """Returns every option, with defaults for those not given, and `stop` as a list."""
     refuse_unknown(given, Options.__optional_keys__)
@@ -150,7 +168,15 @@ def checked_options(given: Options) -> Options:
     stops = [check_text("stop", s) for s in (stop if isinstance(stop, list | tuple) else [stop])]
     if "" in stops:
         raise JModelsError("a stop string must not be empty")
-    options = {"ignore_eos": False, "json_schema": None, **given, "stop": stops}
+    options = {"ignore_eos": False, **dict.fromkeys(CONSTRAINTS), **given, "stop": stops}
+    if not isinstance(stop_ids := given.get("stop_token_ids") or (), list | tuple):
+        raise JModelsError("stop_token_ids must be a list of token ids")
+    options["stop_token_ids"] = [check_integer("a stop token's id", token, 0) for token in stop_ids]
+    constraint = constraint_of(given)
+    if constraint == "choices":
+        options["choices"] = _checked_choices(given["choices"])
+    elif constraint in ("regex", "grammar"):
+        options[constraint] = check_text(constraint, options[constraint])
     if not isinstance(bias := given.get("logit_bias") or {}, Mapping):
         raise JModelsError("logit_bias must map token ids to numbers")
     options["logit_bias"] = {
@@ -164,3 +190,12 @@ def checked_options(given: Options) -> Options:
     for name, default in FLAGS.items():
         options[name] = check_flag(name, options.get(name, default))
     return cast(Options, options)
+
+
+def _checked_choices(given: object) -> list[str]:
+    if not isinstance(given, list | tuple) or not 0 < len(given) <= MOST_CHOICES:
+        raise JModelsError(f"choices must be a list of 1 to {MOST_CHOICES} strings")
+    choices = list(dict.fromkeys(check_text("a choice", choice) for choice in given))
+    if "" in choices:
+        raise JModelsError("a choice must not be empty")
+    return choices

@@ -33,12 +33,14 @@ class StopStrings:
             self._stops[variant] = stop
         self._held = ""
         self.found: str | None = None
+        self.is_armed = True
 
     def push(self, text: str, last: bool = False) -> str:
         """Returns the text that is now certain, and holds back what may yet become a stop."""
         if self.found is not None:
             return ""
-        text, stops = self._held + text, list(self._stops)
+        text = self._held + text
+        stops = list(self._stops) if self.is_armed else []
         # The stop that is complete first wins, so the result does not depend on the token split.
         if found := [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]:
             _, certain, stop = min(found)
@@ -63,6 +65,11 @@ class Syntax:
     ends: frozenset[int] = frozenset()  # The template ends turns with these tokens.
     salt: str = ""  # It makes the ids of this reply's calls differ from those of any other.
 
+    @property
+    def answer_has_space(self) -> bool:
+        """Says whether the tokens of the answer begin with a space that its text lacks."""
+        return self.strips_space and not self.starts_thinking
+
     def marks(self) -> set[bytes]:
         """Returns the spellings that must reach the parser, even if they are control tokens."""
         marks = list(self.tools.form.tokens) if self.tools else []
@@ -72,17 +79,21 @@ class Syntax:
 
 
 class Reply:
-    """Parses one reply, a token's bytes at a time. If the answer `is_json`, no mark within it
-    means anything. `spellings` are those of the control tokens that the stop strings hold."""
+    """Parses one reply, a token's bytes at a time. If the answer `is_constrained`, no mark within
+    it means anything. `spellings` are those of the control tokens that the stop strings hold."""
 
     def __init__(
         self,
         syntax: Syntax,
         stops: Sequence[str],
         spellings: Iterable[str] = (),
-        is_json: bool = False,
+        is_constrained: bool = False,
     ) -> None:
-        self._syntax, self._strips_space, self._is_json = syntax, syntax.strips_space, is_json
+        self._syntax, self._strips_space, self._is_constrained = (
+            syntax,
+            syntax.strips_space,
+            is_constrained,
+        )
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._scanner, self._parts = Scanner(), list[Part]()
         schemas = syntax.tools.schemas if syntax.tools else {}
@@ -109,6 +120,9 @@ class Reply:
     def calls(self) -> list[Call]:
         """Lists the calls that parts have announced, of which some may never become whole."""
         return self._calls.begun
+
+    def arm_stops(self, is_armed: bool) -> None:
+        self._stops.is_armed = is_armed
 
     def call_text(self) -> str:
         return self._scanner.text[self.call_start :]
@@ -183,8 +197,8 @@ class Reply:
             if kind != "call":
                 if self.thinking in written and (yield from self._has_text_before(ends)):
                     write("\n\n")
-                start, is_json = scanner.at, self._is_json and kind == "answer"
-                if not (yield from scanner.until(() if is_json else ends, write)):
+                start, is_constrained = scanner.at, self._is_constrained and kind == "answer"
+                if not (yield from scanner.until(() if is_constrained else ends, write)):
                     return
                 written |= {self.thinking} if scanner.at > start else set()
             self._has_handed_over |= kind in envelope.final_kinds
@@ -262,7 +276,9 @@ class Reply:
                 marks += openers + (tools.form.ending,) * bool(tools.form.ending)
             # A small model may copy these into its answer, and its user has never seen them.
             marks += RESULT_TAGS if tools.form is GENERIC else ()
-        while mark := (yield from scanner.until(() if self._is_json else marks, self._write_text)):
+        while mark := (
+            yield from scanner.until(() if self._is_constrained else marks, self._write_text)
+        ):
             if self.stopped:
                 return
             if mark in openers:

@@ -4,10 +4,12 @@ import datetime
 import hashlib
 import os
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from jmodels_cli.chat.families import FORMS, family_of, form_of, thinking_of
 from jmodels_cli.chat.family import USUAL_THINKING
 from jmodels_cli.chat.forms import GENERIC, Form
 from jmodels_cli.chat.messages import Message, checked_message
+from jmodels_cli.chat.preambles import LEAST_CHARACTERS, Preamble
 from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.tools import Tool, ToolChoice, Tools
 from jmodels_cli.errors import (
@@ -86,6 +89,7 @@ class Prompt:
 
     tokens: list[int]
     syntax: Syntax
+    preamble: tuple[int, ...] = ()  # The system message and the tools end at these lengths.
 
 
 @dataclass(frozen=True)
@@ -113,10 +117,11 @@ class Chat:
     parallel_calls: bool = True
     think: bool | None = None
     thinking_budget: int | None = None
-    has_schema: bool = False
+    constrains_answer: bool = False
     continues: bool = False  # The last message is the start of the reply.
     date: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # The template gets these too.
+    loaded_tools: Sequence[Tool] = ()  # They may be called too, and the messages describe them.
 
 
 class _TemplateError(JModelsError):
@@ -143,6 +148,7 @@ class ChatFormat:
         self._source = template or metadata.text("tokenizer.chat_template", "")
         self._tokenizer, self._context, self._date = tokenizer, context, date
         self._sandbox = Sandbox("templates")
+        self._preambles = deque[tuple[bytes, Preamble | None]](maxlen=16)
         self._family = family_of(self._source)
         style = thinking_of(self._source)
         self._style = style or USUAL_THINKING
@@ -163,23 +169,25 @@ class ChatFormat:
         """Encodes the conversation so far, and the opening of the assistant's turn."""
         text, syntax = self.render(chat)
         size = self._context.size if must_fit else None
-        return Prompt(self._tokenizer.encode_rendered(text, size), syntax)
+        tokens = self._tokenizer.encode_rendered(text, size)
+        preamble = self._preamble(chat) if must_fit else None
+        return Prompt(tokens, syntax, preamble.ends_within(tokens) if preamble else ())
 
     def render(self, chat: Chat) -> tuple[str, Syntax]:
         """Returns the prompt's text, with the special tokens in the messages escaped."""
         messages, tools = self._checked(chat)
         # A reply that follows a schema cannot open its thinking itself, so it thinks only if asked.
-        think = bool(chat.think) if chat.has_schema else chat.think
-        is_constrained = chat.has_schema or bool(tools and tools.needs_grammar)
+        think = bool(chat.think) if chat.constrains_answer else chat.think
+        is_constrained = chat.constrains_answer or bool(tools and tools.needs_grammar)
         style, thought, said = self._style, "", ""
         if chat.continues:
             thought, said = self._begun_reply(messages.pop(), messages)
-            if said and (chat.has_schema or (tools and tools.must_call)):
+            if said and (chat.constrains_answer or (tools and tools.must_call)):
                 raise JModelsError("a reply that has begun cannot be held to a schema or a call")
             think = bool(thought) if thought or said else think
         variables = {**chat.variables, **({} if think is None else {style.switch: think})}
         variables = self._protected(variables, hides_marks=True)
-        listed = self._protected(chat.tools, hides_marks=True) if tools else None
+        listed = self._protected(chat.tools, hides_marks=True) if tools and chat.tools else None
         text = self._render_fitted(messages, listed, variables, chat.date)
 
         is_open = text.rstrip().endswith(style.opening)
@@ -209,6 +217,28 @@ class ChatFormat:
             salt=hashlib.sha256(ascii([text, ids]).encode()).hexdigest() if tools else "",
         )
 
+    def _preamble(self, chat: Chat) -> Preamble | None:
+        system = list(takewhile(lambda m: m["role"] in ("system", "developer"), chat.messages))
+        if _characters([system, chat.tools]) < LEAST_CHARACTERS:
+            return None
+        start = replace(chat, messages=system, continues=False)
+
+        def render(said: str, changed: str) -> str:
+            messages = [_SYSTEM] if changed == "system" and system else system
+            trial = replace(start, messages=[*messages, {"role": "user", "content": said}])
+            return self.render(replace(trial, tool_choice="none") if changed == "tools" else trial)[
+                0
+            ]
+
+        key = hashlib.sha256(ascii([start, datetime.date.today()]).encode()).digest()
+        known = dict(self._preambles.copy())
+        if key not in known:
+            known[key] = None
+            with suppress(_TemplateError):
+                known[key] = Preamble.of(render, self._tokenizer)
+            self._preambles.append((key, known[key]))
+        return known[key]
+
     def _checked(self, chat: Chat) -> tuple[list[Message], Tools | None]:
         if not self.available:
             raise JModelsError("the model has no chat template; give it a plain prompt")
@@ -217,13 +247,13 @@ class ChatFormat:
         if not isinstance(chat.tools, list | tuple | None):
             raise JModelsError("tools must be a list")
         messages = list(map(checked_message, chat.messages))
-        characters = _characters([messages, chat.tools, chat.variables])
+        characters = _characters([messages, chat.tools, chat.loaded_tools, chat.variables])
         longest = self._tokenizer.vocabulary.longest
         if characters > max(ALWAYS_RENDERED, longest * self._context.size):
             raise too_long(f"at least {characters // longest}", self._context.size)
         tools = None
-        if chat.tool_choice != "none" and (chat.tools or chat.tool_choice):
-            offered = well_formed_within(chat.tools or [])
+        if chat.tool_choice != "none" and (chat.tools or chat.loaded_tools or chat.tool_choice):
+            offered = well_formed_within([*(chat.tools or ()), *chat.loaded_tools])
             choice = well_formed_within(chat.tool_choice)
             tools = Tools.of(self._form, offered, choice, chat.parallel_calls)
         protected = list(map(self._protected_message, messages))

@@ -40,6 +40,7 @@ def batch(
     address: str | None,
     workers: int | None,
     parallel: int,
+    truncate: bool,
     **options: Any,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format.
@@ -67,7 +68,9 @@ def batch(
 
         execute = Cluster(address, workers).execute
     options |= {name: options[name] and _location(options[name]) for name in ("draft", "lora")}
-    worker = WorkerOptions(_location(model), public_name(model), parallel, load_options(options))
+    worker = WorkerOptions(
+        _location(model), public_name(model), parallel, load_options(options), truncate
+    )
     done = run_job(source, output, worker, execute)
     summary = (
         f"{output} has {done.rows} rows, {done.new_rows} of them new; {done.errors} are errors"

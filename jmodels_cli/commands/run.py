@@ -23,10 +23,12 @@ from jmodels_cli.commands.helpers.terminal import (
     gather_prompt,
     is_stdin,
     note,
+    read_text,
     show_ending,
     show_exactly,
 )
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.options import CONSTRAINTS, constraint_of
 
 if TYPE_CHECKING:
     from jmodels_cli.chat.templates import Chat, ChatFormat
@@ -42,6 +44,17 @@ if TYPE_CHECKING:
     "--show-prompt", is_flag=True, help="Print the prompt as the model gets it, and stop."
 )
 @generation_options
+@click.option(
+    "--choice",
+    "choices",
+    type=TEXT,
+    multiple=True,
+    help="Answer with this text or another --choice. --json gives the probability of each.",
+)
+@click.option(
+    "--regex", type=TEXT, metavar="RE", help="Answer with a text that this matches whole."
+)
+@click.option("--grammar", metavar="FILE", help="Answer within this GBNF or Lark grammar.")
 @template_options
 @json_option
 @compute_options()
@@ -72,9 +85,12 @@ def run(
         raise click.UsageError(
             "--system, --think and --chat-template need the chat template, which --raw turns off"
         )
-    schema_is_piped = is_stdin(options["json_schema"] or "")
+    options["choices"] = options["choices"] or None
+    if sum(options[name] is not None for name in CONSTRAINTS) > 1:
+        raise click.UsageError("give only one of --json-schema, --choice, --regex and --grammar")
+    constraint_is_piped = is_stdin(options["json_schema"] or options["grammar"] or "")
     try:
-        whole_prompt = gather_prompt(text, prompt, files, raw, use_stdin=not schema_is_piped)
+        whole_prompt = gather_prompt(text, prompt, files, raw, use_stdin=not constraint_is_piped)
     except click.UsageError:
         from jmodels_cli.store.resolving import parse_name
 
@@ -87,7 +103,9 @@ def run(
     if show_prompt:
         show_exactly(_rendered(model, whole_prompt, raw, system, think, options))
         return
-    options["caches_on_disk"] = options["prompt_cache"]
+    if options["grammar"] is not None:
+        options["grammar"] = read_text(options["grammar"])
+    options["caches_on_disk"] = "prompts"
     loaded, chosen = load(model, quiet, options)
 
     from jmodels_cli.generation.loop import Generation
@@ -129,7 +147,7 @@ def _chat(
         return None
     messages = [] if system is None else [{"role": "system", "content": system}]
     messages.append({"role": "user", "content": prompt})
-    return Chat(messages, think=think, has_schema=options["json_schema"] is not None)
+    return Chat(messages, think=think, constrains_answer=constraint_of(options) is not None)
 
 
 def _rendered(

@@ -32,7 +32,19 @@ def serving_options(command: Command) -> Command:
         help="The number of requests that a model works on at once.",
     )
     memory = number_option("kv_memory", metavar="MIB")
-    shared = [parallel, memory, speculation_options, prompt_cache_option, template_options]
+    truncate = click.option(
+        "--truncate",
+        is_flag=True,
+        help="Cut texts that are too long to embed or rerank, unless a request says otherwise.",
+    )
+    shared = [
+        parallel,
+        memory,
+        truncate,
+        speculation_options,
+        prompt_cache_option,
+        template_options,
+    ]
     return together(shared)(command)
 
 
@@ -106,6 +118,7 @@ def serve(
     parse_special: bool,
     queue: int,
     parallel: int,
+    truncate: bool,
     **options: Any,
 ) -> None:
     """Serve the HTTP APIs of OpenAI and Anthropic.
@@ -133,11 +146,11 @@ def serve(
     from jmodels_cli.serving.catalog import Catalog
 
     settings = server.ServerOptions(parallel, queue, api_key, origins, hosts)
+    named = dict(zip(names, models, strict=True))
+    loading = load_options(options | {"caches_on_disk": "preambles"})
     with (
         server.listen(host, port) as listener,
-        closing(
-            Catalog(dict(zip(names, models, strict=True)), parse_special, load_options(options))
-        ) as catalog,
+        closing(Catalog(named, parse_special, loading, truncate)) as catalog,
     ):
         address, port = listener.getsockname()[:2]
         if not (api_key or access.is_loopback(address)):

@@ -8,11 +8,12 @@ from jmodels_cli.chat.replies import Part, Reply
 from jmodels_cli.chat.templates import Prompt
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.softmax import Distribution
-from jmodels_cli.generation.constraints import Guide, Lookahead
+from jmodels_cli.generation.choices import Choices, Try
+from jmodels_cli.generation.guide import Guide, Lookahead
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.result import FinishReason, TokenLogProbabilities
 from jmodels_cli.generation.sampling import Sampler, log_probabilities
-from jmodels_cli.options import Options
+from jmodels_cli.options import Options, constraint_of
 
 
 class Answer:
@@ -22,19 +23,28 @@ class Answer:
         """The `options` are checked ones."""
         self._tokenizer = tokenizer = model.tokenizer
         self._kernels = model.device.kernels
-        most = min(options["max_tokens"], model.context.room_after(prompt.tokens))
+        room = model.context.room_after(prompt.tokens)
+        most = min(options["max_tokens"], room)
         self.tokens = list(prompt.tokens)  # The reply's tokens are added to the prompt's.
         self.most_tokens = len(self.tokens) + most
+        self._least_tokens = len(self.tokens) + options["min_tokens"]
 
-        tokenizer.checked(options["logit_bias"])
+        tokenizer.checked([*options["logit_bias"], *options["stop_token_ids"]])
         self.sampler = Sampler.of(options, len(prompt.tokens))
-        stops, schema = options["stop"], options["json_schema"]
+        stops = options["stop"]
         controls = (part for stop in stops for part in tokenizer.control.split(stop))
         spellings = {tokenizer.vocabulary.spelling(t) for t in controls if isinstance(t, int)}
-        self.reply = Reply(prompt.syntax, stops, sorted(spellings), is_json=schema is not None)
-        self.guide = Guide(model.grammars, prompt.syntax, self.reply, schema, most)
+        is_constrained = constraint_of(options) is not None
+        self.reply = Reply(prompt.syntax, stops, sorted(spellings), is_constrained)
+        self.guide = Guide(model.grammars, prompt.syntax, self.reply, options, most)
         ignores_ends = options["ignore_eos"] and not self.guide.has_grammar
-        self._ends = set() if ignores_ends else set(self.guide.ends)
+        self._ends = {*(() if ignores_ends else self.guide.ends), *options["stop_token_ids"]}
+        self.choices = None
+        if texts := options["choices"]:
+            is_turn = prompt.syntax.thinking is not None  # Only a plain prompt has no style.
+            ends = self.guide.ends if is_turn else ()
+            self.choices = Choices(texts, tokenizer, prompt.syntax.answer_has_space, ends, room)
+        self._context_size = model.context.size
         self._marks = prompt.syntax.marks()
         self._skips_special = options["skip_special_tokens"]
         self.parts: list[Part] = []
@@ -49,11 +59,17 @@ class Answer:
         distribution = Distribution(self._kernels, logits[: len(self._tokenizer.vocabulary)])
         self.prompt_logprobs.append(log_probabilities(distribution, token, self._alternatives or 0))
 
-    def take(self, logits: Floats) -> FinishReason | None:
+    def take(self, logits: Floats, attempt: Try) -> FinishReason | None:
         """Picks the next token, and says why the reply ends there, if it does."""
+        if self.choices and self.guide.awaits_choice():
+            if len(self.tokens) + self.choices.longest > self._context_size:
+                return "length"  # The thinking has taken the room.
+            chosen = self.choices.pick(self._kernels, logits, attempt, self.sampler, self.tokens)
+            self.guide.choose(chosen)
         token = self._pick(logits)
         if token in self._ends:
             return "stop"
+        self.reply.arm_stops(len(self.tokens) >= self._least_tokens)
         self.tokens.append(token)
         self._read(token)
         if self.reply.stopped or self.guide.is_complete:
@@ -85,7 +101,10 @@ class Answer:
             unbiased = Distribution(self._kernels, logits.copy())
         if vocabulary.suppressed:
             logits[vocabulary.suppressed] = -np.inf
-        token = self.sampler.pick(self._kernels, self.guide.mask(logits), self.tokens)
+        logits = self.guide.mask(logits)
+        if len(self.tokens) < self._least_tokens:
+            logits = self._without_ends(logits)
+        token = self.sampler.pick(self._kernels, logits, self.tokens)
         if token not in self._ends:
             self.guide.advance(token)
         if unbiased:
@@ -95,6 +114,12 @@ class Answer:
             else:
                 self.logprobs.append(entry)
         return token
+
+    def _without_ends(self, logits: Floats) -> Floats:
+        """A grammar may allow nothing but an end, which then stays."""
+        masked = logits.copy()
+        masked[list(self._ends)] = -np.inf
+        return masked if np.isfinite(masked).any() else logits
 
     def _read(self, token: int) -> None:
         vocabulary = self._tokenizer.vocabulary

@@ -1,5 +1,4 @@
-"""Keeps a reply within a JSON schema or the grammar of its tools, through llguidance, and its
-thinking within a budget."""
+"""Compiles schemas, tools and users' grammars through llguidance, and follows a text in one."""
 
 import hashlib
 import json
@@ -12,14 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from jmodels_cli.chat import text_grammars
 from jmodels_cli.chat.forms import Form
 from jmodels_cli.chat.grammar import Grammar
 from jmodels_cli.chat.json_schema import SchemaError
-from jmodels_cli.chat.replies import Reply, Syntax
 from jmodels_cli.chat.schemas.decimals import schema_of_class
 from jmodels_cli.chat.schemas.normal_form import Branch, normal_form
+from jmodels_cli.chat.text_grammars import GrammarError
 from jmodels_cli.chat.tools import Tools
-from jmodels_cli.engine.native import Floats
 from jmodels_cli.generation.repeats import Repeats, Spellings, byte_matcher
 from jmodels_cli.system.sandbox import Sandbox, SandboxError
 from jmodels_cli.tokenizer import Tokenizer
@@ -28,8 +27,6 @@ from jmodels_cli.tokenizer.vocabulary import SpecialTokens
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# When a call is demanded, this many tokens are kept for it, or else half of all that may come.
-CALL_RESERVE = 1024
 _NOT_TEXT = b"\xff"  # This is llguidance's mark for a token that no grammar's text matches.
 _NO_DISTINCT_VALUE = "a JSON schema's uniqueItems or minProperties leaves no value to go on with"
 
@@ -43,12 +40,27 @@ class Compiled:
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, self._sandbox = tokenizer, Sandbox("schemas")
-        self._tried = deque[bytes](maxlen=1024)  # It holds the hashes of grammars that are safe.
+        self._gbnf_sandbox = Sandbox("gbnf")
+        self._tried = deque[bytes](maxlen=1024)  # It holds the hashes of grammars that are sound.
         self._vocabularies: dict[tuple[str, ...], LLTokenizer] = {}
         self._spellings: dict[tuple[str, ...], Spellings] = {}
 
     def close(self) -> None:
         self._sandbox.close()
+        self._gbnf_sandbox.close()
+
+    def compile_text(self, name: str, text: str, leads_with_space: bool) -> Compiled:
+        """Compiles a user's "regex" or "grammar", as `name` says."""
+        text_grammars.check_size(name, text)
+        try:
+            lark = text_grammars.of_regex(text) if name == "regex" else self._as_lark(text)
+            if error := self._try(lark):
+                raise GrammarError(f"the {name} is not valid: {_reason(error)}")
+        except (RecursionError, SandboxError) as error:
+            raise GrammarError(f"the {name} cannot be compiled: {error}") from None
+        with blaming_text(name):
+            spaced = text_grammars.after_a_space(lark) if leads_with_space else lark
+            return Compiled(self._matcher(spaced, ()))
 
     def compile(self, schema: object, tools: Tools | None) -> Compiled:
         """`schema` is the answer's. It is a dict, JSON text, a Pydantic class, or None."""
@@ -56,14 +68,14 @@ class GrammarCompiler:
             schema = schema_of_class(schema)
         answer = None
         if schema is not None:
-            with _blaming(of_tools=False):
+            with blaming(of_tools=False):
                 given = json.loads(schema) if isinstance(schema, str) else schema
                 if not isinstance(given, dict):
                     raise ValueError("it must be an object")
                 answer = normal_form(given, self._has_text)
                 compiled = self._compiled(lambda grammar: grammar.json(answer), None)
         if tools:
-            with _blaming(of_tools=True):
+            with blaming(of_tools=True):
                 compiled = self._compiled(
                     lambda grammar: tools.reply(grammar, self._has_text, answer), tools.form
                 )
@@ -80,11 +92,11 @@ class GrammarCompiler:
                 forces_tokens=False,
             )
 
-        with suppress(SchemaError), _blaming(of_tools=True):
+        with suppress(SchemaError), blaming(of_tools=True):
             return holding(tools.schemas)
-        with suppress(SchemaError), _blaming(of_tools=True):
+        with suppress(SchemaError), blaming(of_tools=True):
             return holding(tools.enforceable(self._has_text))
-        with _blaming(of_tools=True):
+        with blaming(of_tools=True):
             return holding(())
 
     def _compiled(
@@ -107,11 +119,22 @@ class GrammarCompiler:
         self._try(text := grammar.text(grammar.json(branch)))
         return has_sentence(text)
 
-    def _try(self, grammar: str) -> None:
-        """Only a success is remembered, since a trial can fail by bad luck."""
-        if (digest := hashlib.sha256(grammar.encode()).digest()) not in self._tried:
-            self._sandbox.run(grammar)
+    def _as_lark(self, grammar: str) -> str:
+        if not text_grammars.is_gbnf(grammar):
+            return grammar
+        lark: str = self._gbnf_sandbox.run(text_grammars.plain_gbnf(grammar))
+        whole = text_grammars.as_one_terminal(lark)
+        return whole if whole and not self._try(whole) else lark
+
+    def _try(self, grammar: str) -> str:
+        """Returns llguidance's error, if any. Only a success is remembered, since a trial can fail
+        by bad luck."""
+        if (digest := hashlib.sha256(grammar.encode()).digest()) in self._tried:
+            return ""
+        error: str = self._sandbox.run(grammar)
+        if not error:
             self._tried.append(digest)
+        return error
 
     def _matcher(self, grammar: str, marks: tuple[str, ...]) -> "LLMatcher":
         from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -177,7 +200,7 @@ def has_sentence(grammar: str) -> bool:
 
 
 @contextmanager
-def _blaming(of_tools: bool) -> Iterator[None]:
+def blaming(of_tools: bool) -> Iterator[None]:
     try:
         try:
             yield
@@ -197,11 +220,24 @@ def _blaming(of_tools: bool) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def blaming_text(name: str) -> Iterator[None]:
+    """Makes a failure that of the user's "regex" or "grammar"."""
+    try:
+        yield
+    except (SandboxError, SchemaError) as error:
+        reason = str(error).partition(": ")[2] or str(error)
+        raise GrammarError(f"the {name} cannot be applied: {reason}") from None
+
+
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        # What follows this mark is the parser's state, with the reply so far.
-        reason = " ".join(matcher.get_error().partition("<state>")[0].split())[:300]
-        raise SchemaError(f"the JSON schema cannot be applied: {reason}")
+        raise SchemaError(f"the JSON schema cannot be applied: {_reason(matcher.get_error())}")
+
+
+def _reason(error: str) -> str:
+    # What follows this mark is the parser's state, with the reply so far.
+    return " ".join(error.partition("<state>")[0].split())[:300]
 
 
 class _Pieces:
@@ -224,146 +260,9 @@ class _Pieces:
             self.tokens[token] = _NOT_TEXT + vocabulary.pieces[token]
 
     def __call__(self, text: bytes) -> list[int]:
-        return _encode(self._tokenizer, self._marks, text.decode())
+        return encode_with_marks(self._tokenizer, self._marks, text.decode())
 
 
-def _encode(tokenizer: Tokenizer, marks: SpecialTokens, text: str) -> list[int]:
+def encode_with_marks(tokenizer: Tokenizer, marks: SpecialTokens, text: str) -> list[int]:
     parts = marks.split(text)
     return [t for p in parts for t in ([p] if isinstance(p, int) else tokenizer.encode_fragment(p))]
-
-
-class Guide:
-    """Says which tokens may come next in one reply of up to `most` tokens. Thinking is free, and a
-    grammar holds from where it ends."""
-
-    def __init__(
-        self, compiler: GrammarCompiler, syntax: Syntax, reply: Reply, schema: object, most: int
-    ) -> None:
-        self._tokenizer, self._syntax, self._reply = compiler.tokenizer, syntax, reply
-        tools = syntax.tools
-        self._tools = tools if tools and (tools.needs_grammar or schema is not None) else None
-        self.has_grammar = schema is not None or self._tools is not None
-        self._matcher = Matcher(compiler.compile(schema, self._tools)) if self.has_grammar else None
-        # This grammar is taken up afresh whenever the model begins a call.
-        is_guided = tools and tools.needs_guidance and not self.has_grammar
-        self._guidance = compiler.guidance(tools) if tools and is_guided else None
-        self._guided_from: int | None = None
-        self.ends = self._tokenizer.vocabulary.ends | syntax.ends
-        self._left, self._reserve = most, min(CALL_RESERVE, most // 2)
-        self._forced = deque[int]()
-        self.thinking_tokens, self._was_thinking = 0, False
-        self._opener = None  # This token may open the thinking, as the very first.
-        if self._tools and syntax.thinking and syntax.may_think and not reply.thinking:
-            self._opener = self._tokenizer.vocabulary.ids.get(syntax.thinking.opener.encode())
-
-    @property
-    def is_complete(self) -> bool:
-        return self.has_grammar and self._matcher is not None and self._matcher.is_complete
-
-    def mask(self, logits: Floats) -> Floats:
-        """Returns the logits, with minus infinity for the tokens that may not come."""
-        self._plan()
-        self._guide_call()
-        if self._forced:
-            allowed = np.arange(len(logits)) == self._forced[0]
-            return np.where(allowed, np.float32(0), np.float32(-np.inf))
-        if self._matcher and self._reply.thinking:
-            logits[list(self.ends)] = -np.inf  # The answer is still to come.
-        elif self._matcher:
-            logits = np.where(
-                self._allowed(self._matcher, len(logits)), logits, np.float32(-np.inf)
-            )
-        return logits
-
-    def forced_tokens(self) -> list[int]:
-        """Returns next tokens that are the only ones allowed, whatever the logits."""
-        if self._forced or self._reply.thinking or not self._matcher:
-            return list(self._forced)
-        return self._matcher.forced_tokens()
-
-    def lookahead(self) -> "Lookahead | None":
-        """Returns None where any token may come."""
-        if not self._matcher or self._reply.thinking or self._matcher.is_complete:
-            return None
-        return Lookahead(self._matcher.twin(), len(self._tokenizer.vocabulary))
-
-    def advance(self, token: int) -> None:
-        """Takes a token that does not end the reply, before the reply's parser does."""
-        opener, self._opener = self._opener, None
-        self._left -= 1
-        self.thinking_tokens += self._reply.thinking
-        if self._forced:
-            self._forced.popleft()
-        elif token == opener and self._syntax.thinking:
-            self._forced += self._encoded(self._syntax.thinking.label)
-        elif self._matcher and not self._reply.thinking:
-            with _blaming(of_tools=self._syntax.tools is not None):
-                self._matcher.advance(token)
-
-    def _plan(self) -> None:
-        """Closes thinking that has used up its tokens, and pads it as the template does."""
-        style, budget, tools = self._syntax.thinking, self._syntax.thinking_budget, self._tools
-        if self._forced or not style:
-            return
-        is_spent = budget is not None and self.thinking_tokens >= budget
-        if self._reply.thinking:
-            if is_spent or (tools and tools.must_call and self._left <= self._reserve):
-                self._forced += self._encoded(style.edge + style.closer)
-        elif self._was_thinking and tools:
-            self._forced += self._encoded(style.padding)
-        elif self._was_thinking and style.answer_opener and (self.has_grammar or is_spent):
-            opener = "" if self._syntax.tools else style.answer_opener
-            self._forced += self._encoded(style.padding + opener)
-        self._was_thinking = self._reply.thinking
-
-    def _guide_call(self) -> None:
-        if not self._guidance:
-            return
-        if self._matcher and self._matcher.is_complete:
-            self._matcher = None
-        if not self._matcher and self._reply.call_start not in (None, self._guided_from):
-            self._guided_from, matcher = self._reply.call_start, Matcher(self._guidance)
-            # The token that completed the opener may have gone on, even past what is allowed.
-            with suppress(SchemaError):
-                for token in self._encoded(self._reply.call_text()):
-                    matcher.advance(token)
-                self._matcher = None if matcher.is_complete else matcher
-
-    def _encoded(self, text: str) -> list[int]:
-        ids = self._tokenizer.vocabulary.ids
-        marks = {mark.decode(): ids[mark] for mark in self._syntax.marks() if mark in ids}
-        return _encode(self._tokenizer, SpecialTokens(marks), text)
-
-    def _allowed(self, matcher: Matcher, count: int) -> NDArray[np.bool_]:
-        with _blaming(of_tools=self._syntax.tools is not None):
-            allowed = matcher.allowed(count)
-        may_end = matcher.may_end
-        if may_end and self._reply.calls and self._left <= self._reserve:
-            allowed[:] = False  # A further call might be cut short.
-        allowed[list(self.ends)] = may_end
-        if self._opener is not None:
-            allowed[self._opener] = True
-        return allowed
-
-
-class Lookahead:
-    """Follows guesses through a copy of a reply's grammar. It knows nothing of the guide's other
-    rules, which can only cost a miss."""
-
-    def __init__(self, matcher: Matcher, size: int) -> None:
-        self._matcher = matcher
-        self._size = size
-
-    def allowed(self) -> NDArray[np.bool_]:
-        try:
-            return self._matcher.allowed(self._size)
-        except SchemaError:  # The guide will say so, if the guesses were right.
-            return np.zeros(self._size, bool)
-
-    def advance(self, token: int) -> bool:
-        """Says whether to guess on. Several forced tokens go faster as a draft."""
-        try:
-            self._matcher.advance(token)
-        except SchemaError:
-            return False
-        return not self._matcher.is_complete and len(self._matcher.forced_tokens()) < 2

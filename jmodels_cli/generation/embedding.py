@@ -4,6 +4,7 @@ Many texts share a pass, each as a sequence of its own, so there is no padding. 
 committed, and the next pass writes over the same pages.
 """
 
+import copy
 import math
 import re
 import threading
@@ -53,6 +54,12 @@ class TextFormat:
         }
         self._default_name = keys.text("default_prompt_name", "")
 
+    def within(self, limit: int) -> "TextFormat":
+        """Returns the same format for at most so many tokens, with those that frame a text."""
+        twin = copy.copy(self)
+        twin._limit = min(limit, self._limit)
+        return twin
+
     def prefix(self, prompt_name: object = None, input_type: str = "") -> str:
         """Returns one of the prefixes that the model declares, or none for an empty name. An
         `input_type` is only a hint, since clients send it to every model."""
@@ -94,13 +101,26 @@ class TextFormat:
             tokens = tokens[: len(tokens) - len(self._closer) * (tokens[-1:] == self._closer)]
         return Text(self._fitted(self._opener + tokens, self._closer, name, truncate))
 
-    def pair(self, query: str, document: object, name: str, truncate: bool = False) -> Text:
-        """Truncating takes tokens from the longer of the two."""
+    def pair(
+        self,
+        query: str,
+        document: object,
+        name: str,
+        truncate: bool = False,
+        document_limit: int | None = None,
+    ) -> Text:
+        """Truncating takes tokens from the longer of the two, once the document is within its own
+        limit."""
         texts = {"query": check_text("the query", query), "document": check_text(name, document)}
         name += ", with the query,"
         if self._template:
+            if document_limit:
+                start = self._tokenizer.encode_start(texts["document"], document_limit)
+                if len(start) > document_limit:
+                    texts["document"] = self._tokenizer.decode(start[:document_limit])
             return self._templated(texts, name, truncate)
         first, second = (self._encode(text, name, truncate) for text in texts.values())
+        second = second[:document_limit]
         separator = self._tokenizer.separator
         if truncate:
             room = max(0, self._limit - len(self._opener + separator + self._closer))
@@ -141,7 +161,7 @@ class TextFormat:
     def _too_long(self, name: str, count: int | str) -> ContextError:
         return ContextError(
             f"{name} has {count} tokens, and the model's limit is {self._limit}; "
-            "split it, or cut it with the truncate option"
+            "split it, or cut it with the truncate option, which is --truncate on a command"
         )
 
 

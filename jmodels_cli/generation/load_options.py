@@ -1,6 +1,7 @@
 """How a model is loaded. One value goes from a command or `Model.load` to wherever that happens."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.memory import MemoryAccount
@@ -38,7 +39,8 @@ class LoadOptions:
     speculate: bool = True
     draft: ModelName | None = None
     prompt_cache: bool = True
-    caches_on_disk: bool = False  # A process that makes one request gains nothing from memory.
+    # A process that makes one request gains nothing from memory, and keeps "prompts" on disk.
+    caches_on_disk: Literal["prompts", "preambles", None] = None
 
     def open(self, model: ModelName, purpose: Purpose = "run", task: str | None = None) -> GGUFFile:
         return open_model(model, purpose, task, self.override_key)

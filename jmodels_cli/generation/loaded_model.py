@@ -18,11 +18,12 @@ from jmodels_cli.engine.weights import Store
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.constraints import GrammarCompiler
+from jmodels_cli.generation.disk_cache import DiskCache, ServerCache
 from jmodels_cli.generation.drafters import DraftModel, check_same_vocabulary
 from jmodels_cli.generation.embedding import Embedder, Pooled, TextFormat
 from jmodels_cli.generation.generator import Generator
 from jmodels_cli.generation.load_options import LoadOptions
-from jmodels_cli.generation.prompt_cache import DiskCache, MemoryCache, PromptCache
+from jmodels_cli.generation.prompt_cache import MemoryCache, PromptCache
 from jmodels_cli.generation.sampling import recommended_options
 from jmodels_cli.generation.speculation import Speculation
 from jmodels_cli.reporting import log
@@ -246,6 +247,9 @@ def _prompt_cache(
     if not options.prompt_cache:
         return None
     layout = weights.network.graph.cache
-    if options.caches_on_disk:
-        return DiskCache(layout, device.memory, (weights.file.identity, weights.numerics_key))
+    identity = weights.file.identity, weights.numerics_key
+    if options.caches_on_disk == "prompts":
+        return DiskCache(layout, device.memory, identity)
+    if options.caches_on_disk == "preambles":
+        return ServerCache(layout, device.memory, identity)
     return MemoryCache(layout, device.memory)

@@ -22,7 +22,7 @@ from jmodels_cli.generation.drafters import Draft
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.phases import Decode, Prefill, Tally, memory_hint
 from jmodels_cli.generation.result import FinishReason, Result, TokenLogProbabilities
-from jmodels_cli.generation.scheduler import Request
+from jmodels_cli.generation.scheduler import OPEN_ENDED_TOKENS, Request
 from jmodels_cli.generation.speculation import Controller
 from jmodels_cli.options import Options, checked_options
 from jmodels_cli.reporting import log
@@ -68,8 +68,12 @@ class Generation(Iterator[Part]):
         self._load_s = model.load_s
         self._answer = Answer(model, prompt, options)
         self._request = Request(Sequence(generator.kv_layout), self._answer.most_tokens)
+        if options["max_tokens"] >= model.context.size:
+            self._request.horizon = len(prompt.tokens) + OPEN_ENDED_TOKENS
         self._cache = generator.prompt_cache if options["prompt_cache"] else None
-        self._prefill = Prefill(generator, self._request, list(prompt.tokens), self._cache)
+        self._prefill = Prefill(
+            generator, self._request, list(prompt.tokens), self._cache, prompt.preamble
+        )
         self._decode: Decode | None = None
         self._controller: Controller | None = None
         if options["speculate"] and generator.speculation:
@@ -120,7 +124,8 @@ class Generation(Iterator[Part]):
             try:
                 if self._request.aborted:
                     raise AbortedError
-                reason = self._answer.take(self._decode.next_logits(self._guess))
+                logits = self._decode.next_logits(self._guess)
+                reason = self._answer.take(logits, self._decode.attempt)
                 self._clock.add_step(time.perf_counter() - start)
                 if reason:
                     self._finish(reason)
@@ -222,6 +227,7 @@ class Generation(Iterator[Part]):
             tool_calls=answer.reply.tool_calls(),
             logprobs=None if self._options["logprobs"] is None else answer.logprobs,
             prompt_logprobs=answer.prompt_logprobs if self._options["prompt_logprobs"] else None,
+            choice_probabilities=answer.choices.probabilities if answer.choices else None,
             drafted_tokens=drafted.guesses,
             acceptance_rate=drafted.hit_rate,
             sketched_tokens=sketched.guesses,

@@ -1,7 +1,7 @@
 """The two phases that compute a request's logits. They see tokens, and nothing of text."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
@@ -28,8 +28,15 @@ class Prefill:
     """Computes a prompt, from the longest prefix that the prompt cache has."""
 
     def __init__(
-        self, generator: Generator, request: Request, prompt: list[int], cache: PromptCache | None
+        self,
+        generator: Generator,
+        request: Request,
+        prompt: list[int],
+        cache: PromptCache | None,
+        preamble: tuple[int, ...] = (),
     ) -> None:
+        """`preamble` gives the lengths at which the system message and the tools end."""
+        self._preamble = preamble
         self._generator = generator
         self._request = request
         self.prompt = prompt
@@ -46,10 +53,12 @@ class Prefill:
         with scheduler.sharing_prefix(request, prompt) if cache else nullcontext():
             shared = 0
             if cache and not score:  # The cache holds no logits to score by.
-                request.sequence, shared = cache.find(prompt)
+                request.sequence, shared = cache.find(prompt, self._preamble)
             sequence = request.sequence
             self.cached_tokens = sequence.length
-            stops = cache.snapshot_lengths(sequence.length, shared, len(prompt)) if cache else []
+            stops: list[int] = []
+            if cache:
+                stops = cache.snapshot_lengths(sequence.length, shared, len(prompt), self._preamble)
             snapshots: list[Sequence] = []
             try:
                 return self._compute(stops, snapshots, score)
@@ -61,6 +70,7 @@ class Prefill:
             finally:
                 if cache and snapshots:
                     cache.keep(prompt, snapshots)
+                    cache.keep_preamble(prompt, snapshots, self._preamble, self.cached_tokens)
 
     def _check_fits(self) -> None:
         """Nobody should wait for minutes to learn that a prompt leaves no reply."""
@@ -133,6 +143,22 @@ class Decode:
             self._draft = segment if segment.kind == "draft" else None
             self._is_sketched = draft.logits is not None
         return self._rows.popleft()
+
+    def attempt(self, tokens: list[int]) -> Iterator[Floats]:
+        """Yields the logits that would follow each of some further tokens, and keeps nothing of
+        them. The last call of `next_logits` must have been for the text as it is now."""
+        self._rows.clear()
+        self._settle_draft()
+        request, size = self._request, self._scheduler.batch_size
+        branch = request.sequence.branch()
+        hidden, request.hidden = request.hidden, deque(maxlen=0)  # A draft head must not see them.
+        try:
+            for start in range(0, len(tokens), size):
+                part = tokens[start : start + size]
+                segment = Segment("prompt", branch, part, list(range(len(part))))
+                yield from self._scheduler.run(request, segment)
+        finally:
+            request.hidden = hidden
 
     def end(self) -> None:
         """Leaves the sequence with all that is certain, and nothing of a draft."""

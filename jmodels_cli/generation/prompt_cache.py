@@ -1,56 +1,28 @@
 """Sequences that later prompts can go on from. Logits never move, so reuse changes no answer.
 
-A model that stays loaded keeps them in memory. `run` keeps them on disk, where processes share
-them. An entry there is a zip archive of one prompt's snapshots, with a checksum for every member:
-
-    key             the model, the policy, the KV type and the numerics that it holds for
-    tokens          little-endian int32
-    lengths         of the snapshots, likewise
-    page-P-T        page P of page table T, as the kernels lay it out
-    state-LENGTH    the recurrent state of one snapshot
-
-Nothing on disk is an error. Whatever cannot be read or written is computed instead.
+A model that stays loaded keeps them in memory. disk_cache.py keeps them for later processes.
 """
 
-import errno
-import hashlib
-import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
 from weakref import WeakKeyDictionary
-from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.engine.kv_cache import CacheLayout, Sequence
 from jmodels_cli.engine.memory import Footprint, MemoryAccount
-from jmodels_cli.engine.native import PAGE, Bytes
-from jmodels_cli.engine.weights import NUMERICS_VERSION
-from jmodels_cli.errors import JModelsError
-from jmodels_cli.store.cache_folder import (
-    prompt_cache_entries,
-    prompt_cache_folder,
-    prompt_cache_limit,
-)
+from jmodels_cli.engine.native import PAGE
 from jmodels_cli.system import forks
-from jmodels_cli.system.files import replacing
 
 # Entries of less than a page take a page's memory and save little time, so few are kept.
 MOST_SHORT_ENTRIES = 64
 MOST_ENTRIES = 512  # Every request is compared with each entry.
-LEAST_FRESH_TOKENS = 256  # A prompt that computed fewer is not worth a file.
-MOST_SNAPSHOTS = 16
-ENTRY_FORMAT = "0.1.0"  # It is part of every key, so it changes only with the format.
+# Agents end their system message with what changes, such as the state of a repository. Snapshots
+# fall about this far before a preamble's end too.
+PREAMBLE_DISTANCES = 256, 1024
 
 Tokens = NDArray[np.int32]
-
-# zipfile raises all of these on one wrong byte or another.
-_DAMAGE = BadZipFile, EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError
 
 
 class PromptCache(ABC):
@@ -60,7 +32,7 @@ class PromptCache(ABC):
         self._layout, self._memory = layout, memory
 
     @abstractmethod
-    def find(self, prompt: Tokens) -> tuple[Sequence, int]:
+    def find(self, prompt: Tokens, preamble: tuple[int, ...] = ()) -> tuple[Sequence, int]:
         """Returns a new sequence with a prefix that is shorter than the prompt, and the longest
         prefix that any entry shares, even one that could not rewind to there."""
 
@@ -73,21 +45,36 @@ class PromptCache(ABC):
         """Says how far before a prompt's end later prompts should be able to start. It is empty if
         so few newly computed tokens are not worth keeping."""
 
+    def keep_preamble(  # noqa: B027 (only a server's cache does)
+        self, tokens: Tokens, snapshots: list[Sequence], preamble: tuple[int, ...], cached: int
+    ) -> None:
+        """Keeps the preamble for later processes. The first `cached` tokens were not computed."""
+
     def close(self) -> None:  # noqa: B027 (only a cache in memory holds anything)
         """Frees the entries that are in memory."""
 
-    def snapshot_lengths(self, start: int, shared: int, end: int) -> list[int]:
+    def snapshot_lengths(
+        self, start: int, shared: int, end: int, preamble: tuple[int, ...] = ()
+    ) -> list[int]:
         """Says where a prefill should stop for a snapshot, in ascending order. Windows and
         recurrent states cannot rewind, so they need one at each distance. Where this prompt parts
-        from an earlier one, a third is likely to as well."""
+        from an earlier one, a third is likely to as well. Another conversation parts from it where
+        its preamble ends."""
         wanted = {end - distance for distance in self.distances(end - start)}
+        partings = {shared, *preamble[-1:], *page_ends(preamble)}
         lengths: list[int] = []
-        for length in sorted(wanted and wanted | {shared}, reverse=True):
+        for length in sorted(wanted and wanted | partings, reverse=True):
             is_covered = lengths and self._layout.reusable(lengths[-1], length) == length
             if length > start and not is_covered:
                 lengths.append(length)
         has_room = lengths and self._memory.make_room(len(lengths) * self._layout.snapshot_bytes())
         return lengths[::-1] if has_room else []
+
+
+def page_ends(preamble: tuple[int, ...]) -> list[int]:
+    """Returns the ascending lengths, in whole pages, from which another conversation may go on."""
+    earlier = (preamble[-1] - distance for distance in PREAMBLE_DISTANCES if preamble)
+    return sorted({length // PAGE * PAGE for length in (*preamble, *earlier) if length >= PAGE})
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
@@ -113,7 +100,7 @@ class MemoryCache(PromptCache):
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # The garbage collector may close a stream at any time.
 
-    def find(self, prompt: Tokens) -> tuple[Sequence, int]:
+    def find(self, prompt: Tokens, preamble: tuple[int, ...] = ()) -> tuple[Sequence, int]:
         with self._lock:
             entries = list(self._entries.items())
             shared = {old: shared_length(seen, prompt[:-1]) for old, seen in entries}
@@ -191,128 +178,3 @@ class MemoryCache(PromptCache):
             return False
         as_useful = new.length == old.length or self._layout.reusable(new.length, 1) == 1
         return as_useful and shared_length(tokens[: new.length], seen) == old.length
-
-
-@dataclass(frozen=True)
-class _Match:
-    path: Path
-    shared: int
-    length: int  # This snapshot is the one to read.
-    usable: int  # The prompt can go on from this many of its tokens.
-
-
-class DiskCache(PromptCache):
-    keeps_replies = False
-
-    def __init__(self, layout: CacheLayout, memory: MemoryAccount, identity: object) -> None:
-        """`identity` stands for the model's file and its numerics."""
-        super().__init__(layout, memory)
-        self._folder, self._limit = prompt_cache_folder(), prompt_cache_limit()
-        key = ascii((NUMERICS_VERSION, ENTRY_FORMAT, identity))
-        self._key = hashlib.sha256(key.encode()).hexdigest()[:32]
-
-    def find(self, prompt: Tokens) -> tuple[Sequence, int]:
-        matches = list(self._matches(prompt[:-1])) if len(prompt) >= LEAST_FRESH_TOKENS else []
-        shared = max((match.shared for match in matches), default=0)
-        for match in sorted(matches, key=lambda match: -match.usable):
-            # Reading a whole entry for the few tokens of a template would not pay.
-            if match.usable >= LEAST_FRESH_TOKENS // 2 and (sequence := self._read(match)):
-                with suppress(OSError):
-                    os.utime(match.path)
-                return sequence, shared
-        return Sequence(self._layout), shared
-
-    def distances(self, fresh_tokens: int) -> tuple[int, ...]:
-        return (0, 32, 256) if fresh_tokens >= LEAST_FRESH_TOKENS and self._limit else ()
-
-    def keep(self, tokens: Tokens, snapshots: list[Sequence]) -> None:
-        members: dict[str, NDArray[np.generic]] = {
-            "key": np.frombuffer(self._key.encode(), np.uint8),
-            "tokens": tokens.astype("<i4"),
-            "lengths": np.array([snapshot.length for snapshot in snapshots], "<i4"),
-        }
-        # A longer snapshot's page starts with all that a shorter one's holds, and replaces it.
-        for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.length):
-            members |= _members(snapshot, snapshot.length)
-        if (size := sum(member.nbytes for member in members.values())) > self._limit:
-            return
-        name = f"{self._key}-{hashlib.sha256(tokens.tobytes()).hexdigest()[:32]}.zip"
-        with suppress(JModelsError, OSError):
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._shrink_to(self._limit - size)
-            with (
-                replacing(self._folder / name, 0o600, durable=False) as temporary,
-                ZipFile(temporary, "w") as archive,
-            ):
-                for member, content in members.items():
-                    archive.writestr(member, content.view(np.uint8).data)
-            self._shrink_to(self._limit)  # Another process may have written too.
-
-    def _matches(self, prefix: Tokens) -> Iterator[_Match]:
-        with suppress(OSError):
-            for path in (p for p in prompt_cache_entries() if p.name.startswith(self._key)):
-                with _dropping_if_damaged(path), _open(path) as archive:
-                    if archive.read("key") != self._key.encode():
-                        raise ValueError("it is another model's")
-                    tokens = np.frombuffer(archive.read("tokens"), "<i4")
-                    lengths = np.frombuffer(archive.read("lengths"), "<i4")
-                    for length in lengths[:MOST_SNAPSHOTS].tolist():
-                        if not 0 < length <= len(tokens):
-                            raise ValueError("a snapshot is longer than its tokens")
-                        shared = shared_length(tokens[:length], prefix)
-                        yield _Match(path, shared, length, self._layout.reusable(length, shared))
-
-    def _read(self, match: _Match) -> Sequence | None:
-        sequence = Sequence(self._layout, match.usable)
-        with _dropping_if_damaged(match.path), _open(match.path) as archive:
-            wanted = _members(sequence, match.length)
-            for name in wanted.keys() | archive.namelist():
-                content = np.frombuffer(archive.read(name), np.uint8)
-                if name in wanted:
-                    wanted[name][:] = content.reshape(wanted[name].shape)
-            return sequence
-        return None
-
-    def _shrink_to(self, limit: int) -> None:
-        """What was used longest ago goes first."""
-        files = []
-        for path in prompt_cache_entries():
-            with suppress(OSError):
-                about = path.stat()
-                files.append((about.st_mtime_ns, about.st_size, path))
-        total = 0
-        for _, size, path in sorted(files, reverse=True):
-            total += size
-            if total > limit:
-                path.unlink(missing_ok=True)
-
-
-def _members(sequence: Sequence, length: int) -> dict[str, Bytes]:
-    pages = {f"page-{page}-{table}": memory for (page, table), memory in sequence.pages.items()}
-    return pages | {f"state-{length}": sequence.states[0]}
-
-
-def _open(path: Path) -> ZipFile:
-    """Members that are neither compressed nor overlap take no more to read than the file does."""
-    archive = ZipFile(path)
-    members = archive.infolist()
-    is_plain = all(
-        m.compress_type == ZIP_STORED and m.compress_size == m.file_size for m in members
-    )
-    if not is_plain or sum(member.file_size for member in members) > path.stat().st_size:
-        archive.close()
-        raise ValueError("it holds more than its size")
-    return archive
-
-
-@contextmanager
-def _dropping_if_damaged(path: Path) -> Iterator[None]:
-    """An entry that the system cannot give us just now, as with too many open files, stays."""
-    try:
-        yield
-    except _DAMAGE as error:
-        cause = error if isinstance(error, OSError) else error.__context__
-        # A damaged offset makes zipfile seek before the file's start, which is EINVAL.
-        if not isinstance(cause, OSError) or cause.errno in (None, errno.EINVAL):
-            with suppress(OSError):
-                path.unlink()

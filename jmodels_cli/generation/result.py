@@ -37,6 +37,7 @@ class Result:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogProbabilities] | None = None
     prompt_logprobs: list[TokenLogProbabilities] | None = None
+    choice_probabilities: dict[str, float] | None = None
     drafted_tokens: int = 0
     acceptance_rate: float | None = None
     sketched_tokens: int = 0

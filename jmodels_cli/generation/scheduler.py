@@ -34,6 +34,9 @@ LONGEST_WAIT_SECONDS = 0.05
 # A stream that nobody has read for this long gives up the memory that it was promised.
 PAUSE_SECONDS = 0.5
 LEAST_SHARED_PREFIX = 64
+# A reply with no limit is promised memory for this many tokens at a time. A promise of a whole
+# context would keep every other request waiting.
+OPEN_ENDED_TOKENS = 4096
 
 
 @dataclass(eq=False)
@@ -42,6 +45,7 @@ class Request:
 
     sequence: Sequence
     most_tokens: int
+    horizon: int | None = None  # If it is given, the promise of memory goes only this far.
     aborted: bool = False
     is_decoding: bool = False
     thread: int = 0  # It last ran on this one.
@@ -200,6 +204,9 @@ class Scheduler:
     def run(self, request: Request, segment: Segment) -> list[Floats]:
         """Returns the segment's wanted logits, and commits it unless it is a draft. If this raises,
         the sequence is sound, and holds the passes that finished."""
+        if request.horizon is not None and segment.sequence.length >= request.horizon:
+            request.horizon += OPEN_ENDED_TOKENS
+            self.release(request)
         self.admit(request)
         self._grow(segment)
         ticket = _Ticket(request, segment, segment.sequence.length)
@@ -298,7 +305,8 @@ class Scheduler:
     def _reserve(self, request: Request) -> bool:
         if self._waiting[0] is not request:
             return False
-        size = request.sequence.layout.size(request.most_tokens)
+        tokens = min(request.most_tokens, request.horizon or request.most_tokens)
+        size = request.sequence.layout.size(tokens)
         for other in list(self._memory.reservations):
             if isinstance(other, Request) and other.is_paused():
                 self._memory.release(other)

@@ -17,8 +17,8 @@ import numpy as np
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.sketch import MOST_ROWS, Shortlist, Sketch
 from jmodels_cli.engine.softmax import largest
-from jmodels_cli.generation.constraints import Lookahead
 from jmodels_cli.generation.drafters import Draft, shortlist_panels
+from jmodels_cli.generation.guide import Lookahead
 from jmodels_cli.generation.pass_costs import PassCosts
 from jmodels_cli.generation.sampling import Sampler
 from jmodels_cli.generation.scheduler import Request, Scheduler

@@ -14,8 +14,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jmodels_cli.reporting import log_line
-from jmodels_cli.serving import anthropic_api
 from jmodels_cli.serving.protocol import ApiError, encode_json
+from jmodels_cli.serving.routes import protocol_of
 
 ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -29,10 +29,7 @@ _QUOTATION = re.compile(r""": |, not | [("']""")
 def error_response(scope: Scope, error: ApiError) -> Response:
     """Answers in the shape of the client's API, and notes the error for the log."""
     scope["error"] = error
-    is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(
-        scope=scope
-    )
-    body = anthropic_api.error_body(error) if is_anthropic else error.body()
+    body = protocol_of(scope["path"], Headers(scope=scope)).error_body(error)
     return Response(
         encode_json(body), error.status, ERROR_HEADERS.get(error.status), "application/json"
     )

@@ -1,25 +1,16 @@
 """Anthropic's Messages API, and its count of a request's tokens."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jmodels_cli.chat.calls import Part
-from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.templates import Chat
-from jmodels_cli.chat.tools import ToolChoice
 from jmodels_cli.generation.loop import Generation
-from jmodels_cli.options import DEFAULT_MAX_TOKENS, Options
-from jmodels_cli.serving.job import (
-    EFFORTS,
-    Block,
-    Job,
-    blocks_of,
-    function_tool,
-    tool_call,
-    whole_parts,
-    with_thinking,
-)
-from jmodels_cli.serving.protocol import ApiError, Fields, Json
+from jmodels_cli.options import DEFAULT_MAX_TOKENS, Options, constraint_of
+from jmodels_cli.serving import history
+from jmodels_cli.serving.anthropic_history import Conversation
+from jmodels_cli.serving.job import Block, Job, blocks_of
+from jmodels_cli.serving.protocol import ApiError, Fields, Json, NamedEvents
+from jmodels_cli.serving.request_options import EFFORTS, with_thinking
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -30,31 +21,92 @@ ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+BLOCK_TYPES = {"reasoning": "thinking", "text": "text", "call": "tool_use"}
+# A block of each type grows by deltas of this type, which have their text under this key.
 DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
+    "thinking": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
+    "tool_use": ("input_json_delta", "partial_json"),
 }
 # Clients send thinking back only with a signature. There is nothing here for one to prove.
 SIGNATURE = "unsigned"
 
 
-def error_body(error: ApiError) -> Json:
-    kind = ERROR_TYPES.get(error.status, "invalid_request_error")
-    details = {"details": {"error_code": error.code}} if error.code else {}
-    return {"type": "error", "error": {"type": kind, "message": str(error), **details}}
+class Anthropic(NamedEvents):
+    header = "anthropic-version"
+
+    def error_body(self, error: ApiError) -> Json:
+        kind = ERROR_TYPES.get(error.status, "invalid_request_error")
+        details = {"details": {"error_code": error.code}} if error.code else {}
+        return {"type": "error", "error": {"type": kind, "message": str(error), **details}}
+
+
+class BlockStream:
+    """Numbers a message's blocks as they are sent, and shows progress between them.
+
+    Claude Code counts no ping as progress. It counts an empty delta, which needs an open block. So
+    one is opened early, and the reply's next block goes on in it if that is of the same type.
+    """
+
+    def __init__(self, start: Json, early_types: list[str]) -> None:
+        """`early_types` are those of the blocks that may be opened early: the first, then later."""
+        self._start = start
+        self._early_types = early_types
+        self._has_started = False
+        self._has_ended = False
+        self._index = -1
+        self._open_type: str | None = None
+        self._is_early = False
+
+    def outgoing(self, event: Json) -> list[Json]:
+        kind = event["type"]
+        if kind == "message_start":
+            is_first, self._has_started = not self._has_started, True
+            return [event] if is_first else []
+        before = []
+        if self._is_early:
+            self._is_early = False
+            if event.get("content_block", {}).get("type") == self._open_type:
+                return []
+            before = self.outgoing({"type": "content_block_stop"})
+        if kind == "content_block_start":
+            self._index += 1
+            self._open_type = event["content_block"]["type"]
+        elif kind == "content_block_stop":
+            self._open_type = None
+        elif kind != "content_block_delta":
+            self._has_ended = True
+            return [*before, event]
+        return [*before, event | {"index": self._index}]
+
+    def progress(self) -> list[Json]:
+        if not self._has_started:
+            return self.outgoing(self._start)
+        if self._open_type:
+            return [_delta(self._open_type, "") | {"index": self._index}]
+        if self._has_ended or not self._early_types:
+            return []
+        kind = self._early_types[0 if self._index < 0 else -1]
+        block = {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
+        events = self.outgoing({"type": "content_block_start", "content_block": block})
+        self._is_early = True
+        return events + self.progress()
 
 
 class MessagesJob(Job):
-    ID_PREFIX, NAMES_EVENTS, SCHEMA_FIELD = "msg_", True, "output_config.format"
+    ID_PREFIX, PROTOCOL, FORMAT_FIELD = "msg_", Anthropic(), "output_config.format"
 
     def _read(self, fields: Fields) -> None:
         self.is_streamed = fields.flag("stream", False)
         chat, options = self._read_chat(fields)
         self._most_tokens, prompt = options["max_tokens"], self._prompt(chat)
         self._prompt_tokens = len(prompt.tokens)
+        # A client that demands a call expects no text before it.
         tools = prompt.syntax.tools
-        self._allows_prose = not (chat.has_schema or (tools and tools.must_call))
+        early_types = [] if tools and (tools.must_call or chat.constrains_answer) else ["text"]
+        if early_types and chat.think and self._model.chat_format.can_think:
+            early_types.insert(0, "thinking")
+        self._stream = BlockStream(self._start(cached_tokens=0), early_types)
         self._add(prompt, options)
 
     def _read_chat(self, fields: Fields) -> tuple[Chat, Options]:
@@ -62,25 +114,28 @@ class MessagesJob(Job):
             message = "thread needs stored state; send the whole conversation as messages"
             raise ApiError(message, "thread", code="thread_unsupported_request")
         limit = fields.integer("max_tokens", DEFAULT_MAX_TOKENS, 0)
-        options = self._sampling(fields, limit, "stop_sequences")
-        for name in "context_management", "inference_geo", "speed":
+        for name in "context_management", "diagnostics", "inference_geo", "speed":
             fields.take(name)
         output, thinking = fields.within("output_config"), fields.within("thinking")
         format = output.take("format") or fields.take("output_format")
-        if format is not None:
-            options["json_schema"] = output.of(format, "format").mapping("schema")
-        mode = thinking.choice("type", "disabled", "enabled", "adaptive")
-        self._hides_thinking = thinking.choice("display", "summarized", "omitted") == "omitted"
-        choice, messages = fields.within("tool_choice"), _messages(fields)
+        schema = None if format is None else output.of(format, "format").mapping("schema")
+        options = self._options(fields, limit, schema, "stop_sequences")
+        mode = thinking.choice("type", "disabled", "enabled", "adaptive", "between_tools")
+        display = thinking.choice("display", "summarized", "omitted", "updates", "titles")
+        self._hides_thinking = display != "summarized"
+        thinking.take("block_binding")  # It says how signatures are checked.
+        conversation, choice = Conversation(fields), fields.within("tool_choice")
+        tool_choice = conversation.tool_choice(choice)
         chat = Chat(
-            messages,
-            list(map(_tool, fields.each("tools"))),
-            _tool_choice(choice),
+            conversation.messages,
+            conversation.tools,
+            tool_choice,
             not choice.flag("disable_parallel_tool_use", False),
             think=mode != "disabled",
             thinking_budget=thinking.integer("budget_tokens", None, 1),
-            has_schema=format is not None,
-            continues=messages[-1]["role"] == "assistant",
+            constrains_answer=constraint_of(options) is not None,
+            continues=conversation.messages[-1]["role"] == "assistant",
+            loaded_tools=conversation.loaded_tools,
         )
         chat = with_thinking(chat, fields, output.choice("effort", None, *EFFORTS))
         for part in output, thinking, choice, fields:
@@ -89,59 +144,50 @@ class MessagesJob(Job):
 
     def response(self) -> Json:
         generation = self._next_generation()
-        steps = blocks_of(generation, whole_parts(generation))
-        content = [self._content(block, is_done=True) for step, block in steps if step == "stop"]
-        return self._message(generation) | {
-            "content": content,
-            **self._ending(generation),
-            "usage": self._usage(generation),
-        }
+        blocks = [block for step, block in blocks_of(generation) if step == "stop"]
+        content = [self._content(block, is_done=True) for block in blocks]
+        ending = self._ending(generation)
+        return {**self._message(generation.cached_tokens), "content": content, **ending}
 
     def events(self) -> Iterator[Json]:
-        generation, index = self._next_generation(), -1
+        generation = self._next_generation()
         generation.prefill()  # The first event says how much of the prompt was cached.
-        yield {"type": "message_start", "message": self._message(generation)}
-        for step, block in blocks_of(generation, self._streamed_parts(generation)):
-            index += step == "start"
-            delta: Json = {"type": "content_block_delta", "index": index}
+        yield self._start(generation.cached_tokens)
+        for step, block in blocks_of(generation):
+            is_thinking = block.kind == "reasoning"
             if step == "start":
                 content = self._content(block, is_done=False)
-                yield {"type": "content_block_start", "index": index, "content_block": content}
-            elif step == "piece":
-                kind, key = DELTAS[block.kind]
-                is_hidden = block.kind == "reasoning" and self._hides_thinking
-                # An empty piece shows progress, and gives nothing away.
-                if not (is_hidden and block.pieces[-1]):
-                    yield delta | {"delta": {"type": kind, key: block.pieces[-1]}}
-            else:
-                if block.kind == "reasoning":
-                    yield delta | {"delta": {"type": "signature_delta", "signature": SIGNATURE}}
-                yield {"type": "content_block_stop", "index": index}
+                yield {"type": "content_block_start", "content_block": content}
+            elif step == "stop":
+                if is_thinking:
+                    delta = {"type": "signature_delta", "signature": self._signature(block)}
+                    yield {"type": "content_block_delta", "delta": delta}
+                yield {"type": "content_block_stop"}
+            elif not (is_thinking and self._hides_thinking):
+                yield _delta(BLOCK_TYPES[block.kind], block.pieces[-1])
         ending = self._ending(generation)
-        yield {"type": "message_delta", "delta": ending, "usage": self._usage(generation)}
+        usage = self._usage(generation.cached_tokens)
+        yield {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 
-    def _streamed_parts(self, generation: Generation) -> Iterator[Part]:
-        """Shows a wait for a call as an empty delta, since Claude Code counts no ping as progress.
-        With no block open, that begins a text, unless the request has ruled free text out."""
-        is_thinking = False
-        for kind, piece in whole_parts(generation):
-            if kind != "waiting":
-                is_thinking = kind == "reasoning"
-                yield kind, piece
-            elif is_thinking:
-                yield "reasoning", ""
-            elif self._allows_prose:
-                yield "text", ""
+    def outgoing(self, event: Json) -> list[Json]:
+        return self._stream.outgoing(event)
 
-    def failure(self, error: ApiError) -> Json:
-        return error_body(error)
+    def progress(self) -> list[Json]:
+        return self._stream.progress()
 
-    def _message(self, generation: Generation) -> Json:
-        """Returns the message as it is before its first token."""
+    def _start(self, cached_tokens: int) -> Json:
+        return {"type": "message_start", "message": self._message(cached_tokens)}
+
+    def _message(self, cached_tokens: int) -> Json:
+        """Returns the message without its content and its ending."""
         head = {"id": self.id, "type": "message", "role": "assistant", "model": self._service.name}
         ending = {"stop_reason": None, "stop_sequence": None}
-        return {**head, "content": [], **ending, "usage": self._usage(generation)}
+        return {**head, "content": [], **ending, "usage": self._usage(cached_tokens)}
+
+    def _signature(self, block: Block) -> str:
+        """Hidden thinking comes back in its signature, so that the next call can build on it."""
+        return history.sealed(block.text) if self._hides_thinking else SIGNATURE
 
     def _content(self, block: Block, is_done: bool) -> Json:
         if block.call:
@@ -149,7 +195,8 @@ class MessagesJob(Job):
             return {"type": "tool_use", **call, "input": json.loads(block.text) if is_done else {}}
         if block.kind == "reasoning":
             thought = "" if self._hides_thinking else block.text
-            return {"type": "thinking", "thinking": thought, "signature": SIGNATURE * is_done}
+            signature = self._signature(block) if is_done else ""
+            return {"type": "thinking", "thinking": thought, "signature": signature}
         return {"type": "text", "text": block.text}
 
     def _ending(self, generation: Generation) -> Json:
@@ -161,12 +208,12 @@ class MessagesJob(Job):
             reason = "tool_use" if result.tool_calls else "stop_sequence" if stop else "end_turn"
         return {"stop_reason": reason, "stop_sequence": stop if reason == "stop_sequence" else None}
 
-    def _usage(self, generation: Generation) -> Json:
+    def _usage(self, cached_tokens: int) -> Json:
         """This API counts cached tokens beside the input's, and not among them."""
         return {
-            "input_tokens": self._prompt_tokens - generation.cached_tokens,
+            "input_tokens": self._prompt_tokens - cached_tokens,
             "cache_creation_input_tokens": 0,
-            "cache_read_input_tokens": generation.cached_tokens,
+            "cache_read_input_tokens": cached_tokens,
             "output_tokens": self.tokens["completion"],
         }
 
@@ -181,63 +228,6 @@ class CountTokensJob(MessagesJob):
         return {"input_tokens": self.tokens["prompt"]}
 
 
-def _tool(entry: Fields) -> Json:
-    entry.choice("type", "custom")
-    tool = function_tool(entry, "input_schema")
-    if examples := entry.array("input_examples"):
-        tool["function"]["description"] += (
-            f"\n\nExamples: {json.dumps(examples, ensure_ascii=False)}"
-        )
-    return tool
-
-
-def _tool_choice(choice: Fields) -> ToolChoice:
-    kind: str = choice.choice("type", "auto", "any", "tool", "none")
-    if kind == "tool":
-        return {"type": "function", "function": {"name": choice.text("name")}}
-    return "required" if kind == "any" else kind
-
-
-def _messages(fields: Fields) -> list[Message]:
-    system = _text(fields, "system")
-    messages: list[Message] = [{"role": "system", "content": system}] if system else []
-    if not (entries := fields.each("messages")):
-        raise fields.error("messages", "must be a list with at least one message")
-    for entry in entries:
-        role = entry.choice("role", "user", "assistant", "system")
-        texts, thoughts, calls, results = [], [], [], list[Message]()
-        own = {"assistant": ("tool_use", "thinking", "redacted_thinking"), "user": ("tool_result",)}
-        for block in _blocks(entry, "content"):
-            kind = block.choice("type", "text", *own.get(role, ()))
-            if kind == "text":
-                texts.append(block.text("text"))
-            elif kind == "thinking":
-                thoughts.append(block.text("thinking"))
-            elif kind == "tool_use":
-                calls.append(
-                    tool_call(block.text("id"), block.text("name"), block.mapping("input", {}))
-                )
-            elif kind == "tool_result":
-                content = "Error: " * block.flag("is_error", False) + _text(block, "content")
-                results.append(
-                    {"role": "tool", "tool_call_id": block.text("tool_use_id"), "content": content}
-                )
-        messages += results
-        if texts or not results:
-            extras = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-            messages.append(
-                {"role": role, "content": "\n".join(texts)} | {k: v for k, v in extras.items() if v}
-            )
-    return messages
-
-
-def _blocks(fields: Fields, name: str) -> Sequence[Fields]:
-    content = fields.take(name, [])
-    return fields.of_each([{"text": content}] if isinstance(content, str) else content, name)
-
-
-def _text(fields: Fields, name: str) -> str:
-    blocks = _blocks(fields, name)
-    for block in blocks:
-        block.choice("type", "text")
-    return "\n".join(block.text("text") for block in blocks)
+def _delta(block_type: str, piece: str) -> Json:
+    kind, key = DELTAS[block_type]
+    return {"type": "content_block_delta", "delta": {"type": kind, key: piece}}

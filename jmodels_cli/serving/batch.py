@@ -27,6 +27,7 @@ class WorkerOptions:
     name: str  # Rows call the model by this name.
     parallel: int
     load_options: LoadOptions
+    truncate: bool = False
 
     def loading_with(self, **changes: Any) -> "WorkerOptions":
         return replace(self, load_options=replace(self.load_options, **changes))
@@ -92,7 +93,7 @@ class Worker:
 
     def __init__(self, options: WorkerOptions) -> None:
         self._model = LoadedModel.load(options.model, options.load_options)
-        self._service = Service(self._model, options.name)
+        self._service = Service(self._model, options.name, truncate=options.truncate)
         numerics = self._model.weights.numerics_key
         adapter = self._model.weights.network.adapter
         if template := options.load_options.template or (adapter and adapter.template):
@@ -132,7 +133,8 @@ class Worker:
         fields.finish()
         if job.is_streamed:
             raise ApiError("stream is not supported in a batch", "stream")
-        row = line.row(job.response() | {"system_fingerprint": str(self.fingerprint)})
+        with job.reporting(500):
+            row = line.row(job.response() | {"system_fingerprint": str(self.fingerprint)})
         if job.lacked_memory:  # As an answer, it would be kept when the job is run again.
             raise ApiError("there was no memory to finish the answer", status=503)
         return row

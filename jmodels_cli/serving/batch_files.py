@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.generation.constraints import CALL_RESERVE
+from jmodels_cli.generation.guide import CALL_RESERVE
+from jmodels_cli.serving.embeddings_api import relevance
 from jmodels_cli.serving.protocol import MAX_BODY_BYTES, ApiError, Json, encode_json, parse_json
 from jmodels_cli.system import text
 from jmodels_cli.system.files import REPLACES_OPEN_FILES, lock, replacing
@@ -168,6 +169,7 @@ class Output:
         self.rows = self.new_rows = self.errors = 0
         self.first_error: str | None = None
         self._stale: dict[int, int] = {}  # It maps a row's offset to its size.
+        self._outdated: set[int] = set()  # The rerank rows at these offsets have logits as scores.
         self._old_errors: dict[bytes, int] = {}  # It maps a row's hash to its offset.
         self._models: dict[Fingerprint | None, str] = {}
         self._most_tokens: Counter[Fingerprint | None] = Counter()  # Of any one answer.
@@ -221,7 +223,7 @@ class Output:
             del self._stale[offset]  # The line failed as it did before, so its row still holds.
         else:
             with _naming_the_file("write", self.path):
-                self._remove_stale_rows()
+                self._rewrite(self._outdated)
                 self._file.write(row + b"\n")
                 self._file.flush()
             self._size += len(row) + 1
@@ -234,7 +236,7 @@ class Output:
     def finish(self) -> None:
         """Makes sure that the file holds the rows that were counted, and no others."""
         with _naming_the_file("write", self.path):
-            self._remove_stale_rows()
+            self._rewrite(set())
             os.fsync(self._file.fileno())
             self._check_unchanged()
 
@@ -297,33 +299,47 @@ class Output:
         tokens = int(body["usage"]["total_tokens"])
         self._most_tokens[fingerprint] = max(self._most_tokens[fingerprint], tokens)
         self._names.add(name)
+        logits = [r["relevance_score"] + 0.0 for r in body.get("results", ()) if "logit" not in r]
+        if logits:
+            self._outdated.add(self._size)
         created = body["created_at" if "created_at" in body else "created"]
         self._first_answer_time = self._first_answer_time or float(created)
         is_first = number not in self.answered
         self.answered[number] = _hash(row["custom_id"])
         return is_first
 
-    def _remove_stale_rows(self) -> None:
-        """Leaves either the old file or the new one, whenever the process is killed."""
-        if not self._stale:
+    def _rewrite(self, outdated: set[int]) -> None:
+        """Removes the stale rows, and puts the `outdated` ones on the scale of new rows. It leaves
+        either the old file or the new one, whenever the process is killed."""
+        if not (self._stale or outdated):
             return
         self._check_unchanged()
         size = self._size - sum(self._stale.values())
-        if min(self._stale) == size:  # They are all at the end, so a full disk is no obstacle.
+        # Rows at the end are cut off, so that a full disk is no obstacle.
+        if not outdated and min(self._stale) == size:
             self._file.truncate(size)
         else:
             with replacing(self.path) as temporary, temporary.open("wb") as copy:
                 offset = self._file.seek(0)
                 for raw in self._file:
                     if offset not in self._stale:
-                        copy.write(raw)
+                        copy.write(_with_relevance(raw) if offset in outdated else raw)
                     offset += len(raw)
+                size = copy.tell()
                 if not REPLACES_OPEN_FILES:
                     self._file.close()
             self._file.close()
             self._file = self._open()
         self._stale, self._size = {}, size
+        self._outdated = set()
         self._check_unchanged()
+
+
+def _with_relevance(raw: bytes) -> bytes:
+    row = json.loads(raw)
+    for result in row["response"]["body"]["results"]:
+        result |= relevance(result["relevance_score"])
+    return encode_json(row) + b"\n"
 
 
 def _parse_row(raw: bytes) -> Json | None:

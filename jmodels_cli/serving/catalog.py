@@ -5,6 +5,7 @@ been idle longest is closed. A request whose model does not fit beside the busy 
 and later requests wait behind it.
 """
 
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ POLL_SECONDS = 0.1
 # Two models work at once only if there is room for a context of this length. Otherwise a request
 # could run out of memory that the other model's weights hold.
 USUAL_CONTEXT = 8192
+_FILE_OR_REPOSITORY = re.compile(r"[/\\]|\.gguf$")
 
 
 @dataclass(eq=False)
@@ -40,6 +42,15 @@ class Entry:
     context_bytes: int  # The KV cache of a USUAL_CONTEXT.
     model: LoadedModel | None = None
     last_used: float = 0
+
+    def is_also_called(self, name: object) -> bool:
+        """A file's name may lack its suffix, and `list` prints a hub name with its type."""
+        if not isinstance(name, str):
+            return False
+        repository, _, quant = name.lower().partition(":")
+        own_repository, _, own_quant = self.name.lower().partition(":")
+        is_same_type = quant == own_quant or not (quant and own_quant)
+        return self.name == f"{name}.gguf" or (repository == own_repository and is_same_type)
 
     @staticmethod
     def of(name: str, source: str, options: LoadOptions, network: Network) -> "Entry":
@@ -66,9 +77,16 @@ class Turn:
 
 
 class Catalog:
-    def __init__(self, models: dict[str, str], parse_special: bool, options: LoadOptions) -> None:
+    def __init__(
+        self,
+        models: dict[str, str],
+        parse_special: bool,
+        options: LoadOptions,
+        truncate: bool = False,
+    ) -> None:
         """`models` are by their public names."""
         self._parse_special = parse_special
+        self._truncate = truncate
         self._changed = threading.Condition()  # No model is loaded or closed under it.
         self._turns: list[Turn] = []  # In order of arrival.
         self._loading: Entry | None = None
@@ -93,15 +111,14 @@ class Catalog:
         self._device.close()
 
     def find(self, name: object, task: str | None = None) -> Entry:
-        """A lone model answers to any name. A request that names none of several gets the only one
-        that can do its task. A name is only ever compared, and never opened."""
+        """A request that names none of the models gets the only one that can do its task, unless it
+        asks for another file or repository. A name is only ever compared, and never opened."""
         if len(self.entries) == 1:
             return self.entries[0]
-        if name is None:
+        found = [entry for entry in self.entries if entry.name == name]
+        found = found or [entry for entry in self.entries if entry.is_also_called(name)]
+        if not (found or _FILE_OR_REPOSITORY.search(str(name))):
             found = [entry for entry in self.entries if task in entry.tasks]
-        else:
-            found = [entry for entry in self.entries if entry.name == name]
-            found = found or [entry for entry in self.entries if entry.name == f"{name}.gguf"]
         if len(found) == 1:
             return found[0]
         names = ", ".join(entry.name for entry in self.entries)
@@ -136,7 +153,7 @@ class Catalog:
                 if entry.model:
                     turn.is_served = True
                     self._changed.notify_all()
-                    return Service(entry.model, entry.name, self._parse_special)
+                    return Service(entry.model, entry.name, self._parse_special, self._truncate)
                 self._loading = entry
             try:
                 self._load(turn)

@@ -3,13 +3,14 @@
 import base64
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Context, Decimal
 from functools import partial
 from typing import Any
 
 from jmodels_cli.engine.device import AbortedError
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.generation.embedding import Text
+from jmodels_cli.generation.embedding import Text, TextFormat
 from jmodels_cli.serving.job import Job
 from jmodels_cli.serving.protocol import Fields, Json
 
@@ -22,6 +23,18 @@ class PooledJob(Job):
     @property
     def computes(self) -> bool:
         return True
+
+    def _read_format(self, fields: Fields) -> tuple[TextFormat, bool]:
+        """Returns the format for the request's limit, and whether texts are cut to fit it."""
+        truncate = fields.flag("truncate", self._service.truncate)
+        limit = fields.integer("truncate_prompt_tokens", None, -1)  # It is vLLM's.
+        if limit == 0:
+            raise fields.error(
+                "truncate_prompt_tokens", "must be above 0, or -1 for the model's limit"
+            )
+        if limit is None or limit < 0:
+            return self._model.text_format, truncate or limit is not None
+        return self._model.text_format.within(limit), True
 
     def _counted(self, fields: Fields, name: str, items: object) -> Iterator[tuple[Any, str]]:
         """Yields each item with its name."""
@@ -48,7 +61,8 @@ class EmbeddingsJob(PooledJob):
     TASK, ID_PREFIX = "embed", "embd-"
 
     def _read(self, fields: Fields) -> None:
-        given, truncate = fields.take("input"), fields.flag("truncate", False)
+        given = fields.take("input")
+        text_format, truncate = self._read_format(fields)
         self._is_base64 = fields.choice("encoding_format", "float", "base64") == "base64"
         self._size = fields.integer("dimensions", None, 1, self._model.embedder.width)
         prefix = self._model.text_format.prefix(
@@ -61,7 +75,7 @@ class EmbeddingsJob(PooledJob):
         for item, name in self._counted(fields, "input", given):
             if isinstance(item, list):
                 self._check_ids(fields, name, item)
-            self._texts.append(self._model.text_format.single(item, name, truncate, prefix))
+            self._texts.append(text_format.single(item, name, truncate, prefix))
 
     def _check_ids(self, fields: Fields, name: str, ids: list[object]) -> None:
         try:
@@ -95,19 +109,30 @@ class RerankJob(PooledJob):
 
     def _read(self, fields: Fields) -> None:
         query, given = fields.text("query"), fields.take("documents")
-        self._count, truncate = fields.integer("top_n", None, 0), fields.flag("truncate", False)
+        self._count = fields.integer("top_n", None, 0)
+        text_format, truncate = self._read_format(fields)
+        limit = fields.integer("max_tokens_per_doc", 0, 0) or None  # It is Cohere's.
+        truncate |= limit is not None
+        fields.take("priority")
         self._returns_documents = fields.flag("return_documents", False)
         fields.finish()
         self._documents, self._texts = [], []
         for item, name in self._counted(fields, "documents", given):
             self._documents.append(text := item.get("text") if isinstance(item, dict) else item)
-            self._texts.append(self._model.text_format.pair(query, text, name, truncate))
+            self._texts.append(text_format.pair(query, text, name, truncate, limit))
 
     def response(self) -> Json:
         with self._computing() as body:
             scores = list(self._model.embedder.scores(self._texts, self._cancellation.is_set))
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[: self._count]
-        results: list[Json] = [{"index": index, "relevance_score": scores[index]} for index in best]
+        results: list[Json] = [{"index": index, **relevance(scores[index])} for index in best]
         for result in results if self._returns_documents else ():
             result["document"] = {"text": self._documents[result["index"]]}
         return body | {"results": results}
+
+
+def relevance(logit: float) -> Json:
+    """Clients expect a score from 0 to 1. Unlike libm's, this sigmoid is the same everywhere."""
+    exact = Context(prec=24, traps=[])
+    score = exact.divide(1, exact.add(1, exact.exp(Decimal(-float(logit)))))
+    return {"relevance_score": float(score), "logit": logit}

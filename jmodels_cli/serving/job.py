@@ -1,33 +1,34 @@
-"""What the routes that generate share: sampling fields, the chat, and running the generations."""
+"""What the routes that generate share: the chat, the blocks of a reply, and its generations."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jmodels_cli.chat.calls import Call, Part
-from jmodels_cli.chat.messages import Message
-from jmodels_cli.chat.templates import OWN_VARIABLES, Chat, Prompt
+from jmodels_cli.chat.json_schema import SchemaError
+from jmodels_cli.chat.templates import Chat, Prompt
+from jmodels_cli.chat.text_grammars import GrammarError
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.loop import Generation
 from jmodels_cli.generation.result import Result
 from jmodels_cli.options import Options
-from jmodels_cli.serving.protocol import ApiError, Cancellation, Fields, Json
+from jmodels_cli.serving.protocol import (
+    ApiError,
+    Cancellation,
+    Fields,
+    Json,
+    Protocol,
+    as_api_errors,
+)
+from jmodels_cli.serving.request_options import constraint, sampling
 
-MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
-# Agents give up on a stream that has had only comments for some minutes. While a call is held back,
-# an event that adds nothing is sent this often.
-PROGRESS_SECONDS = 60
+Step = Literal["start", "piece", "stop"]
 
-Waiting = tuple[Literal["waiting"], str]
-Step = Literal["start", "piece", "stop", "waiting"]
-
-# Few templates know of levels, so each one is a budget of thinking tokens too.
-EFFORTS = {"minimal": 128, "low": 512, "medium": 2048, "high": None, "xhigh": None, "max": None}
-VERBOSITY = {"medium": "", "low": "Keep your answers brief.", "high": "Give detailed answers."}
 # These fields are hints and bookkeeping, apart from the model, which has been chosen by now.
 WITHOUT_EFFECT = (
     "cache_control",
@@ -53,6 +54,7 @@ class Service:
     model: LoadedModel
     name: str  # Responses call the model by this name.
     parse_special: bool = False
+    truncate: bool = False  # Texts to embed or rerank are cut, unless a request says otherwise.
 
 
 @dataclass
@@ -69,12 +71,11 @@ class Block:
         return "".join(self.pieces)
 
 
-def whole_parts(generation: Generation) -> Iterator[Part | Waiting]:
+def whole_parts(generation: Generation) -> Iterator[Part]:
     """Yields a reply's parts, but holds each call back until it is whole. Clients run whatever they
     can parse of a call, and no API can take one back. A call that breaks comes as text instead."""
     held: list[Part] = []
     call = None
-    last_progress = time.monotonic()
     for part in generation:
         kind, piece = part
         if kind != "arguments":
@@ -84,26 +85,17 @@ def whole_parts(generation: Generation) -> Iterator[Part | Waiting]:
         if call is None or call.is_whole:
             yield from held
             held.clear()
-            last_progress = time.monotonic()
-        elif time.monotonic() - last_progress >= PROGRESS_SECONDS:
-            yield "waiting", ""
-            last_progress = time.monotonic()
 
 
 def call_with_id(generation: Generation, id: str) -> Call:
     return next(call for call in reversed(generation.reply.calls) if call.id == id)
 
 
-def blocks_of(
-    generation: Generation, parts: Iterator[Part | Waiting]
-) -> Iterator[tuple[Step, Block]]:
-    """Groups parts into blocks. The last block is stopped even if the generation fails."""
+def blocks_of(generation: Generation) -> Iterator[tuple[Step, Block]]:
+    """Groups a reply into blocks. The last block is stopped even if the generation fails."""
     block = None
     try:
-        for kind, piece in parts:
-            if kind == "waiting":
-                yield "waiting", Block("call")
-                continue
+        for kind, piece in whole_parts(generation):
             if kind != "arguments" and (not block or kind == "call" or kind != block.kind):
                 if block:
                     yield "stop", block
@@ -130,8 +122,8 @@ class Job(ABC):
 
     TASK: str | None = "generate"  # The model must be one that does this.
     ID_PREFIX = ""
-    NAMES_EVENTS = False  # Each event of a stream then names its type, and no [DONE] follows.
-    SCHEMA_FIELD = "response_format"
+    PROTOCOL = Protocol()
+    FORMAT_FIELD = "response_format"  # The API's own field for a schema.
 
     def __init__(
         self, service: Service, fields: Fields, cancellation: Cancellation, default_seed: int | None
@@ -148,7 +140,20 @@ class Job(ABC):
         for name in WITHOUT_EFFECT:
             fields.take(name)
         self._caches_prompt = fields.flag("cache_prompt", True)
-        self._read(fields)
+        self._constraint_field = self.FORMAT_FIELD
+        with self.reporting(400):
+            self._read(fields)
+
+    @contextmanager
+    def reporting(self, status: int) -> Iterator[None]:
+        """Turns failures into ApiErrors that name this request's fields."""
+        with as_api_errors(status):
+            try:
+                yield
+            except (GrammarError, SchemaError) as error:
+                is_of_tools = isinstance(error, SchemaError) and error.of_tools
+                name = "tools" if is_of_tools else self._constraint_field
+                raise ApiError(f"in {name}, {error}", name) from None
 
     @property
     def computes(self) -> bool:
@@ -164,38 +169,26 @@ class Job(ABC):
     def events(self) -> Iterator[Json]:
         yield self.response()
 
+    def outgoing(self, event: Json) -> list[Json]:
+        """Returns what to send for one of `events`. It and `progress` never run at once."""
+        return [event]
+
+    def progress(self) -> list[Json]:
+        """Returns events that add nothing to the stream so far, on any thread. Agents give up on
+        a stream that has had only comments for some minutes, as it may during a long prompt."""
+        return []
+
     def failure(self, error: ApiError) -> Json:
         """Returns the event that ends a stream which has failed."""
-        return error.body()
+        return self.PROTOCOL.error_body(error)
 
-    def _sampling(self, fields: Fields, max_tokens: int, stop_field: str = "stop") -> Options:
-        """Reads the fields that choose tokens. Those that are unset come from the model's file."""
-        usual = self._model.recommended
-        repeat_penalty = fields.number(
-            "repetition_penalty", usual.get("repeat_penalty", 1), 0.01, 100
-        )
-        return {
-            "max_tokens": self._model.context.size if max_tokens < 0 else max_tokens,
-            "stop": _stops(fields, stop_field),
-            "temp": fields.number("temperature", usual.get("temp", 1), 0, 2),
-            "top_p": fields.number("top_p", usual.get("top_p", 1), 0, 1),
-            "top_k": max(0, fields.integer("top_k", usual.get("top_k", 0), -1)),
-            "min_p": fields.number("min_p", usual.get("min_p", 0), 0, 1),
-            "repeat_penalty": fields.number("repeat_penalty", repeat_penalty, 0.01, 100),
-            "presence_penalty": fields.number("presence_penalty", 0, -2, 2),
-            "frequency_penalty": fields.number("frequency_penalty", 0, -2, 2),
-            "logit_bias": self._logit_bias(fields),
-            "ignore_eos": fields.flag("ignore_eos", False),
-            "skip_special_tokens": fields.flag("skip_special_tokens", True),
-            "seed": _wrapped(fields.integer("seed", self._default_seed, -(1 << 63), (1 << 64) - 1)),
-        }
-
-    def _logit_bias(self, fields: Fields) -> dict[int, float]:
-        given, size = fields.within("logit_bias"), len(self._model.tokenizer.vocabulary)
-        names = given.names()
-        if not all(n.isascii() and n.isdigit() and len(n) < 10 and int(n) < size for n in names):
-            raise fields.error("logit_bias", f"must have token ids as keys, from 0 to {size - 1}")
-        return {int(name): given.number(name, 0, -100, 100) for name in names}
+    def _options(
+        self, fields: Fields, max_tokens: int, schema: object, stop_field: str = "stop"
+    ) -> Options:
+        """Reads the fields that choose tokens. `schema` is that of the FORMAT_FIELD."""
+        options = sampling(fields, self._model, max_tokens, self._default_seed, stop_field)
+        self._constraint_field, constraints = constraint(fields, self.FORMAT_FIELD, schema)
+        return options | constraints
 
     def _add(self, prompt: Prompt, options: Options) -> None:
         self._cancellation.check()
@@ -223,32 +216,10 @@ class Job(ABC):
         return result
 
 
-def with_thinking(chat: Chat, fields: Fields, effort: str | None) -> Chat:
-    """Applies a level of effort, and the request's own variables for the template."""
-    given = fields.within("chat_template_kwargs")
-    think = given.flag("enable_thinking", chat.think)
-    variables = {name: given.take(name) for name in given.names()}
-    if taken := variables.keys() & OWN_VARIABLES:
-        raise given.error(min(taken), "is set by the server")
-    if effort is None or effort == "none":
-        return replace(chat, think=False if effort else think, variables=variables)
-    budget = chat.thinking_budget or EFFORTS[effort]
-    variables = {"reasoning_effort": effort} | variables
-    return replace(chat, think=think is not False, thinking_budget=budget, variables=variables)
-
-
-def with_verbosity(messages: list[Message], fields: Fields) -> list[Message]:
-    """Asks for a short or a long answer, at the end of the leading system messages."""
-    text = VERBOSITY[fields.choice("verbosity", *VERBOSITY)]
-    at = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), 0)
-    return (
-        [*messages[:at], {"role": "system", "content": text}, *messages[at:]] if text else messages
-    )
-
-
-def function_tool(fields: Fields, parameters_field: str = "parameters") -> Json:
+def function_tool(fields: Fields, parameters_field: str = "parameters", name: str = "") -> Json:
     """Reads a tool's name, description and schema, and returns it in the form of OpenAI's chats."""
-    function: Json = {"name": fields.text("name"), "description": fields.text("description", "")}
+    name = name or fields.text("name")
+    function: Json = {"name": name, "description": fields.text("description", "")}
     function["parameters"] = fields.mapping(parameters_field, {"type": "object", "properties": {}})
     if fields.flag("strict", False):
         function["strict"] = True
@@ -257,19 +228,3 @@ def function_tool(fields: Fields, parameters_field: str = "parameters") -> Json:
 
 def tool_call(id: str, name: str, arguments: Any) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _wrapped(seed: int | None) -> int | None:
-    return None if seed is None else seed % (1 << 64)
-
-
-def _stops(fields: Fields, name: str) -> list[str]:
-    stop = fields.take(name, [])
-    stops = stop if isinstance(stop, list) else [stop]
-    if len(stops) > MAX_STOPS or not all(
-        isinstance(text, str) and 0 < len(text) <= MAX_STOP_CHARACTERS for text in stops
-    ):
-        raise fields.error(
-            name, f"must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters"
-        )
-    return stops

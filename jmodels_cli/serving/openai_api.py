@@ -4,25 +4,24 @@ import codecs
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, cast
 
 from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.templates import Chat, Prompt
 from jmodels_cli.generation.loop import Generation
 from jmodels_cli.generation.result import LogProbability, Result, TokenLogProbabilities
-from jmodels_cli.options import DEFAULT_MAX_TOKENS, Options
+from jmodels_cli.options import DEFAULT_MAX_TOKENS, Options, constraint_of
+from jmodels_cli.serving import history
 from jmodels_cli.serving.job import (
-    EFFORTS,
     Job,
     call_with_id,
     function_tool,
     tool_call,
     whole_parts,
-    with_thinking,
-    with_verbosity,
 )
 from jmodels_cli.serving.protocol import ApiError, Fields, Json
+from jmodels_cli.serving.request_options import EFFORTS, with_thinking, with_verbosity
 from jmodels_cli.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
@@ -40,6 +39,7 @@ class ChoicesJob(Job):
 
     RESPONSE_OBJECT: str
     CHUNK_OBJECT: str
+    EMPTY_CHUNK: ClassVar[Json]
 
     def response(self) -> Json:
         def choice(index: int) -> Json:
@@ -50,14 +50,24 @@ class ChoicesJob(Job):
         return {**self._head, "object": kind, "choices": choices, "usage": self._usage}
 
     def events(self) -> Iterator[Json]:
-        head: Json = {**self._head, "object": self.CHUNK_OBJECT}
-        if self._streams_usage:
-            head["usage"] = None
-        for index in range(len(self._pending)):
+        for index in range(self._choice_count):
             for choice in self._choice_chunks(index, self._next_generation()):
-                yield head | {"choices": [{"index": index, "finish_reason": None, **choice}]}
+                yield self._chunk(index, choice)
         if self._streams_usage:
-            yield head | {"choices": [], "usage": self._usage()}
+            yield self._chunk(0, {}) | {"choices": [], "usage": self._usage()}
+
+    def outgoing(self, event: Json) -> list[Json]:
+        self._choices_sent += any(choice["finish_reason"] for choice in event.get("choices", ()))
+        return [event]
+
+    def progress(self) -> list[Json]:
+        is_open = self._choices_sent < self._choice_count
+        return [self._chunk(self._choices_sent, self.EMPTY_CHUNK)] if is_open else []
+
+    def _chunk(self, index: int, choice: Json) -> Json:
+        usage = {"usage": None} if self._streams_usage else {}
+        choices = [{"index": index, "finish_reason": None, **choice}]
+        return {**self._head, "object": self.CHUNK_OBJECT, **usage, "choices": choices}
 
     @abstractmethod
     def _choice(self, index: int, generation: Generation) -> Json: ...
@@ -77,7 +87,8 @@ class ChoicesJob(Job):
         fields.choice("best_of", 1)
         fields.choice("modalities", ["text"])
         limit = fields.integer("max_tokens", max_tokens, -1)
-        return self._sampling(fields, fields.integer("max_completion_tokens", limit, -1))
+        limit = fields.integer("max_completion_tokens", limit, -1)
+        return self._options(fields, limit, _schema(fields))
 
     def _start(self, prompts: list[Prompt], options: Options, top_field: str) -> None:
         """Sets up a generation for each choice of each prompt. `top_field` is the name under which
@@ -94,6 +105,8 @@ class ChoicesJob(Job):
                 f"{MAX_LOGPROBS}; lower max_tokens, n or {top_field}, or split the request",
                 top_field,
             )
+        self._choice_count = len(prompts) * choices
+        self._choices_sent = 0
         for prompt in prompts:
             for n in range(choices):
                 self._add(
@@ -116,18 +129,22 @@ class ChoicesJob(Job):
 class ChatJob(ChoicesJob):
     ID_PREFIX, RESPONSE_OBJECT = "chatcmpl-", "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
+    EMPTY_CHUNK: ClassVar[Json] = {"delta": {}, "logprobs": None}
 
     def _read(self, fields: Fields) -> None:
-        options, schema = self._read_shared(fields, DEFAULT_MAX_TOKENS), _schema(fields)
+        options = self._read_shared(fields, DEFAULT_MAX_TOKENS)
         continues = fields.flag("continue_final_message", False)
         fields.choice("add_generation_prompt", not continues)
         fields.choice("suffix", "")
+        fields.refuse_unless("echo", False)
+        fields.refuse_unless("functions", [])
+        tools = _tools(fields)
         chat = Chat(
-            with_verbosity(_messages(fields), fields),
-            _tools(fields),
+            with_verbosity(_messages(fields, bool(tools)), fields),
+            tools,
             fields.take("tool_choice"),
             fields.flag("parallel_tool_calls", True),
-            has_schema=schema is not None,
+            constrains_answer=constraint_of(options) is not None,
             continues=continues,
         )
         chat = with_thinking(
@@ -138,7 +155,7 @@ class ChatJob(ChoicesJob):
         if top and not self._has_logprobs:
             raise fields.error("top_logprobs", "needs logprobs to be true")
         fields.finish()
-        options.update({"json_schema": schema, "logprobs": top if self._has_logprobs else None})
+        options["logprobs"] = top if self._has_logprobs else None
         self._start([self._prompt(chat)], options, "top_logprobs")
 
     def _choice(self, index: int, generation: Generation) -> Json:
@@ -151,16 +168,14 @@ class ChatJob(ChoicesJob):
             calls = [tool_call(call.id, call.name, call.arguments) for call in whole]
             message |= {"content": result.text or None, "tool_calls": calls}
         logprobs = self._logprobs(result.logprobs or [])
-        return {"message": message, "logprobs": logprobs, "finish_reason": _finish_reason(result)}
+        return {"message": message, "logprobs": logprobs, **_ending(result)}
 
     def _choice_chunks(self, index: int, generation: Generation) -> Iterator[Json]:
         yield {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
         number = -1
         for kind, piece in whole_parts(generation):
             delta: Json
-            if kind == "waiting":
-                delta = {}
-            elif kind == "call":
+            if kind == "call":
                 number += 1
                 call = tool_call(piece, call_with_id(generation, piece).name, "")
                 delta = {"tool_calls": [{"index": number, **call}]}
@@ -171,7 +186,7 @@ class ChatJob(ChoicesJob):
             yield {"delta": delta, "logprobs": self._logprobs(generation.new_logprobs())}
         result = self._finish_choice(index, generation)
         logprobs = self._logprobs(generation.new_logprobs())
-        yield {"delta": {}, "logprobs": logprobs, "finish_reason": _finish_reason(result)}
+        yield {"delta": {}, "logprobs": logprobs, **_ending(result)}
 
     def _logprobs(self, entries: list[TokenLogProbabilities]) -> Json | None:
         def described(entry: LogProbability) -> Json:
@@ -211,6 +226,7 @@ class TextOffsets:
 
 class CompletionJob(ChoicesJob):
     ID_PREFIX, RESPONSE_OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
+    EMPTY_CHUNK: ClassVar[Json] = {"text": "", "logprobs": None}
 
     def _read(self, fields: Fields) -> None:
         options = self._read_shared(fields, DEFAULT_COMPLETION_TOKENS)
@@ -274,8 +290,7 @@ class CompletionJob(ChoicesJob):
                 break
             yield {"text": piece, "logprobs": logprobs}
             piece = next(pieces, None)
-        reason = self._finish_choice(index, generation).finish_reason
-        yield {"text": "", "logprobs": logprobs, "finish_reason": reason}
+        yield {"text": "", "logprobs": logprobs, **_ending(self._finish_choice(index, generation))}
 
     def _logprobs(
         self,
@@ -304,9 +319,12 @@ class CompletionJob(ChoicesJob):
         return self._model.tokenizer.piece(token).decode(errors="replace")
 
 
-def _finish_reason(result: Result) -> str:
+def _ending(result: Result) -> Json:
     has_called = result.tool_calls and result.finish_reason == "stop"
-    return "tool_calls" if has_called else result.finish_reason
+    ending: Json = {"finish_reason": "tool_calls" if has_called else result.finish_reason}
+    if result.choice_probabilities:
+        ending["choice_probabilities"] = result.choice_probabilities
+    return ending
 
 
 def _prompts(fields: Fields, choices: int) -> list[str | list[int]]:
@@ -320,22 +338,44 @@ def _prompts(fields: Fields, choices: int) -> list[str | list[int]]:
     return list(prompts)
 
 
-def _messages(fields: Fields) -> list[Message]:
+def _messages(fields: Fields, has_tools: bool) -> list[Message]:
     messages = fields.take("messages")
     if not isinstance(messages, list) or not messages:
         raise fields.error("messages", "must be a list with at least one message")
     checked: list[Message] = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            raise fields.error(f"messages[{index}].role", f"must be one of {', '.join(ROLES)}")
-        parts = message["content"] if isinstance(message.get("content"), list) else []
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
-            raise fields.error(f"messages[{index}].content", "can only have parts of type text")
-        for name in "audio", "function_call":
-            if message.get(name):
-                raise fields.error(f"messages[{index}].{name}", "is not supported")
-        checked.append({key: value for key, value in message.items() if value is not None})
+    for index, given in enumerate(messages):
+        name = f"messages[{index}]"
+        if not isinstance(given, dict) or given.get("role") not in ROLES:
+            raise fields.error(f"{name}.role", f"must be one of {', '.join(ROLES)}")
+        message = {key: value for key, value in given.items() if value is not None}
+        if message.get("function_call"):
+            raise fields.error(f"{name}.function_call", "is not supported")
+        if isinstance(parts := message.get("content"), list):
+            is_last_user = index == len(messages) - 1 and message["role"] == "user"
+            earlier_role = checked[-1]["role"] if checked else None
+            is_new = is_last_user and history.may_refuse(earlier_role, has_tools)
+            if is_new and not all(isinstance(p, dict) and p.get("type") == "text" for p in parts):
+                raise fields.error(f"{name}.content", history.ONLY_TEXT)
+            message["content"] = "\n".join(map(_text, fields.of_each(parts, f"{name}.content")))
+        if message.pop("audio", None) and not message.get("content"):
+            message["content"] = history.line_for("audio")
+        if isinstance(calls := message.get("tool_calls"), list):
+            message["tool_calls"] = list(map(_past_call, calls))
+        checked.append(message)
     return checked
+
+
+def _text(part: Fields) -> str:
+    kind = part.text("type")
+    return part.text(kind) if kind in ("text", "refusal") else history.line_for(kind)
+
+
+def _past_call(call: object) -> object:
+    match call:
+        case {"function": {"arguments": arguments} as function, **rest}:
+            mended = {**function, "arguments": history.past_arguments(arguments)}
+            return {**rest, "function": mended}
+    return call
 
 
 def _tools(fields: Fields) -> list[Any]:
@@ -352,8 +392,12 @@ def _tools(fields: Fields) -> list[Any]:
 def _schema(fields: Fields) -> Json | None:
     wanted = fields.within("response_format")
     kind = wanted.choice("type", "text", "json_object", "json_schema")
-    schema = wanted.within("json_schema").take("schema") if kind == "json_schema" else None
+    schema = wanted.take("schema") if kind != "text" else None  # It is llama.cpp's place for one.
+    if kind == "json_schema":
+        schema = wanted.within("json_schema").take("schema", schema)
+    elif kind == "json_object":
+        schema = schema or {"type": "object"}
     wanted.finish()
-    if kind == "json_schema" and not isinstance(schema, dict):
+    if kind != "text" and not isinstance(schema, dict):
         raise ApiError("response_format.json_schema.schema must be an object", "response_format")
-    return {"type": "object"} if kind == "json_object" else schema
+    return cast(Json | None, schema)

@@ -1,4 +1,4 @@
-"""What every API shares: errors, the fields of a request, cancellation, and JSON in and out.
+"""What every API shares: errors and streams, the fields of a request, cancellation, and JSON.
 
 Requests and responses are plain data, and nothing here knows of HTTP or of files.
 """
@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from jmodels_cli.chat.json_schema import SchemaError
 from jmodels_cli.chat.tools import ToolChoiceError
 from jmodels_cli.errors import (
     JModelsError,
@@ -47,16 +46,37 @@ class ApiError(JModelsError):
         return {"error": details}
 
 
+class Protocol:
+    """How an API frames its errors and its streams. This is the way of OpenAI's chats."""
+
+    stream_type = b"text/event-stream"
+    keep_alive = b": keep-alive\n\n"  # Clients skip it, and proxies see that the stream is alive.
+    stream_end = b"data: [DONE]\n\n"  # It does not follow a failure.
+    header: str | None = None  # Its clients send this one, even to routes that APIs share.
+
+    def error_body(self, error: ApiError) -> Json:
+        return error.body()
+
+    def encode_event(self, event: Json) -> bytes:
+        return b"data: %s\n\n" % encode_json(event)
+
+
+class NamedEvents(Protocol):
+    """Each event names its type, and the last one shows the end."""
+
+    stream_end = b""
+
+    def encode_event(self, event: Json) -> bytes:
+        return b"event: %s\n%s" % (event["type"].encode(), super().encode_event(event))
+
+
 @contextmanager
-def as_api_errors(status: int, schema_field: str = "response_format") -> Iterator[None]:
+def as_api_errors(status: int) -> Iterator[None]:
     """Turns failures into ApiErrors. Those of no known kind get `status`."""
     try:
         yield
     except ApiError:
         raise
-    except SchemaError as error:
-        name = "tools" if error.of_tools else schema_field
-        raise ApiError(f"in {name}, {error}", name) from None
     except ToolChoiceError as error:
         raise ApiError(str(error), "tool_choice") from None
     except ContextError as error:
@@ -183,6 +203,11 @@ class Fields:
 
     def error(self, name: str, problem: str) -> ApiError:
         return ApiError(f"{self._prefix}{name} {problem}", self._prefix + name)
+
+    def refuse_unless(self, name: str, *values: object) -> None:
+        """Takes a field that is not supported, if its value is one that changes nothing."""
+        if self.take(name, values[0]) not in values:
+            raise self.error(name, f"is not supported, and can only be {json.dumps(values[0])}")
 
     def finish(self) -> None:
         """Refuses any field that was not read, so that none is ignored in silence."""

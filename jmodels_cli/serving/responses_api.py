@@ -3,71 +3,58 @@
 import json
 from collections import deque
 from collections.abc import Iterator
-from itertools import count
 
-from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.templates import Chat
 from jmodels_cli.chat.tools import ToolChoice
-from jmodels_cli.options import DEFAULT_MAX_TOKENS
-from jmodels_cli.reporting import log
-from jmodels_cli.serving.job import (
-    EFFORTS,
-    Block,
-    Job,
-    blocks_of,
-    function_tool,
-    tool_call,
-    whole_parts,
-    with_thinking,
-    with_verbosity,
-)
-from jmodels_cli.serving.protocol import ApiError, Fields, Json
+from jmodels_cli.options import constraint_of
+from jmodels_cli.serving import history
+from jmodels_cli.serving.job import Block, Job, blocks_of
+from jmodels_cli.serving.protocol import ApiError, Fields, Json, NamedEvents
+from jmodels_cli.serving.request_options import EFFORTS, with_thinking, with_verbosity
+from jmodels_cli.serving.responses_history import Conversation
 
-# A custom tool takes free text. Models know only functions, so to them it is one with a string.
-CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-}
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 TEXT_EVENTS = {"reasoning": "response.reasoning_text", "text": "response.output_text"}
 
 
 class ResponsesJob(Job):
-    ID_PREFIX, NAMES_EVENTS, SCHEMA_FIELD = "resp_", True, "text.format"
+    ID_PREFIX, PROTOCOL, FORMAT_FIELD = "resp_", NamedEvents(), "text.format"
 
     def _read(self, fields: Fields) -> None:
         self.is_streamed = fields.flag("stream", False)
         for name in "previous_response_id", "conversation", "prompt":
             if fields.take(name) is not None:
                 raise fields.error(name, "needs stored state; send the whole conversation as input")
-        if "message.output_text.logprobs" in fields.array("include"):
+        included = fields.array("include")
+        self._seals_thinking = "reasoning.encrypted_content" in included
+        if "message.output_text.logprobs" in included:
             raise fields.error("include", "cannot ask for logprobs; /v1/chat/completions has them")
         fields.choice("background", False)
         fields.choice("top_logprobs", 0)
         fields.choice("truncation", "disabled", "auto")  # A prompt that is too long gets its error.
         fields.take("stream_options")
         limit = fields.integer("max_output_tokens", None, -1)
-        options = self._sampling(fields, DEFAULT_MAX_TOKENS if limit is None else limit)
-
         text, reasoning = fields.within("text"), fields.within("reasoning")
-        options["json_schema"] = _schema(text.within("format"))
+        # Codex gives no limit, and takes a reply that meets one for an error.
+        options = self._options(
+            fields, -1 if limit is None else limit, _schema(text.within("format"))
+        )
+
         instructions, given_tools = fields.text("instructions", ""), fields.array("tools")
-        self._identities: dict[str, Json] = {}  # It maps a function's name to its calls' fields.
-        tools = [
-            tool for entry in fields.of_each(given_tools, "tools") for tool in self._tools(entry)
-        ]
+        conversation = Conversation(fields, given_tools)
+        self._identities = conversation.identities
         system = [{"role": "system", "content": instructions}] if instructions else []
         choice, parallel = (
             fields.take("tool_choice", "auto"),
             fields.flag("parallel_tool_calls", True),
         )
         chat = Chat(
-            with_verbosity([*system, *_messages(fields)], text),
-            tools,
+            with_verbosity([*system, *conversation.messages], text),
+            conversation.tools,
             _tool_choice(choice),
             parallel,
-            has_schema=options["json_schema"] is not None,
+            constrains_answer=constraint_of(options) is not None,
+            loaded_tools=conversation.loaded_tools,
         )
         chat = with_thinking(chat, fields, reasoning.choice("effort", None, "none", *EFFORTS))
         for name in "summary", "generate_summary", "context":  # The thinking comes back whole.
@@ -76,7 +63,9 @@ class ResponsesJob(Job):
             part.finish()
         self._add(self._prompt(chat), options)
 
-        self._numbers, self._output = count(), list[Json]()
+        self._output: list[Json] = []
+        self._events_sent = 0
+        self._has_ended = False
         self._head: Json = {
             "id": self.id,
             "object": "response",
@@ -95,42 +84,14 @@ class ResponsesJob(Job):
             "usage": None,
         }
 
-    def _tools(self, entry: Fields, namespace: str = "") -> list[Json]:
-        kind = entry.take("type", "function")
-        if kind == "namespace" and not namespace:
-            name = entry.text("name")
-            return [tool for inner in entry.each("tools") for tool in self._tools(inner, name)]
-        if kind == "web_search" and entry.take("external_web_access") is not None:
-            log.warning(
-                "Codex offers a web search, which this server lacks and the model never sees"
-            )
-            return []
-        if kind not in ("function", "custom"):
-            raise entry.error("type", "can only be function, custom or namespace here")
-        tool = function_tool(entry)
-        function = tool["function"]
-        identity = {"type": "function_call", "name": function["name"]}
-        if kind == "custom":
-            identity["type"], function["parameters"] = "custom_tool_call", CUSTOM_PARAMETERS
-            if grammar := entry.within("format").text("definition", ""):
-                function["description"] += f"\n\nThe input must follow this grammar:\n{grammar}"
-        if namespace:
-            identity["namespace"], function["name"] = namespace, f"{namespace}.{function['name']}"
-        self._identities[function["name"]] = identity
-        return [tool]
-
     def response(self) -> Json:
         response: Json = deque(self.events(), maxlen=1)[0]["response"]
         return response
 
     def events(self) -> Iterator[Json]:
-        for kind in "created", "in_progress":
-            yield self._event(f"response.{kind}", response=self._state("in_progress"))
+        yield self._event("response.in_progress", response=self._state("in_progress"))
         generation, index = self._next_generation(), -1
-        for step, block in blocks_of(generation, whole_parts(generation)):
-            if step == "waiting":
-                yield self._event("response.in_progress", response=self._state("in_progress"))
-                continue
+        for step, block in blocks_of(generation):
             index += step == "start"
             place = {
                 "item_id": f"{ID_PREFIXES[block.kind]}_{self.id[5:]}{index}",
@@ -152,6 +113,20 @@ class ResponsesJob(Job):
         state = self._state(status) | {"incomplete_details": details, "usage": self._usage()}
         yield self._event(f"response.{status}", response=state)
 
+    def outgoing(self, event: Json) -> list[Json]:
+        """Numbers the events, and puts `response.created` before whichever is the first."""
+        events = [event]
+        if not self._events_sent:
+            events.insert(0, self._event("response.created", response=self._state("in_progress")))
+        self._has_ended |= event.get("response", {}).get("status", "in_progress") != "in_progress"
+        first = self._events_sent
+        self._events_sent += len(events)
+        return [each | {"sequence_number": number} for number, each in enumerate(events, first)]
+
+    def progress(self) -> list[Json]:
+        event = self._event("response.in_progress", response=self._state("in_progress"))
+        return [] if self._has_ended else self.outgoing(event)
+
     def failure(self, error: ApiError) -> Json:
         details = {
             "code": "server_error" if error.status >= 500 else "invalid_prompt",
@@ -172,6 +147,8 @@ class ResponsesJob(Job):
 
     def _call_events(self, step: str, block: Block, place: Json) -> Iterator[Json]:
         identity = self._identity(block)
+        if identity["type"] == "tool_search_call":  # Its item says all.
+            return
         if identity["type"] == "custom_tool_call":
             if step == "stop":
                 yield self._event(
@@ -200,14 +177,18 @@ class ResponsesJob(Job):
             item |= self._identity(block) | {"call_id": block.call.id}
             if item["type"] == "custom_tool_call":
                 return item | {"input": _input(block) if is_done else ""}
+            if item["type"] == "tool_search_call":
+                return item | {"arguments": json.loads(block.text) if is_done else {}}
             return item | {"arguments": block.text}
         item["content"] = [_part(block)] * is_done
         if block.kind == "reasoning":
+            if self._seals_thinking and is_done:  # Some clients send back nothing else.
+                item["encrypted_content"] = history.sealed(block.text)
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
     def _event(self, type: str, **fields: object) -> Json:
-        return {"type": type, "sequence_number": next(self._numbers), **fields}
+        return {"type": type, **fields}
 
     def _state(self, status: str) -> Json:
         return self._head | {"status": status, "output": list(self._output)}
@@ -254,59 +235,3 @@ def _tool_choice(choice: ToolChoice) -> ToolChoice:
             allowed = {"mode": mode, "tools": list(map(_tool_choice, tools))}
             return {"type": "allowed_tools", "allowed_tools": allowed}
     return choice
-
-
-def _messages(fields: Fields) -> list[Message]:
-    """Turns items into messages. A reply's thinking, text and calls are one message."""
-    given = fields.take("input")
-    if isinstance(given, str):
-        return [{"role": "user", "content": given}]
-    if not isinstance(given, list) or not given:
-        raise fields.error("input", "must be a string, or a list with at least one item")
-    messages: list[Json] = []
-
-    def reply(*absent: str) -> Json:
-        """Returns the last message if it is a reply that lacks these so far, or else a new one."""
-        if (
-            not messages
-            or messages[-1]["role"] != "assistant"
-            or any(map(messages[-1].get, absent))
-        ):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for item in fields.of_each(given, "input"):
-        kind = item.take("type", "message")
-        if kind == "message":
-            role = item.choice("role", "user", "assistant", "system", "developer")
-            if role == "assistant":
-                reply("content")["content"] = _text(item, "content")
-            else:
-                messages.append({"role": role, "content": _text(item, "content")})
-        elif kind == "reasoning":
-            if thought := _text(item, "content") or _text(item, "summary"):
-                reply("content", "tool_calls", "reasoning_content")["reasoning_content"] = thought
-        elif kind in ("function_call", "custom_tool_call"):
-            name = ".".join(filter(None, [item.text("namespace", ""), item.text("name")]))
-            is_custom = kind == "custom_tool_call"
-            arguments = {"input": item.text("input")} if is_custom else item.text("arguments", "")
-            reply().setdefault("tool_calls", []).append(
-                tool_call(item.text("call_id"), name, arguments)
-            )
-        elif kind in ("function_call_output", "custom_tool_call_output"):
-            result = {"tool_call_id": item.text("call_id"), "content": _text(item, "output")}
-            messages.append({"role": "tool", **result})
-        else:
-            raise item.error("type", "can only be a message, reasoning, a call or its output here")
-    return list(messages)
-
-
-def _text(item: Fields, name: str) -> str:
-    content = item.take(name, "")
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part in item.of_each(content, name):
-        kinds = "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"
-        texts.append(part.text("refusal" if part.choice("type", *kinds) == "refusal" else "text"))
-    return "\n".join(texts)

@@ -1,6 +1,7 @@
 """From a route and a request's bytes to a job. The tokenizer's two routes are here too."""
 
 import re
+from collections.abc import Container
 from contextlib import suppress
 
 from jmodels_cli.chat.templates import ALWAYS_RENDERED
@@ -13,6 +14,7 @@ from jmodels_cli.serving.protocol import (
     Cancellation,
     Fields,
     Json,
+    Protocol,
     as_api_errors,
     parse_json,
 )
@@ -75,7 +77,7 @@ BATCH_ROUTES: dict[str, type[Job]] = {
     "/v1/completions": CompletionJob,
     "/v1/responses": ResponsesJob,
     "/v1/embeddings": EmbeddingsJob,
-    "/v1/rerank": RerankJob,
+    **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], RerankJob),
 }
 ROUTES: dict[str, type[Job]] = {
     **BATCH_ROUTES,
@@ -84,6 +86,15 @@ ROUTES: dict[str, type[Job]] = {
     "/tokenize": TokenizeJob,
     "/detokenize": DetokenizeJob,
 }
+
+
+def protocol_of(path: str, headers: Container[str]) -> Protocol:
+    """Returns the protocol in which a client expects an error, even for a path that has no job."""
+    for route, job in ROUTES.items():
+        protocol = job.PROTOCOL
+        if protocol.header and (path.startswith(route) or protocol.header in headers):
+            return protocol
+    return ROUTES.get(path, Job).PROTOCOL
 
 
 def parse_body(ctx_size: int, route: str, data: bytes) -> object:
@@ -108,5 +119,5 @@ def prepare(
     default_seed: int | None = None,
 ) -> Job:
     """Checks and tokenizes a request, and generates nothing yet."""
-    with as_api_errors(400, ROUTES[route].SCHEMA_FIELD):
+    with as_api_errors(400):
         return ROUTES[route](service, Fields(body), cancellation, default_seed)

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import threading
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -48,7 +49,9 @@ SEND_BUFFER_BYTES = 128 << 10
 # Bodies that are still arriving take no place in the queue, so they have a limit of their own.
 MAX_ARRIVING_BYTES = 1 << 30
 # Proxies and clients give up on a stream that is silent, some after only a minute.
-KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 5
+KEEP_ALIVE_SECONDS = 5
+# Agents count only events, so a stream that has had none for this long gets one that adds nothing.
+PROGRESS_SECONDS = 60
 # There may be this many connections beyond those of the running and the waiting requests.
 SPARE_CONNECTIONS = 4096
 # Connections leave this many open files to models, caches and the sandbox, or half of a low limit.
@@ -58,7 +61,6 @@ IDLE_SECONDS = 0.5
 BACKLOG = 2048
 
 FAULT = "the server has a fault"
-EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
 @dataclass(frozen=True)
@@ -238,36 +240,74 @@ class Endpoint:
 
     async def _compute(self, job: Job, cancellation: Cancellation) -> AsyncIterator[bytes]:
         """Generates and encodes the answer on one of the threads, which never waits for a reader.
-        A stream gets a comment whenever it has been silent for a while."""
-        loop, ready = asyncio.get_running_loop(), asyncio.Queue[bytes | None]()
+        A stream shows that it is alive even while it waits for a thread."""
+        outbox = Outbox(job)
 
         def work() -> None:
-            with as_api_errors(500, job.SCHEMA_FIELD):
+            with job.reporting(500):
                 if not job.is_streamed:
-                    loop.call_soon_threadsafe(ready.put_nowait, encode_json(job.response()))
+                    outbox.put(encode_json(job.response()))
                 for event in job.events() if job.is_streamed else ():
-                    loop.call_soon_threadsafe(ready.put_nowait, _encode_event(job, event))
+                    outbox.put_event(event)
 
         def finish(done: asyncio.Future[None]) -> None:
             self._accepted.discard(cancellation)
-            ready.put_nowait(None)
+            outbox.put(None)
             if not done.cancelled():
                 done.exception()  # Without this, asyncio would log an error that no client awaits.
 
-        working = loop.run_in_executor(self._threads, work)
+        working = asyncio.get_running_loop().run_in_executor(self._threads, work)
         working.add_done_callback(finish)
         try:
-            while True:
-                timer = loop.call_later(KEEP_ALIVE_SECONDS, ready.put_nowait, KEEP_ALIVE)
-                data = await ready.get()
-                timer.cancel()
-                if data is None:
-                    break
-                if job.is_streamed or data is not KEEP_ALIVE:
-                    yield data
+            while (data := await outbox.get()) is not None:
+                yield data
             await working
         finally:
             working.cancel()
+
+
+class Outbox:
+    """Takes an answer's bytes from its thread to the event loop, and fills a stream's silences."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._loop = asyncio.get_running_loop()
+        self._ready = asyncio.Queue[bytes | None]()
+        self._lock = threading.Lock()  # Events are numbered and queued in one step.
+        self._last_event = time.monotonic()
+        self._has_ended = False
+
+    def put(self, data: bytes | None) -> None:
+        """Any thread may call it. None ends the answer."""
+        self._has_ended = data is None
+        self._loop.call_soon_threadsafe(self._ready.put_nowait, data)
+
+    def put_event(self, event: Json) -> None:
+        with self._lock:
+            self._put_events(self._job.outgoing(event))
+
+    async def get(self) -> bytes | None:
+        timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._break_silence)
+        try:
+            return await self._ready.get()
+        finally:
+            timer.cancel()
+
+    def _break_silence(self) -> None:
+        if not self._job.is_streamed or self._has_ended:
+            return
+        self.put(self._job.PROTOCOL.keep_alive)
+        is_due = time.monotonic() - self._last_event >= PROGRESS_SECONDS
+        if is_due and self._lock.acquire(blocking=False):  # If it is held, an event is on its way.
+            try:
+                self._put_events(self._job.progress())
+            finally:
+                self._lock.release()
+
+    def _put_events(self, events: list[Json]) -> None:
+        if events:
+            self._last_event = time.monotonic()
+            self.put(_encoded(self._job, events))
 
 
 @asynccontextmanager
@@ -286,21 +326,22 @@ async def _send_json(send: Send, data: bytes) -> None:
     await send({"type": "http.response.body"})
 
 
-def _encode_event(job: Job, event: Json) -> bytes:
-    name = f"event: {event['type']}\n" if job.NAMES_EVENTS else ""
-    return b"%sdata: %s\n\n" % (name.encode(), encode_json(event))
+def _encoded(job: Job, events: list[Json]) -> bytes:
+    return b"".join(map(job.PROTOCOL.encode_event, events))
 
 
 async def _send_events(
     request: Request, send: Send, job: Job, events: AsyncIterator[bytes]
 ) -> None:
-    """Sends server-sent events. A stream that fails ends with its error in the place of [DONE]."""
+    """Sends a stream. One that fails ends with its error, in the place of its usual end."""
 
     async def end_with(error: ApiError) -> None:
         request.scope["error"] = error
-        await send({"type": "http.response.body", "body": _encode_event(job, job.failure(error))})
+        last = _encoded(job, job.outgoing(job.failure(error)))
+        await send({"type": "http.response.body", "body": last})
 
-    await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+    headers = [(b"content-type", job.PROTOCOL.stream_type), (b"cache-control", b"no-cache")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
     try:
         async for event in events:
             await _send_body(send, event)
@@ -310,8 +351,7 @@ async def _send_events(
         await end_with(ApiError(FAULT, status=500))
         raise  # uvicorn logs the traceback.
     else:
-        last = b"" if job.NAMES_EVENTS else b"data: [DONE]\n\n"
-        await send({"type": "http.response.body", "body": last})
+        await send({"type": "http.response.body", "body": job.PROTOCOL.stream_end})
 
 
 async def _send_body(send: Send, data: bytes) -> None:

@@ -38,6 +38,7 @@ class ContextError(JModelsError):
 
 def too_long(count: int | str, ctx_size: int, remark: str = "") -> ContextError:
     return ContextError(
+        "the prompt is too long; "  # Agents know an overflow by these words, and then compact.
         f"the prompt has {count} tokens, which does not fit a context of {ctx_size}{remark}"
     )
 

@@ -79,7 +79,7 @@ def test_the_end_of_a_message_does_not_end_the_turn(tmp_path):
 @pytest.mark.parametrize("think", [None, True])
 def test_an_answer_in_json_is_on_the_final_channel(model, think):
     schema = {"enum": ["yes", "no"]}
-    chat = Chat(QUESTION, think=think, thinking_budget=3, has_schema=True)
+    chat = Chat(QUESTION, think=think, thinking_budget=3, constrains_answer=True)
     loaded = model._loaded
     prompt = loaded.chat_format.encode(chat)
     result = Generation(loaded, prompt, {"json_schema": schema, "temp": 1, "seed": 1}).result()

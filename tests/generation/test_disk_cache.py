@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from jmodels_cli import Model
-from jmodels_cli.generation import prompt_cache
+from jmodels_cli.generation import disk_cache
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from support import jmodels
@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 def cached_tokens(path, prompt=DOCUMENT, **options):
     """As a new process would find them. The answer must be the one with no cache."""
-    with Model(LoadedModel.load(path, LoadOptions(caches_on_disk=True, **options))) as model:
+    with Model(LoadedModel.load(path, LoadOptions(caches_on_disk="prompts", **options))) as model:
         result = model.generate(prompt, **QUICK).result()
         assert (
             result.logprobs == model.generate(prompt, **QUICK, prompt_cache=False).result().logprobs
@@ -69,7 +69,7 @@ def test_an_entry_serves_one_file_policy_and_numerics(tiny, tmp_path, monkeypatc
     path = shutil.copy(tiny(), tmp_path / "m")
     assert (cached_tokens(path), cached_tokens(path)) == (0, len(DOCUMENT) - 1)
     assert cached_tokens(path, policy="precise") == 0
-    monkeypatch.setattr(prompt_cache, "NUMERICS_VERSION", 0)
+    monkeypatch.setattr(disk_cache, "NUMERICS_VERSION", 0)
     assert cached_tokens(path) == 0
     before = path.stat()
     with path.open("r+b") as file:
@@ -84,9 +84,13 @@ def test_longropes_choice_is_part_of_the_key(tiny):
     assert cached_tokens(tiny("phi3", "F32"), PROMPT[:256], ctx_size=300) > 0
     with (
         closing(
-            LoadedModel.load(tiny("phi3", "F32"), LoadOptions(ctx_size=256, caches_on_disk=True))
+            LoadedModel.load(
+                tiny("phi3", "F32"), LoadOptions(ctx_size=256, caches_on_disk="prompts")
+            )
         ) as short,
-        closing(LoadedModel.load(tiny("phi3", "F32"), LoadOptions(caches_on_disk=True))) as long,
+        closing(
+            LoadedModel.load(tiny("phi3", "F32"), LoadOptions(caches_on_disk="prompts"))
+        ) as long,
     ):
         prompt = np.array(PROMPT, np.int32)
         assert short.generator.prompt_cache.find(prompt)[1] == 0
@@ -121,7 +125,7 @@ def test_an_entry_that_cannot_be_read_just_now_stays(tiny, folder, monkeypatch, 
     cached_tokens(tiny())
     with monkeypatch.context() as patch:
         patch.setattr(zipfile.ZipFile, call, refused)
-        patch.setattr(prompt_cache.DiskCache, "keep", lambda *_: None)
+        patch.setattr(disk_cache.DiskCache, "keep", lambda *_: None)
         assert cached_tokens(tiny()) == 0
     assert cached_tokens(tiny()) == len(DOCUMENT) - 1
 

@@ -130,7 +130,16 @@ def small(tiny, tmp_path):
 
     def run(*options, model=None):
         arguments = [model or tiny(), source, "--output", out, "-t", 1, "--parallel", 1, *options]
-        return CliRunner().invoke(batch, list(map(str, arguments)), catch_exceptions=False).stderr
+        return (
+            CliRunner()
+            .invoke(
+                batch,
+                list(map(str, arguments)),
+                catch_exceptions=False,
+                help_option_names=["-h", "--help"],
+            )
+            .stderr
+        )
 
     def refuses(*words, options=(), model=None):
         before = out.exists() and out.read_bytes()

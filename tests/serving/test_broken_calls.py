@@ -49,18 +49,18 @@ SCRIPTS = {
     "error": ["So: ", *START, "AN ERROR"],
     "bug": ["So: ", *START, "A BUG"],
 }
-# The server's step fails at these tokens. Its streams show progress at each piece of a held call.
+# The server's step fails at these tokens. A slow one shows progress between any two tokens.
 FAULTS = """
 from jmodels_cli.chat.replies import Reply
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.serving import job
+import time
 faults = [(b"NO MEMORY", MemoryError), (b"AN ERROR", JModelsError), (b"A BUG", ZeroDivisionError)]
 def push(self, piece, *arguments, original=Reply.push, **options):
     if fault := dict(faults).get(piece):
         raise fault("it failed")
+    time.sleep(SECONDS)
     return original(self, piece, *arguments, **options)
 Reply.push = push
-job.PROGRESS_SECONDS = SECONDS
 """
 PARAMETERS = {
     "type": "object",
@@ -90,15 +90,16 @@ each_case = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(scope="module", params=[600, 0], ids=["quick", "slow"])
+@pytest.fixture(scope="module", params=[0, 0.01], ids=["quick", "slow"])
 def server(request, tmp_path_factory):
     scripts = {f"<|{name}|>": pieces for name, pieces in SCRIPTS.items()}
     path = model_with(tmp_path_factory.mktemp("calls") / "m", TEMPLATE, scripts=scripts)
-    faults = FAULTS.replace("= SECONDS", f"= {request.param}")
+    faults = FAULTS.replace("SECONDS", str(request.param))
+    limits = {"KEEP_ALIVE_SECONDS": 0.001, "PROGRESS_SECONDS": 0} if request.param else {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launcher, "START", launcher.START.replace("\nmain()", f"{faults}main()"))
-        with launcher.serving(path, "-c", 2000) as server:
-            yield server, request.param == 0
+        with launcher.serving(path, "-c", 2000, **limits) as server:
+            yield server, bool(limits)
 
 
 @pytest.fixture(scope="module")
@@ -325,9 +326,7 @@ def test_in_every_form_a_call_is_sent_whole_or_not_at_all(form):
     assert calls_sent(form, text, generator) == [ARGUMENTS]
     for end in range(1, len(text)):
         assert calls_sent(form, text[:end], generator) in ([], [ARGUMENTS]), text[:end]
-    if not isinstance(
-        form, TagsForm | GlmForm | GlimmerForm
-    ):  # Their values have no syntax to break.
+    if not isinstance(form, TagsForm | GlmForm | GlimmerForm):  # Any value is valid there.
         broken = re.sub("true|True", "yes", text)
         assert calls_sent(form, broken, generator) == []
         if not form.is_single:

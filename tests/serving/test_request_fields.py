@@ -9,8 +9,9 @@ import pytest
 from jmodels_cli import Model
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
-from jmodels_cli.serving.job import EFFORTS, Service
+from jmodels_cli.serving.job import Service
 from jmodels_cli.serving.protocol import ApiError, Cancellation, encode_json
+from jmodels_cli.serving.request_options import EFFORTS
 from jmodels_cli.serving.routes import prepare
 from random_model import CHAT_TEMPLATE
 from scripted import CONTROL, USER_DEFINED, function, model_with, saying

@@ -64,10 +64,70 @@ def test_rerank(server, tiny):
         scores = model.rerank("rain", TEXTS).tolist()
     documents = [{"text": TEXTS[0]}, *TEXTS[1:]]
     body = {"query": "rain", "documents": documents, "top_n": 2, "return_documents": True}
-    assert server.ask("/v1/rerank", body)[1]["results"] == [
-        {"index": index, "relevance_score": scores[index], "document": {"text": TEXTS[index]}}
+    expected = [
+        {
+            "index": index,
+            "relevance_score": pytest.approx(1 / (1 + np.exp(-scores[index]))),
+            "logit": scores[index],
+            "document": {"text": TEXTS[index]},
+        }
         for index in np.argsort(scores)[:0:-1].tolist()
     ]
+    for route in "/v1/rerank", "/v2/rerank", "/rerank":
+        assert server.ask(route, body)[1]["results"] == expected
+
+
+def test_a_long_text_is_cut_as_the_request_or_the_server_says(server, tiny):
+    def tokens(server, route, **body):
+        status, response = server.ask(route, body)
+        return response["usage"]["total_tokens"] if status == 200 else response["error"]["message"]
+
+    long = "1" * 400
+    assert "--truncate" in tokens(server, "/v1/embeddings", input=long)
+    assert tokens(server, "/v1/embeddings", input=long, truncate_prompt_tokens=-1) == 320
+    assert tokens(server, "/v1/embeddings", input=long, truncate_prompt_tokens=9) == 9
+    empty = tokens(server, "/rerank", query="a", documents=[""])
+    assert tokens(server, "/rerank", query="a", documents=[long], max_tokens_per_doc=7) == empty + 7
+    with serving(tiny("bert"), "--truncate") as cutting:
+        assert tokens(cutting, "/v1/embeddings", input=long) == 320
+        assert "the model's limit" in tokens(cutting, "/v1/embeddings", input=long, truncate=False)
+
+
+def test_any_name_goes_to_the_only_model_that_can_answer(server, tiny):
+    for name in "any", "claude-haiku-4-5":
+        assert server.ask("/v1/embeddings", {"model": name, "input": "a"})[1]["model"] == BERT
+        reply = server.ask("/v1/completions", {"model": name, "prompt": "a"})[1]
+        assert reply["model"] == tiny().name
+
+
+def test_a_hub_name_is_known_with_its_type_or_without(tiny):
+    names = "a/b", "c/d:Q4_0", "c/d:Q8_0", "e/f:Q8_0"
+    with closing(Catalog(dict.fromkeys(names, tiny()), False, LoadOptions())) as catalog:
+        for given, found in ("a/b:Q8_0", "a/b"), ("c/d:q8_0", "c/d:Q8_0"), ("e/f", "e/f:Q8_0"):
+            assert catalog.find(given, "generate").name == found
+        for given in "c/d", "e/f:F16", "any":
+            with pytest.raises(ApiError, match="no such model"):
+                catalog.find(given, "generate")
+
+
+def test_a_resumed_batch_has_its_scores_on_one_scale(tiny, tmp_path):
+    bodies = [{"query": query, "documents": TEXTS} for query in "ab"]
+    lines = [json.dumps({"custom_id": b["query"], "url": "/v1/rerank", "body": b}) for b in bodies]
+    source, output = tmp_path / "in", tmp_path / "out"
+
+    def rows(count):
+        source.write_text("\n".join(lines[:count]))
+        invoke("batch", tiny("bert-reranker"), source, "--output", output)
+        return list(map(json.loads, output.read_text().splitlines()))
+
+    [row] = rows(1)
+    stored = json.loads(json.dumps(row))
+    for result in stored["response"]["body"]["results"]:  # This is how 0.1.0 wrote it.
+        result["relevance_score"] = result.pop("logit")
+    output.write_text(json.dumps(stored) + "\n")
+    assert rows(1) == [stored]
+    first, second = rows(2)
+    assert (first, second["custom_id"]) == (row, "b")
 
 
 @pytest.mark.parametrize(

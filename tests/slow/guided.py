@@ -76,7 +76,8 @@ PARSERS = {
     "requests": Parser(
         "requests.Requests",
         60,
-        "serving/*_api.py serving/job.py serving/protocol.py serving/routes.py chat/messages.py "
+        "serving/*_api.py serving/*history.py serving/job.py serving/request_options.py "
+        "serving/protocol.py serving/routes.py chat/messages.py chat/text_grammars.py "
         "chat/tools.py chat/grammar.py chat/json_schema.py chat/schemas/*.py",
     ),
 }

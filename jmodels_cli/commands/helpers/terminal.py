@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from jmodels_cli.errors import JModelsError, one_line, well_formed
+from jmodels_cli.options import constraint_of
 from jmodels_cli.system import text as decoding
 from jmodels_cli.system.streams import is_terminal, stdin_has_unread_bytes
 
@@ -179,11 +180,12 @@ def show_exactly(text: str) -> None:
 
 def show_ending(result: "Result", options: Mapping[str, Any], ctx_size: int, quiet: bool) -> None:
     """Says why a reply was cut short, and how fast it came. A reply that must not pass for an
-    answer is an error: part of one that had to follow a schema, or one that ran out of memory."""
+    answer is an error: part of one that was constrained, or one that ran out of memory."""
     if cause := _why_cut_short(result, options, ctx_size):
         ending = f"stopped after {len(result.token_ids)} tokens: {cause}"
-        if options["json_schema"] is not None:
-            raise JModelsError(f"the JSON is incomplete, because it {ending}")
+        if constraint := constraint_of(options):
+            what = "JSON" if constraint == "json_schema" else "answer"
+            raise JModelsError(f"the {what} is incomplete, because it {ending}")
         if cause == _NO_MEMORY:
             raise JModelsError(ending)
         if not quiet:

@@ -1,4 +1,4 @@
-"""Runs chat templates and JSON schemas, which are programs by strangers, in a separate process.
+"""Runs chat templates and grammars, which are programs by strangers, in a separate process.
 
 `10 ** 10 ** 10` is a single step of Python's, and a long chain of `$ref` overflows the stack of
 llguidance's compiler. Only the operating system can stop those, by ending their process.
@@ -27,7 +27,7 @@ _START = (
     "from jmodels_cli.system.sandbox.worker import serve; serve(sys.argv[1])"
 )
 _early: dict[str, "_Worker"] = {}
-Task = Literal["templates", "schemas"]
+Task = Literal["templates", "schemas", "gbnf"]
 
 
 class SandboxError(Exception):

@@ -34,7 +34,11 @@ STACK_BYTES = 1536 << 10
 
 
 def serve(task: str) -> None:
-    tasks: dict[str, Callable[..., object]] = {"templates": _render, "schemas": _try_grammar}
+    tasks: dict[str, Callable[..., object]] = {
+        "templates": _render,
+        "schemas": _try_grammar,
+        "gbnf": _as_lark,
+    }
     limit_memory = _memory_limiter()
     for line in sys.stdin.buffer:
         (seconds, memory), arguments = json.loads(line)
@@ -84,19 +88,27 @@ def _memory_limiter() -> Callable[[int | None], None]:
     return limit
 
 
-def _try_grammar(grammar: str) -> None:
-    """Compiles a schema's grammar on a small stack. One that this process survives is safe for its
-    parent to compile, and from there on llguidance itself limits the work for each token."""
+def _try_grammar(grammar: str) -> str:
+    """Compiles a grammar on a small stack, and returns any error. One that this process survives is
+    safe for its parent to compile, and from there on llguidance limits the work for each token."""
     from concurrent.futures import ThreadPoolExecutor
 
     from llguidance import LLMatcher, LLTokenizer
 
-    def first_step() -> None:
-        LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+    def first_step() -> str:
+        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+        matcher.compute_bitmask()
+        return matcher.get_error()
 
     threading.stack_size(STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(first_step).result()
+        return thread.submit(first_step).result()
+
+
+def _as_lark(gbnf: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    return gbnf_to_lark(gbnf)
 
 
 class _RefusalError(Exception):

@@ -13,7 +13,6 @@ from jmodels_cli.serving.job import Service
 from jmodels_cli.serving.protocol import (
     ApiError,
     Cancellation,
-    as_api_errors,
     encode_json,
 )
 from jmodels_cli.serving.routes import parse_body, prepare
@@ -144,7 +143,7 @@ def requests(random, folder):
         job = prepare(
             service, route, parse_body(service.model.context.size, route, data), Cancellation()
         )
-        with as_api_errors(500):
+        with job.reporting(500):
             for item in job.events() if job.is_streamed else [job.response()]:
                 json.dumps(json.loads(encode_json(item)), allow_nan=False)
     except ApiError as error:

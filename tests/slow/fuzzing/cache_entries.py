@@ -69,7 +69,7 @@ def packed(random, folder):
 def _answer(name, folder):
     os.environ["JMODELS_CACHE_DIR"] = str(folder)
     with Model(
-        LoadedModel.load(model_path(name), LoadOptions(caches_on_disk=True, threads=1))
+        LoadedModel.load(model_path(name), LoadOptions(caches_on_disk="prompts", threads=1))
     ) as model:
         return model.generate(TOKENS, max_tokens=2, logprobs=1).result().logprobs
 

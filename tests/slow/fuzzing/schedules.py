@@ -59,7 +59,7 @@ class Ask:
     prompt: tuple[int, ...] | str  # Ids are continued, and a text goes through the template.
     max_tokens: int
     temp: float
-    has_schema: bool
+    constrains_answer: bool
 
     @staticmethod
     def numbered(number):
@@ -78,15 +78,15 @@ class Ask:
 
     def stream(self, model, **options):
         options |= {"max_tokens": self.max_tokens, "temp": self.temp, "seed": 1, "logprobs": 0}
-        options |= {"json_schema": SCHEMA} if self.has_schema else {"ignore_eos": True}
+        options |= {"json_schema": SCHEMA} if self.constrains_answer else {"ignore_eos": True}
         if isinstance(self.prompt, str):
             return model.chat(self.prompt, **options)
         return model.generate(self.prompt, **options)
 
     def request(self, name, is_streamed):
         body = {"model": name, "max_tokens": self.max_tokens, "temperature": self.temp, "seed": 1}
-        body |= {"stream": is_streamed, "ignore_eos": not self.has_schema}
-        if self.has_schema:
+        body |= {"stream": is_streamed, "ignore_eos": not self.constrains_answer}
+        if self.constrains_answer:
             schema = {"name": "answer", "schema": SCHEMA}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if isinstance(self.prompt, str):

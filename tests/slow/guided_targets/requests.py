@@ -8,7 +8,7 @@ from fuzzing.seeds import raw_model
 from guided_targets import JsonTarget, assert_is_json
 from jmodels_cli import Model
 from jmodels_cli.serving.batch_files import Line
-from jmodels_cli.serving.protocol import ApiError, Cancellation, as_api_errors, encode_json
+from jmodels_cli.serving.protocol import ApiError, Cancellation, encode_json
 from jmodels_cli.serving.routes import ROUTES, parse_body, prepare
 from scripted import saying
 from tiny_encoders import write_encoder
@@ -111,6 +111,12 @@ class Requests(JsonTarget):
         for schema in PROPERTIES:
             wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
             yield 1, CHAT, short | {"response_format": wanted}
+        for fields in (
+            {"guided_choice": ["a", "a b"], "min_tokens": 1},
+            {"structured_outputs": {"regex": "(?i)a|[0-9]{2}"}, "stop_token_ids": [5]},
+            {"grammar": 'root ::= "a" b*\nb ::= [0-9] | .', "typical_p": 1, "think": "low"},
+        ):
+            yield 1, CHAT, short | fields
         for body in bodies.COMPLETIONS:
             yield 1, "/v1/completions", body | {"max_tokens": 2}
         for route, body in bodies.OTHERS:
@@ -145,7 +151,7 @@ class Requests(JsonTarget):
             body = parse_body(CTX_SIZE, route, data)
             job = prepare(service, route, body, Cancellation(), 1)
             if not job.computes or (self.one_in(16) and _is_short(route, body)):
-                with as_api_errors(500):
+                with job.reporting(500):
                     for item in job.events() if job.is_streamed else [job.response()]:
                         assert_is_json(encode_json(item))
         except ApiError as error:
