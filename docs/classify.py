@@ -10,9 +10,13 @@ import webencodings
 from jmodels_cli import Model
 
 name, path, column, *labels = sys.argv[1:]
-text, _ = webencodings.decode(Path(path).read_bytes(), "utf-8")
+text, _ = webencodings.decode(Path(path).read_bytes(), "utf-8", errors="strict")
 reader = csv.DictReader(io.StringIO(text, newline=""), restval="")
+if column not in (reader.fieldnames or ()):
+    sys.exit(f"{path} has no column {column!r}; its first line has {reader.fieldnames}")
 rows = list(reader)
+if any(None in row for row in rows):
+    sys.exit(f"a row of {path} has more fields than its first line")
 
 question = f"Which of these is the text above: {', '.join(labels)}? Answer with that alone."
 with Model.load(name) as model:

@@ -45,7 +45,7 @@ def is_gbnf(grammar: str) -> bool:
 def plain_gbnf(grammar: str) -> str:
     """Spells out what llguidance would read otherwise than llama.cpp does: a dot matches a line
     feed too, and a line may begin with the next alternative."""
-    bare = _GBNF_LAYOUT.sub(lambda found: found[1] or "", grammar.replace("\r\n", "\n"))
+    bare = _GBNF_LAYOUT.sub(lambda found: found[1] or "", re.sub("\r\n?", "\n", grammar))
     changes = re.compile(rf"({_STRING}|{_CLASS})|(\.)|\n\s*\|")
     return changes.sub(lambda found: found[1] or (r"([^\n] | [\n])" if found[2] else " |"), bare)
 

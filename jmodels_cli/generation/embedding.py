@@ -161,7 +161,7 @@ class TextFormat:
     def _too_long(self, name: str, count: int | str) -> ContextError:
         return ContextError(
             f"{name} has {count} tokens, and the model's limit is {self._limit}; "
-            "split it, or cut it with the truncate option, which is --truncate on a command"
+            "split it, or cut it with the truncate option"
         )
 
 

@@ -13,6 +13,7 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.generation.embedding import Text, TextFormat
 from jmodels_cli.serving.job import Job
 from jmodels_cli.serving.protocol import Fields, Json
+from jmodels_cli.tokenizer import ContextError
 
 MAX_TEXTS = 8192  # OpenAI takes 2,048.
 
@@ -23,6 +24,14 @@ class PooledJob(Job):
     @property
     def computes(self) -> bool:
         return True
+
+    @contextmanager
+    def reporting(self, status: int) -> Iterator[None]:
+        with super().reporting(status):
+            try:
+                yield
+            except ContextError as error:  # Its client may have no way to send the option.
+                raise ContextError(f"{error}, which `serve --truncate` sets for all") from None
 
     def _read_format(self, fields: Fields) -> tuple[TextFormat, bool]:
         """Returns the format for the request's limit, and whether texts are cut to fit it."""
