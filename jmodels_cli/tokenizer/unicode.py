@@ -81,7 +81,11 @@ def _stand_in(character: str) -> str | None:
     match = _installed_categories().match(character)
     installed = match.lastgroup if match else None
     ours = category(character)
-    return None if installed == ours else _STAND_INS[ours]
+    if installed == ours:
+        return None
+    if ours is None and "\u0800" <= character <= "\u4e00":
+        return "\N{WORD JOINER}"  # DeepSeek-V2's splitter names this range, assigned or not.
+    return _STAND_INS[ours]
 
 
 @cache

@@ -140,7 +140,9 @@ def test_precise_equals_dequantize(tiny, name, kind):
     expected = logits(path, tokens, policy="dequantize")
     assert_same_bits(logits(path, tokens, policy="precise"), expected)
     assert_same_bits(logits(path, tokens[:9], policy="precise", batch_size=1), expected[:9])
-    assert mean_kl(expected, logits(path, tokens)) < 0.02 * slack(name)
+    # Inkling's random layers amplify rounding, and far more so when they loop.
+    bound = {"inkling2": 0.2, "inkling2_loop": 0.5}.get(name, 0.02 * slack(name))
+    assert mean_kl(expected, logits(path, tokens)) < bound
 
 
 @pytest.mark.parametrize(

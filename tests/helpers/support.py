@@ -41,7 +41,7 @@ def llama_cpp(program, *arguments):
     command = [program, *map(str, arguments)]
     return subprocess.run(
         command, check=True, capture_output=True, stdin=subprocess.DEVNULL
-    ).stdout.decode()
+    ).stdout.decode(errors="replace")
 
 
 def jmodels(*arguments, stdin=b"", env=None, limits=None):

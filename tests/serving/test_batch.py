@@ -308,11 +308,11 @@ def test_a_kill_while_stale_rows_are_removed_loses_no_answer(small, tiny, call):
 from jmodels_cli.commands import main
 from jmodels_cli.serving.batch_files import Output
 from jmodels_cli.system import permissions
-remove = Output._remove_stale_rows
-def dying(output):
+remove = Output._rewrite
+def dying(output, outdated):
     {call} = lambda *_: os._exit(9)
-    remove(output)
-Output._remove_stale_rows = dying
+    remove(output, outdated)
+Output._rewrite = dying
 main()"""
     command = [sys.executable, "-c", code, "batch", tiny(), small.source, "--output", small.out]
     assert subprocess.run(command, check=False).returncode == 9

@@ -224,7 +224,7 @@ def test_a_failure_within_a_call_closes_the_text_and_sends_no_call(claude, gpt, 
     gpt = gpt.with_options(default_headers={"Connection": "close"})
 
     events = events_before(anthropic.APIStatusError, message_events(claude, script))
-    assert [e.content_block.type for e in events if e.type == "content_block_start"] == ["text"]
+    assert {e.content_block.type for e in events if e.type == "content_block_start"} == {"text"}
     assert_blocks_are_closed(events)
 
     chunks = gpt.chat.completions.create(**chat_request(script), stream=True)

@@ -14,6 +14,8 @@ AWKWARD = "It'S camelCase/\n\n\n 12345 </s> <|end|> \n x zyzzyva (f)"
 MARKS = " cafe\u0301s \u0915\u093f\u0924\u093e\u092c"
 LONG_WORD = " " + "".join(random.Random(0).choices("aeinst", k=2 * CHUNK + 9))
 FIRST_NAMES = {splitter: pre for pre, splitter in reversed(SPLITTERS.items())}.values()
+# conda-forge's llama.cpp is older than this name. test_unicode.py checks it against `tokenizers`.
+TOO_NEW = "granite-embed-multi-97m"
 
 
 def checked_tokenizer(path, tmp_path, marks=MARKS):
@@ -26,11 +28,11 @@ def checked_tokenizer(path, tmp_path, marks=MARKS):
     return tokenizer
 
 
-@pytest.mark.parametrize("pre", FIRST_NAMES)
+@pytest.mark.parametrize("pre", [pre for pre in FIRST_NAMES if pre != TOO_NEW])
 @pytest.mark.slow
 def test_splitters(vocabulary, tmp_path, pre):
     # conda-forge's llama.cpp cuts words at a mark in these two, against their tokenizer.json.
-    marks = "" if pre in ("gpt-4o", "granite-embed-multi-97m", "tekken") else MARKS
+    marks = "" if pre in ("gpt-4o", "tekken") else MARKS
     checked_tokenizer(vocabulary(pre, built=True), tmp_path, marks)
 
 
