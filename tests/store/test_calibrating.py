@@ -199,5 +199,5 @@ def test_against_llama_imatrix(tmp_path, text, shape, form):
     name = "blk.1.attn_output.weight"
     found = measure_moments(TEXT, GGUFFile(source))[name], read_imatrix(imatrix)[name]
     first, second = (moments.squares.ravel()[: moments.columns] for moments in found)
-    # The two cut the text into other chunks.
-    np.testing.assert_allclose(first / first.sum(), second / second.sum(), rtol=0.4)
+    # llama-imatrix drops the text's last part, and a token of each window.
+    assert np.abs(first / first.sum() - second / second.sum()).sum() < 0.1
