@@ -144,3 +144,9 @@ def test_only_the_last_token_ends_the_turn(tmp_path, name, pieces):
 def test_effort_and_thinking_reach_the_prompt(models, name, options, words, ending):
     text = models[name]._loaded.chat_format.render(Chat(QUESTION, **options))[0]
     assert words in text and text.endswith(ending)
+
+
+def test_glimmer_gets_later_system_messages_as_the_users(models):
+    messages = [*QUESTION, {"role": "system", "content": "Be brief."}]
+    text = models["glimmer"]._loaded.chat_format.render(Chat(messages, TOOLS))[0]
+    assert "<|start|>user<|message|>Rain?\n\nBe brief.<|eot|>" in text

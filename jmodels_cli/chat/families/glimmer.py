@@ -14,6 +14,7 @@ from jmodels_cli.chat.family import Envelope, Family, Kind, Thinking, with_every
 from jmodels_cli.chat.forms import EnvelopeForm, tagged_arguments
 from jmodels_cli.chat.grammar import Grammar, literal
 from jmodels_cli.chat.json_schema import Schema
+from jmodels_cli.chat.messages import Message, with_system_as_user
 from jmodels_cli.chat.scanner import Parsing
 
 OPENER, CLOSER = "<atem:function_calls>", "</atem:function_calls>"
@@ -72,6 +73,10 @@ class GlimmerForm(EnvelopeForm):
 
 
 class GlimmerFamily(Family):
+    def fitted_messages(self, messages: list[Message]) -> list[Message]:
+        """The template lists all the tools again in every system message, and agents send many."""
+        return with_system_as_user(messages, 1)
+
     def fitted_tools(self, tools: Sequence[Any]) -> list[Any]:
         return with_every_part(tools)
 
