@@ -89,7 +89,7 @@ def test_a_resize_and_ctrl_c_in_the_middle_of_a_reply(tmp_path, screen):
     path = model_with(tmp_path / "m", keys={"llama.context_length": 1 << 20})
     terminal = screen(path, "-n", -1, "--ignore-eos", "--temp", 1)
     terminal.tmux("send-keys", "hi", "Enter")
-    terminal.wait_for("e", 100)
+    terminal.wait_for("e", 20)  # A block that is taller than the screen may wait for its end.
     terminal.tmux("resize-window", "-x", 40, ";", "send-keys", "C-c")
     terminal.wait_for("it was interrupted", then_prompt=True)
     terminal.tmux("send-keys", "/undo", "Enter")
