@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import socket
-import threading
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +27,7 @@ from jmodels_cli.reporting import log_line
 from jmodels_cli.serving.access import AccessLog, Guards, error_response, host_name, is_loopback
 from jmodels_cli.serving.catalog import Catalog, Entry
 from jmodels_cli.serving.job import Job
+from jmodels_cli.serving.outbox import Outbox, encoded
 from jmodels_cli.serving.protocol import (
     MAX_BODY_BYTES,
     ApiError,
@@ -241,7 +241,7 @@ class Endpoint:
     async def _compute(self, job: Job, cancellation: Cancellation) -> AsyncIterator[bytes]:
         """Generates and encodes the answer on one of the threads, which never waits for a reader.
         A stream shows that it is alive even while it waits for a thread."""
-        outbox = Outbox(job)
+        outbox = Outbox(job, KEEP_ALIVE_SECONDS, PROGRESS_SECONDS)
 
         def work() -> None:
             with job.reporting(500):
@@ -266,50 +266,6 @@ class Endpoint:
             working.cancel()
 
 
-class Outbox:
-    """Takes an answer's bytes from its thread to the event loop, and fills a stream's silences."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._loop = asyncio.get_running_loop()
-        self._ready = asyncio.Queue[bytes | None]()
-        self._lock = threading.Lock()  # Events are numbered and queued in one step.
-        self._last_event = time.monotonic()
-        self._has_ended = False
-
-    def put(self, data: bytes | None) -> None:
-        """Any thread may call it. None ends the answer."""
-        self._has_ended = data is None
-        self._loop.call_soon_threadsafe(self._ready.put_nowait, data)
-
-    def put_event(self, event: Json) -> None:
-        with self._lock:
-            self._put_events(self._job.outgoing(event))
-
-    async def get(self) -> bytes | None:
-        timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._break_silence)
-        try:
-            return await self._ready.get()
-        finally:
-            timer.cancel()
-
-    def _break_silence(self) -> None:
-        if not self._job.is_streamed or self._has_ended:
-            return
-        self.put(self._job.PROTOCOL.keep_alive)
-        is_due = time.monotonic() - self._last_event >= PROGRESS_SECONDS
-        if is_due and self._lock.acquire(blocking=False):  # If it is held, an event is on its way.
-            try:
-                self._put_events(self._job.progress())
-            finally:
-                self._lock.release()
-
-    def _put_events(self, events: list[Json]) -> None:
-        if events:
-            self._last_event = time.monotonic()
-            self.put(_encoded(self._job, events))
-
-
 @asynccontextmanager
 async def _reporting_errors(request: Request, send: Send) -> AsyncIterator[None]:
     try:
@@ -326,10 +282,6 @@ async def _send_json(send: Send, data: bytes) -> None:
     await send({"type": "http.response.body"})
 
 
-def _encoded(job: Job, events: list[Json]) -> bytes:
-    return b"".join(map(job.PROTOCOL.encode_event, events))
-
-
 async def _send_events(
     request: Request, send: Send, job: Job, events: AsyncIterator[bytes]
 ) -> None:
@@ -337,7 +289,7 @@ async def _send_events(
 
     async def end_with(error: ApiError) -> None:
         request.scope["error"] = error
-        last = _encoded(job, job.outgoing(job.failure(error)))
+        last = encoded(job, job.outgoing(job.failure(error)))
         await send({"type": "http.response.body", "body": last})
 
     headers = [(b"content-type", job.PROTOCOL.stream_type), (b"cache-control", b"no-cache")]

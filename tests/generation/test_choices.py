@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -60,6 +61,26 @@ def test_each_choice_is_scored_whole_with_the_end_of_the_turn(tiny, name):
         # What was tried has left nothing in the cache.
         fresh = other.chat([*HI, result.message, *HI], max_tokens=4, logprobs=0, **options)
         assert fresh.result().logprobs == after.logprobs
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_choices_beside_other_requests_drafts_and_aborts(tiny, name):
+    prompts = ["1" * count for count in range(90, 130, 4)]  # Some choices cross into a new page.
+    labels = [*LABELS, "2" * 40]
+    with Model.load(tiny(name)) as alone:
+        options = {"choices": labels, "prompt_cache": False, "speculate": False}
+        expected = [alone.chat(prompt, **options).result() for prompt in prompts]
+    with Model.load(tiny(name), draft=tiny(name)) as model, ThreadPoolExecutor(2) as threads:
+        others = model.chat(prompts[0], choices=labels), model.chat("a", ignore_eos=True)
+        endings = [threads.submit(stream.result) for stream in others]
+        others[0].abort()
+        found = model.batch(prompts, choices=labels, parallel=4)
+        others[1].abort()
+        for ending in endings:
+            ending.result()  # It would raise a failure.
+    for result, reference in zip(found, expected, strict=True):
+        assert result.choice_probabilities == reference.choice_probabilities
+        assert result.text == reference.text
 
 
 def test_after_a_plain_prompt_a_choice_keeps_what_no_longer_one_takes(model):
