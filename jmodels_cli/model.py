@@ -1,18 +1,20 @@
 """The public faces of a loaded model and of a generation."""
 
 import datetime
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jmodels_cli.chat.messages import Message
+from jmodels_cli.chat.messages import Message, text_part, user_message
 from jmodels_cli.chat.templates import Chat, Prompt, check_date, read_template
 from jmodels_cli.chat.tools import Tool, ToolChoice
 from jmodels_cli.errors import JModelsError, check_flag, check_integer
+from jmodels_cli.files import pictures as picture_files
 from jmodels_cli.files.overrides import Given, Overrides
+from jmodels_cli.files.pictures import Picture, check_count
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.loop import Generation, run_together
@@ -30,6 +32,8 @@ from jmodels_cli.store.resolving import ModelName
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+Images = Iterable[picture_files.Given] | None
 
 
 class Stream(Iterator[str]):
@@ -118,12 +122,15 @@ class Model:
         kv_type: str = "f16",
         chat_template: ModelName | None = None,
         override_key: Given = None,
+        mmproj: ModelName | None = None,
+        image_tokens: int | None = None,
         **unknown: NoReturn,
     ) -> "Model":
         """Loads a GGUF file, a safetensors folder, or `owner/repo[:QUANT]` from Hugging Face.
         `draft` names a small model that guesses its tokens, which changes only the speed.
         `lora` names a GGUF adapter or a PEFT folder, and `chat_template` a Jinja file.
-        `override_key` maps keys of the file to new values, or to None to remove them."""
+        `override_key` maps keys of the file to new values, or to None to remove them.
+        `mmproj` names the projector for pictures, which is otherwise found when one comes."""
         refuse_unknown(unknown, cls.load.__kwdefaults__ or ())
         options = LoadOptions(
             policy=policy,
@@ -134,6 +141,8 @@ class Model:
             template=None if chat_template is None else read_template(chat_template),
             date=check_date(date),
             override_key=Overrides.parse(override_key),
+            mmproj=mmproj,
+            image_tokens=image_tokens,
             isa=isa,
             disable_neon=disable_neon,
             disable_avx2=disable_avx2,
@@ -172,9 +181,10 @@ class Model:
         *,
         tools: Sequence[Tool] | None = None,
         think: bool | None = None,
+        images: Images = None,
     ) -> int:
         """Returns the length of the prompt that `chat` would make, even one that does not fit."""
-        chat = _chat(messages, tools, None, think, None, {})
+        chat = _chat(_with_images(messages, images), tools, None, think, None, {})
         return len(self._generator.chat_format.encode(chat, must_fit=False).tokens)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
@@ -209,11 +219,14 @@ class Model:
         prompt: str | Iterable[int],
         *,
         parse_special: bool = False,
+        images: Images = None,
         **options: "Unpack[Options]",
     ) -> Stream:
         """Continues a text, or token ids, with no chat template. `parse_special` turns the
-        spellings of control tokens into those tokens, so it is not for a stranger's text."""
-        start = self._generator.plain_prompt(prompt, check_flag("parse_special", parse_special))
+        spellings of control tokens into those tokens, so it is not for a stranger's text.
+        Any `images` come before the text."""
+        is_special = check_flag("parse_special", parse_special)
+        start = self._generator.plain_prompt(prompt, is_special, _pictures(images))
         return Stream(Generation(self._loaded, start, options))
 
     def chat(
@@ -224,11 +237,13 @@ class Model:
         tool_choice: ToolChoice = None,
         think: bool | None = None,
         date: datetime.date | str | None = None,
+        images: Images = None,
         **options: "Unpack[Options]",
     ) -> Stream:
         """Starts the assistant's reply. The messages, the tools and the choice among them are
-        in OpenAI's form. A plain string is one message from the user."""
-        chat = _chat(messages, tools, tool_choice, think, date, options)
+        in OpenAI's form. A plain string is one message from the user. The `images` are paths,
+        bytes or Pillow images, and go at the start of the user's last message."""
+        chat = _chat(_with_images(messages, images), tools, tool_choice, think, date, options)
         return Stream(Generation(self._generator, self._loaded.chat_format.encode(chat), options))
 
     def batch(
@@ -320,6 +335,29 @@ def _chat(
         constrains_answer=constraint_of(options) is not None,
         date=check_date(date),
     )
+
+
+def _pictures(images: Images) -> list[Picture]:
+    if images is None:
+        return []
+    given = list(_named("images", images))
+    check_count(len(given))
+    return [Picture.of(*item) for item in given]
+
+
+def _with_images(messages: str | Sequence[Message], images: Images) -> str | Sequence[Message]:
+    if not (pictures := _pictures(images)):
+        return messages
+    if isinstance(messages, str):
+        return [user_message(messages, pictures)]
+    given = list(messages) if isinstance(messages, list | tuple) else []
+    for index, message in reversed(list(enumerate(given))):
+        if isinstance(message, Mapping) and message.get("role") == "user":
+            content: Any = message.get("content")
+            parts = content if isinstance(content, list) else [text_part(content)]
+            given[index] = {**message, "content": [*pictures, *parts]}
+            return given
+    raise JModelsError("images need a message from the user")
 
 
 def _named(name: str, items: object) -> Iterator[tuple[object, str]]:

@@ -68,6 +68,9 @@ NUMBERS = {
         "Memory for the KV caches of running requests. Further requests wait. "
         "Default: the memory that is free.",
     ),
+    "image_tokens": Number(
+        int, None, 1, 1 << 16, "The most tokens for one picture. Default: the model's own."
+    ),
     "lora_scale": Number(
         float, None, -1000, 1000, "Multiply the adapter's change by X. Default: 1."
     ),

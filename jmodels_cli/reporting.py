@@ -51,7 +51,7 @@ def shows_progress() -> bool:
 
 
 @contextmanager
-def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
+def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[float], object]]:
     """Yields a function that advances a bar, which appears only if the work takes a while."""
     if not shows_progress():
         yield lambda _: None

@@ -15,6 +15,7 @@ LAYERS = [
     ["serving", "model", "measure"],
     ["generation"],
     ["store"],
+    ["vision"],
     ["architectures"],
     ["engine", "chat"],
     ["tokenizer"],

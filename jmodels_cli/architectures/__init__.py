@@ -27,6 +27,7 @@ from jmodels_cli.architectures import (
 )
 from jmodels_cli.architectures.layers.network import HiddenRows, Join, Network
 from jmodels_cli.architectures.layers.unused_keys import check_unused_keys
+from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.program import buffer_bytes
 from jmodels_cli.engine.weights import DEFAULT_NUMERICS, Numerics
 from jmodels_cli.errors import JModelsError, mebibytes
@@ -100,7 +101,7 @@ def build_network(
     network.bases.check_all_applied(network.weights.read)
     check_unused_keys(file.metadata, name)
     network.graph.finish()
-    _check_proportions(network, file.size)
+    _check_network(network, file.size)
     return network
 
 
@@ -130,16 +131,20 @@ def build_draft_head(file: GGUFFile, target: Network) -> tuple[Network, Join]:
     network = Network(file, name, DEFAULT_NUMERICS, None, target)
     join = DRAFT_HEADS[name][2](network, target)
     network.graph.finish()
-    _check_proportions(network, file.size + target.weights.size)
+    _check_network(network, file.size + target.weights.size)
     return network, join
 
 
-def _check_proportions(network: Network, file_size: int) -> None:
+def _check_network(network: Network, file_size: int) -> None:
+    logits = LOGIT_ROWS * 4 * network.vocabulary_size
+    check_proportions(network.graph, network.weights.padding + logits, file_size)
+
+
+def check_proportions(graph: Graph, other_bytes: int, file_size: int) -> None:
     """A few kilobytes of weights can call for gigabytes of state, if their shapes are freakish.
     Trained models stay far below their own size."""
-    graph, allowed = network.graph, max(file_size, LEAST_WORKING_MEMORY)
-    needed = buffer_bytes(graph, DEFAULT_BATCH_SIZE) + graph.cache.size(1)
-    needed += network.weights.padding + LOGIT_ROWS * 4 * network.vocabulary_size
+    allowed = max(file_size, LEAST_WORKING_MEMORY)
+    needed = buffer_bytes(graph, DEFAULT_BATCH_SIZE) + graph.cache.size(1) + other_bytes
     if needed > allowed:
         raise JModelsError(
             f"the model's shapes call for {mebibytes(needed)} of working memory, and the limit for "

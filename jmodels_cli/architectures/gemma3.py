@@ -19,6 +19,7 @@ def build(network: Network) -> None:
     heads = network.layers[0].size("attention.head_count")
     scale = 1 / math.sqrt(network.width / heads) if is_27b else None
     whole = Attention(declared_rotation(network), scale=scale, normalizes_heads=True)
+    whole.sees_spans = True
     window = network.keys.integer("attention.sliding_window", 0, least=0)
     if network.architecture == "gemma-embedding":
         network.keys.skip("attention.causal", "dense_")

@@ -21,6 +21,9 @@ def build(network: Network) -> None:
     x = network.embed(scale=math.sqrt(network.width))
     has_embeddings = network.keys.integer("embedding_length_per_layer_input", 0, least=0) > 0
     embeddings = _LayerEmbeddings(network, x) if has_embeddings else None
+    # The small models, which have those embeddings, read pictures causally.
+    for attention in attentions:
+        attention.sees_spans = bool(attention.window) and not has_embeddings
     for layer in layers:
         _block(layer, x, attentions[layer.index], layer.index >= owners, embeddings)
     softcap = network.keys.number("final_logit_softcapping", 30)
@@ -50,7 +53,7 @@ def build_draft_head(network: Network, target: Network) -> Join:
     a window that is one shorter, and is rotated ahead.
     """
     graph, width = network.graph, target.width
-    graph.cache, graph.ahead = target.graph.cache, 1
+    graph.cache = target.graph.cache
     caches = {bool(op.cache.window): op.cache for op in target.graph.ops if isinstance(op, Attend)}
     attentions = _attentions(network)
     x = network.top.project(graph.input(JOINED, 2 * width), "nextn.pre_projection")

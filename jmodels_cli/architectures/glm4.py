@@ -3,12 +3,14 @@
 from jmodels_cli.architectures.layers import feed_forward
 from jmodels_cli.architectures.layers.attention import Attention
 from jmodels_cli.architectures.layers.network import Network
-from jmodels_cli.architectures.layers.rope import declared_rotation, has_axes
+from jmodels_cli.architectures.layers.rope import declared_rotation, has_axes, picture_axes
 
 
 def build(network: Network) -> None:
     # For a model that sees, converters permute Q and K so that a head's halves pair.
-    attention = Attention(declared_rotation(network, adjacent=not has_axes(network)))
+    sees = has_axes(network)
+    axes = picture_axes(network, in_turn=False) if sees else None
+    attention = Attention(declared_rotation(network, adjacent=not sees, axes=axes))
 
     x = network.embed()
     for layer in network.layers:

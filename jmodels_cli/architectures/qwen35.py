@@ -10,7 +10,7 @@ from jmodels_cli.architectures.layers.bases import unrotated
 from jmodels_cli.architectures.layers.layer import Layer, with_bias
 from jmodels_cli.architectures.layers.merged import Source, by_group, in_turn
 from jmodels_cli.architectures.layers.network import JOINED, Join, Network
-from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count
+from jmodels_cli.architectures.layers.rope import declared_rotation, pair_count, picture_axes
 from jmodels_cli.engine.native import Floats
 from jmodels_cli.engine.ops import Value
 from jmodels_cli.engine.parameters import DeltaHeads
@@ -60,7 +60,9 @@ def build_draft_head(network: Network, target: Network) -> Join:
 
 
 def _attention(network: Network) -> Attention:
-    return Attention(declared_rotation(network), normalizes_heads=True, gate="after_queries")
+    axes = None if network.architecture == "qwen3next" else picture_axes(network, in_turn=True)
+    rotation = declared_rotation(network, axes=axes)
+    return Attention(rotation, normalizes_heads=True, gate="after_queries")
 
 
 def _block(layer: Layer, x: Value, mix: Callable[[Layer, Value, Value], Value]) -> None:

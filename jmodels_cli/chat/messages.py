@@ -1,11 +1,14 @@
 """Checks a conversation, and reshapes it for what a chat template cannot do by itself."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS, Form
 from jmodels_cli.errors import JModelsError, check_text
+from jmodels_cli.files.pictures import Picture
 
 Message = Mapping[str, Any]
 
@@ -30,25 +33,60 @@ RESULTS_TEXT = "That call is done. Tell me the answer in a sentence, or go on to
 
 
 def checked_message(message: object) -> Message:
-    """Checks a message in OpenAI's form, and returns it as templates expect it. Content that comes
-    in parts is joined with line feeds, as llama.cpp and vLLM join it."""
+    """Checks a message in OpenAI's form, and returns it as templates expect it. Only content that
+    has a picture stays a list, of texts and pictures."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise JModelsError("each message must be a dict with a 'role' and a 'content'")
     role, content, calls = message["role"], message.get("content"), message.get("tool_calls")
     if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        content = "\n".join(check_text("the 'text' of a message's part", text) for text in texts)
+        content = _joined_texts(list(map(_checked_part, content)))
     # Llama 3's template takes any message that has this key for a call, even if it is empty.
     result = {key: value for key, value in message.items() if key != "tool_calls"}
     if calls:
         result["tool_calls"] = _checked_calls(calls)
     if content is None and role in ("assistant", "tool"):
         content = ""
-    if not (role == "tool" and isinstance(content, Mapping)):
+    if not (isinstance(content, list) or (role == "tool" and isinstance(content, Mapping))):
         check_text("a message's 'content'", content)
     if isinstance(message.get("reasoning"), str):  # Some clients use this name for the thinking.
         result.setdefault("reasoning_content", message["reasoning"])
     return result | {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _checked_part(part: object) -> str | Picture:
+    """Messages may be a stranger's, so no part can name a path or a URL."""
+    match part:
+        case Picture():
+            return part
+        case {"type": "image_url", "image_url": {"url": url}} | {"image_url": url}:
+            return Picture.of_url(url, "an 'image_url'")
+        case {"type": "image", **rest}:
+            image = rest.get("image", rest.get("url", ""))
+            if isinstance(image, str | os.PathLike):
+                return Picture.of_url(image, "an 'image' that is not bytes or a Pillow image")
+            return Picture.of(image, "an 'image'")
+    text = part.get("text") if isinstance(part, Mapping) else None
+    return check_text("the 'text' of a message's part", text)
+
+
+def _joined_texts(parts: list[str | Picture]) -> str | list[str | Picture]:
+    """Texts that follow each other are joined with line feeds, as llama.cpp and vLLM join them."""
+    if not any(isinstance(part, Picture) for part in parts):
+        return "\n".join(map(str, parts))
+    joined: list[str | Picture] = []
+    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
+        joined += ["\n".join(map(str, run))] if is_text else run
+    return joined
+
+
+def text_part(text: str) -> Message:
+    return {"type": "text", "text": text}
+
+
+def user_message(text: str, pictures: Sequence[Picture] = ()) -> Message:
+    """Models were trained with the pictures first."""
+    return {"role": "user", "content": [*pictures, text_part(text)] if pictures else text}
 
 
 def _checked_calls(calls: Any) -> list[Message]:

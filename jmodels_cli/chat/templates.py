@@ -13,11 +13,15 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from jmodels_cli.chat import messages as reshaping
 from jmodels_cli.chat.families import FORMS, family_of, form_of, thinking_of
 from jmodels_cli.chat.family import USUAL_THINKING
 from jmodels_cli.chat.forms import GENERIC, Form
 from jmodels_cli.chat.messages import Message, checked_message
+from jmodels_cli.chat.pictures import MARK, LayOut, Placed, as_parts, encode_marked, mark
 from jmodels_cli.chat.preambles import LEAST_CHARACTERS, Preamble
 from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.tools import Tool, ToolChoice, Tools
@@ -30,6 +34,7 @@ from jmodels_cli.errors import (
 )
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.parts import configured_template
+from jmodels_cli.files.pictures import Picture, check_count
 from jmodels_cli.system.sandbox import Sandbox, SandboxError, TaskError, WorkerError
 from jmodels_cli.system.text import read
 from jmodels_cli.tokenizer import Tokenizer, too_long
@@ -90,6 +95,14 @@ class Prompt:
     tokens: list[int]
     syntax: Syntax
     preamble: tuple[int, ...] = ()  # The system message and the tools end at these lengths.
+    pictures: tuple[Placed, ...] = ()
+
+    def keys(self, reply: Sequence[int] = ()) -> NDArray[np.int32]:
+        """Returns what the prompt cache compares: tokens, and for a picture's rows, its hash."""
+        keys = np.array([*self.tokens, *reply], np.int32)
+        for picture in self.pictures:
+            keys[picture.slots.start : picture.slots.stop] = picture.keys()
+        return keys
 
 
 @dataclass(frozen=True)
@@ -144,7 +157,9 @@ class ChatFormat:
         context: Context,
         date: str | None = None,
         template: str | None = None,
+        lay_out: LayOut | None = None,
     ) -> None:
+        self._lay_out = lay_out
         self._source = template or metadata.text("tokenizer.chat_template", "")
         self._tokenizer, self._context, self._date = tokenizer, context, date
         self._sandbox = Sandbox("templates")
@@ -167,15 +182,29 @@ class ChatFormat:
 
     def encode(self, chat: Chat, must_fit: bool = True) -> Prompt:
         """Encodes the conversation so far, and the opening of the assistant's turn."""
-        text, syntax = self.render(chat)
+        text, syntax, pictures = self._render(chat)
         size = self._context.size if must_fit else None
-        tokens = self._tokenizer.encode_rendered(text, size)
+        tokens, placed = self.encode_text(text, pictures, size)
         preamble = self._preamble(chat) if must_fit else None
-        return Prompt(tokens, syntax, preamble.ends_within(tokens) if preamble else ())
+        return Prompt(tokens, syntax, preamble.ends_within(tokens) if preamble else (), placed)
+
+    def encode_text(
+        self, text: str, pictures: Sequence[Picture], ctx_size: int | None
+    ) -> tuple[list[int], tuple[Placed, ...]]:
+        """Encodes a rendered text, in which each of the pictures has a mark."""
+        if not pictures:
+            return self._tokenizer.encode_rendered(text, ctx_size), ()
+        assert self._lay_out
+        return encode_marked(text, list(map(self._lay_out, pictures)), self._tokenizer, ctx_size)
 
     def render(self, chat: Chat) -> tuple[str, Syntax]:
-        """Returns the prompt's text, with the special tokens in the messages escaped."""
-        messages, tools = self._checked(chat)
+        """Returns the prompt's text, in which the special tokens in the messages are escaped, and
+        each picture is a mark."""
+        return self._render(chat)[:2]
+
+    def _render(self, chat: Chat) -> tuple[str, Syntax, list[Picture]]:
+        pictures: list[Picture] = []
+        messages, tools = self._checked(chat, pictures)
         # A reply that follows a schema cannot open its thinking itself, so it thinks only if asked.
         think = bool(chat.think) if chat.constrains_answer else chat.think
         is_constrained = chat.constrains_answer or bool(tools and tools.needs_grammar)
@@ -205,7 +234,7 @@ class ChatFormat:
         text += thought + style.answer_opener * is_answering + said
         ids = [call.get("id") for message in messages for call in message.get("tool_calls", ())]
         is_closed = text.rstrip().endswith(style.closer)
-        return text, Syntax(
+        syntax = Syntax(
             strips_space=self._tokenizer.adds_space and not (thought or said),
             thinking=style,
             starts_thinking=is_open,
@@ -216,19 +245,22 @@ class ChatFormat:
             ends=self._turn_ends,
             salt=hashlib.sha256(ascii([text, ids]).encode()).hexdigest() if tools else "",
         )
+        return text, syntax, pictures
 
     def _preamble(self, chat: Chat) -> Preamble | None:
         system = list(takewhile(lambda m: m["role"] in ("system", "developer"), chat.messages))
         if _characters([system, chat.tools]) < LEAST_CHARACTERS:
             return None
+        if any(isinstance(checked_message(message)["content"], list) for message in system):
+            return None  # It has a picture.
         start = replace(chat, messages=system, continues=False)
 
         def render(said: str, changed: str) -> str:
             messages = [_SYSTEM] if changed == "system" and system else system
             trial = replace(start, messages=[*messages, {"role": "user", "content": said}])
-            return self.render(replace(trial, tool_choice="none") if changed == "tools" else trial)[
-                0
-            ]
+            if changed == "tools":
+                trial = replace(trial, tool_choice="none")
+            return self.render(trial)[0]
 
         key = hashlib.sha256(ascii([start, datetime.date.today()]).encode()).digest()
         known = dict(self._preambles.copy())
@@ -239,7 +271,8 @@ class ChatFormat:
             self._preambles.append((key, known[key]))
         return known[key]
 
-    def _checked(self, chat: Chat) -> tuple[list[Message], Tools | None]:
+    def _checked(self, chat: Chat, pictures: list[Picture]) -> tuple[list[Message], Tools | None]:
+        """Adds the messages' pictures to the list, and marks their places."""
         if not self.available:
             raise JModelsError("the model has no chat template; give it a plain prompt")
         if not isinstance(chat.messages, list | tuple) or not chat.messages:
@@ -256,7 +289,7 @@ class ChatFormat:
             offered = well_formed_within([*(chat.tools or ()), *chat.loaded_tools])
             choice = well_formed_within(chat.tool_choice)
             tools = Tools.of(self._form, offered, choice, chat.parallel_calls)
-        protected = list(map(self._protected_message, messages))
+        protected = [self._protected_message(message, pictures) for message in messages]
         return protected, tools if tools and tools.schemas else None
 
     def _begun_reply(self, last: Message, earlier: list[Message]) -> tuple[str, str]:
@@ -291,13 +324,33 @@ class ChatFormat:
         if any(m["role"] == "system" for m in messages[1:]) and not self._takes_later_system:
             messages = reshaping.with_system_as_user(messages, 1)
         try:
-            text = self._run(messages, tools, variables, date)
+            text = self._run_marked(messages, tools, variables, date)
         except _RefusalError as refusal:
             try:
-                text = self._run(reshaping.alternating(messages), tools, variables, date)
+                text = self._run_marked(reshaping.alternating(messages), tools, variables, date)
             except _RefusalError:
                 raise refusal from None
         return self._family.mended_after_calls(text) if has_calls else text
+
+    def _run_marked(
+        self, messages: Sequence[Message], tools: Any, given: dict[str, Any], date: str | None
+    ) -> str:
+        """A template that knows of pictures gets a user's as parts, since it may space or order
+        them in its own way. Anywhere else, a mark passes through as text."""
+        marks: list[str] = []
+        parted: list[Message] = []
+        for message in messages:
+            is_users = message["role"] == "user"
+            found = [match[0] for match in MARK.finditer(message["content"] if is_users else "")]
+            parted.append(
+                {**message, "content": as_parts(message["content"])} if found else message
+            )
+            marks += found
+        if marks and self._placeholder:
+            pieces = self._run(parted, tools, given, date).split(self._placeholder)
+            if len(pieces) == len(marks) + 1:
+                return "".join(map(str.__add__, pieces, [*marks, ""]))
+        return self._run(messages, tools, given, date)
 
     def _run(
         self, messages: Sequence[Message], tools: Any, given: dict[str, Any], date: str | None
@@ -336,6 +389,14 @@ class ChatFormat:
     def _shows(self, *messages: Message) -> bool:
         text = self._probe(*messages)
         return all(message["content"] in text for message in messages)
+
+    @cached_property
+    def _placeholder(self) -> str:
+        """The special tokens that the template writes for a picture, if it knows of pictures."""
+        before, after = _USER["content"], _LATER_USER["content"]
+        text = self._probe({"role": "user", "content": as_parts(before + mark(0) + after)})
+        between = text.partition(before)[2].rpartition(after)[0].strip()
+        return between if re.fullmatch(r"[<\[]\S+[>\]]", between) else ""
 
     @cached_property
     def _takes_system(self) -> bool:
@@ -382,15 +443,23 @@ class ChatFormat:
 
         return self._tokenizer.user_defined(is_mark)
 
-    def _protected_message(self, message: Message) -> Message:
+    def _protected_message(self, message: Message, pictures: list[Picture]) -> Message:
         """The system and the assistant may use marks such as `<think>` in what they say."""
         may_use_marks = message["role"] in ("system", "assistant")
-        return {
-            self._protected_key(key, True): self._protected(
-                value, hides_marks=not may_use_marks or key == "tool_calls"
-            )
-            for key, value in message.items()
-        }
+
+        def marked(part: str | Picture) -> str:
+            if isinstance(part, str):
+                return str(self._protected(part, hides_marks=not may_use_marks))
+            pictures.append(part)
+            check_count(len(pictures))
+            return mark(len(pictures) - 1)
+
+        def protected(key: str, value: Any) -> Any:
+            if key == "content" and isinstance(value, list):
+                return "".join(map(marked, value))
+            return self._protected(value, hides_marks=not may_use_marks or key == "tool_calls")
+
+        return {self._protected_key(k, True): protected(k, value) for k, value in message.items()}
 
     def _protected_key(self, key: object, hides_marks: bool) -> Any:
         return key if key in _KNOWN_KEYS else self._protected(str(key), hides_marks)

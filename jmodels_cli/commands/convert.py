@@ -55,14 +55,18 @@ def convert(
 
     SOURCE is a folder, a Hugging Face name or a GGUF file. The result is a standard file, which
     llama.cpp can also run. A file that exists is replaced only with --force, and the source never.
+    A model that sees also gets its projector, as mmproj-OUT.gguf.
 
     \b
     Examples:
       jmodels convert model-F16.gguf model-Q4_K_M.gguf --calibrate sample.txt
       jmodels convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf --type Q5_1
     """
+    from jmodels_cli.files.gguf_file import GGUFFile
+    from jmodels_cli.files.parts import has_projector
     from jmodels_cli.store import convert as converter
     from jmodels_cli.store.convert.from_gguf import requantize
+    from jmodels_cli.store.convert.projector import convert_projector, projector_type
     from jmodels_cli.store.convert.tensor_types import GUIDED_CHOICES
     from jmodels_cli.store.resolving import find_source, parse_name
     from jmodels_cli.system.files import check_writable
@@ -87,10 +91,21 @@ def convert(
     path, model_name, _ = find_source(source, "convert")
     if path.is_dir() and override_key.pairs:
         raise JModelsError("--override-key is for a GGUF source; change the folder's config.json")
+    projector = out.with_name(f"mmproj-{out.name.removesuffix('.gguf')}.gguf")
+    sees = path.is_dir() and has_projector(path)
+    if sees:
+        check_writable(projector, overwrite=force)
     if path.is_dir():
         converter.convert(path, out, type_name, model_name, force, moments)
     else:
         requantize(path, out, type_name, force, moments, override_key)
+    _report(out, type_name)
+    if sees:
+        convert_projector(path, projector, GGUFFile(out), type_name, force)
+        _report(projector, projector_type(type_name))
+
+
+def _report(out: Path, type_name: str) -> None:
     click.echo(f"wrote {out}: {type_name}, {mebibytes(out.stat().st_size)}", err=True)
 
 

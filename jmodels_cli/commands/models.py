@@ -19,7 +19,8 @@ from jmodels_cli.options import POLICIES
 @click.command()
 @model_argument()
 @override_option
-def pull(model: str, override_key: Overrides) -> None:
+@click.option("--mmproj", is_flag=True, help="Fetch the projector too, before a picture needs it.")
+def pull(model: str, override_key: Overrides, mmproj: bool) -> None:
     """Download a model, and convert it if need be.
 
     It prints the GGUF file's path, and the name works offline from then on. A download that was
@@ -32,7 +33,14 @@ def pull(model: str, override_key: Overrides) -> None:
     """
     from jmodels_cli.store.resolving import open_model
 
-    path = open_model(model, "pull", overrides=override_key).path
+    file = open_model(model, "pull", overrides=override_key)
+    if mmproj:
+        from jmodels_cli.architectures import build_network
+        from jmodels_cli.generation.load_options import LoadOptions
+        from jmodels_cli.generation.sight import Projector
+
+        Projector(model, file, build_network(file), LoadOptions()).encoder()
+    path = file.path
     # The repository chose the file's name, which may hold a terminal's control characters.
     click.echo(one_line(str(path)) if sys.stdout.isatty() else bytes(path))
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -20,6 +20,7 @@ from jmodels_cli.commands.helpers.terminal import (
     TEXT,
     ReplyPrinter,
     file_option,
+    gather_pictures,
     gather_prompt,
     is_stdin,
     note,
@@ -32,6 +33,12 @@ from jmodels_cli.options import CONSTRAINTS, constraint_of
 
 if TYPE_CHECKING:
     from jmodels_cli.chat.templates import Chat, ChatFormat
+    from jmodels_cli.files.pictures import Picture
+
+
+class Said(NamedTuple):
+    text: str
+    pictures: list["Picture"]
 
 
 @click.command()
@@ -39,6 +46,13 @@ if TYPE_CHECKING:
 @click.argument("text", type=TEXT, metavar="[PROMPT]", required=False)
 @click.option("-p", "--prompt", type=TEXT, help="The prompt, instead of PROMPT.")
 @file_option
+@click.option(
+    "--image",
+    "images",
+    metavar="PATH",
+    multiple=True,
+    help="Show the model this picture, before the prompt. May be repeated.",
+)
 @click.option("--raw", is_flag=True, help="Use no chat template, and parse control tokens.")
 @click.option(
     "--show-prompt", is_flag=True, help="Print the prompt as the model gets it, and stop."
@@ -63,6 +77,7 @@ def run(
     text: str | None,
     prompt: str | None,
     files: tuple[str, ...],
+    images: tuple[str, ...],
     system: str | None,
     raw: bool,
     show_prompt: bool,
@@ -80,6 +95,7 @@ def run(
     Examples:
       jmodels run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
       cat notes.txt | jmodels run model.gguf "Summarize this."
+      jmodels run HuggingFaceTB/SmolVLM-256M-Instruct --image sign.png "What does it say?"
     """
     if raw and (system, think, options["template"]) != (None, None, None):
         raise click.UsageError(
@@ -89,8 +105,12 @@ def run(
     if sum(options[name] is not None for name in CONSTRAINTS) > 1:
         raise click.UsageError("give only one of --json-schema, --choice, --regex and --grammar")
     constraint_is_piped = is_stdin(options["json_schema"] or options["grammar"] or "")
+    pictures, files = gather_pictures(images, files)
+    uses_stdin = not (constraint_is_piped or any(map(is_stdin, images)))
+    if pictures and text is None and prompt is None:
+        text = ""
     try:
-        whole_prompt = gather_prompt(text, prompt, files, raw, use_stdin=not constraint_is_piped)
+        whole_prompt = gather_prompt(text, prompt, files, raw, uses_stdin)
     except click.UsageError:
         from jmodels_cli.store.resolving import parse_name
 
@@ -100,8 +120,9 @@ def run(
         from jmodels_cli.system.sandbox import started_early
 
         click.get_current_context().with_resource(started_early("templates"))
+    message = Said(whole_prompt, pictures)
     if show_prompt:
-        show_exactly(_rendered(model, whole_prompt, raw, system, think, options))
+        show_exactly(_rendered(model, message, raw, system, think, options))
         return
     if options["grammar"] is not None:
         options["grammar"] = read_text(options["grammar"])
@@ -111,8 +132,11 @@ def run(
     from jmodels_cli.generation.loop import Generation
 
     with _unwinding_on_sigterm(), closing(loaded):
-        chat = None if raw else _chat(loaded.chat_format, whole_prompt, system, think, chosen)
-        start = loaded.chat_format.encode(chat) if chat else loaded.plain_prompt(whole_prompt, raw)
+        chat = None if raw else _chat(loaded.chat_format, message, system, think, chosen)
+        if chat:
+            start = loaded.chat_format.encode(chat)
+        else:
+            start = loaded.plain_prompt(whole_prompt, raw, pictures)
         generation = Generation(loaded, start, chosen)
         if not (chat or raw):
             note("the model has no chat template, so it continues the prompt")
@@ -134,31 +158,33 @@ def run(
 
 def _chat(
     chat_format: "ChatFormat",
-    prompt: str,
+    said: Said,
     system: str | None,
     think: bool | None,
     options: Mapping[str, Any],
 ) -> "Chat | None":
+    from jmodels_cli.chat.messages import Message, user_message
     from jmodels_cli.chat.templates import Chat
 
     if not chat_format.available:
         if system is not None:
             raise JModelsError("--system needs a chat template, and the model has none")
         return None
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    messages.append({"role": "user", "content": prompt})
+    messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+    messages.append(user_message(*said))
     return Chat(messages, think=think, constrains_answer=constraint_of(options) is not None)
 
 
 def _rendered(
     model: str,
-    prompt: str,
+    said: Said,
     raw: bool,
     system: str | None,
     think: bool | None,
     options: Mapping[str, Any],
 ) -> str:
     """It reads no weights, and shows a prompt even if that would not fit the context."""
+    from jmodels_cli.chat.pictures import MARK, mark
     from jmodels_cli.chat.templates import ChatFormat, Context
     from jmodels_cli.files.adapters import open_adapter
     from jmodels_cli.store.resolving import open_model
@@ -170,8 +196,10 @@ def _rendered(
     keys = file.metadata
     chosen = options["date"], options["template"] or (adapter.template if adapter else None)
     with closing(ChatFormat(keys, Tokenizer(keys), Context(sys.maxsize), *chosen)) as chat_format:
-        chat = None if raw else _chat(chat_format, prompt, system, think, options)
-        return unescape(chat_format.render(chat)[0])[0] if chat else prompt
+        chat = None if raw else _chat(chat_format, said, system, think, options)
+        marks = "".join(map(mark, range(len(said.pictures))))
+        text = chat_format.render(chat)[0] if chat else marks + said.text
+    return unescape(MARK.sub("[picture]", text))[0]
 
 
 @contextmanager

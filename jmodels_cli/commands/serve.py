@@ -11,6 +11,7 @@ from jmodels_cli.commands.helpers.options import (
     load_options,
     model_argument,
     number_option,
+    picture_options,
     prompt_cache_option,
     speculation_options,
     template_options,
@@ -44,6 +45,7 @@ def serving_options(command: Command) -> Command:
         speculation_options,
         prompt_cache_option,
         template_options,
+        picture_options,
     ]
     return together(shared)(command)
 

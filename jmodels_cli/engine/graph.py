@@ -50,6 +50,12 @@ class Graph(OpList):
         self.lookups.append(Lookup(table, scale, outs))
         return outs
 
+    def insert(self, x: Value) -> None:
+        """Gives a picture's rows the next part of their vectors. The first part takes the place of
+        their embedding, and later ones are added."""
+        self.add(ops.Insert(self.read(x), self.vector_width, accumulate=self.vector_width > 0))
+        self.vector_width += x.width
+
     def add_positions(self, table: Matrix, x: Value) -> None:
         self.position_limit = min(self.position_limit, table.rows)
         self.add(
@@ -171,6 +177,11 @@ class Graph(OpList):
         self.add(ops.Multiply(x, out, activation, factor, addend, scale))
         return out
 
+    def clamp(self, x: Value, least: float, most: float) -> Value:
+        out = Value(x.width)
+        self.add(ops.Multiply(self.read(x), out, limits=np.array([least, most], np.float32)))
+        return out
+
     def clip(
         self, x: Value, size: int, limit: float, weights: Floats | None, growth: Growth = NO_GROWTH
     ) -> Value:
@@ -197,13 +208,26 @@ class Graph(OpList):
         self.is_causal = False
         return out
 
-    def rotation(self, frequencies: list[int], adjacent: bool, magnitude: float = 1) -> Rotation:
-        """`frequencies` has one for each pair of dimensions, in 2^-64 turns per position."""
+    def rotation(
+        self,
+        frequencies: list[int],
+        adjacent: bool,
+        magnitude: float = 1,
+        axes: list[int] | None = None,
+    ) -> Rotation:
+        """`frequencies` has one for each pair of dimensions, in 2^-64 turns per position. `axes`
+        says which of a row's three positions turns each pair."""
         forward = np.array([frequency % (1 << 64) for frequency in frequencies], np.uint64)
         signed = np.stack([-forward, forward], axis=int(adjacent)).ravel()
         table = np.zeros(padded(len(signed)), np.uint64)
         table[: len(signed)] = signed
-        self.add(ops.Angles(table, angles := Value(2 * len(table)), magnitude, self.ahead))
+        turned_by = None
+        if axes:
+            assert len(axes) == len(frequencies) and {*axes} <= {0, 1, 2}
+            turned_by = np.zeros(len(table), np.int32)
+            turned_by[: len(signed)] = np.stack([axes, axes], axis=int(adjacent)).ravel()
+        angles = Value(2 * len(table))
+        self.add(ops.Angles(table, angles, magnitude, turned_by))
         return Rotation(angles, len(signed), adjacent)
 
     def attend(

@@ -2,7 +2,7 @@
 behind its windows, and the state of its recurrent layers."""
 
 import copy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class Heads:
     bidirectional: bool = False  # It sees as far ahead too, so a text must go through in one pass.
     softcap: float = 0  # It applies to the scores.
     latent: bool = False  # A value is the end of its key, and is not stored again.
+    sees_spans: bool = False  # The rows of a picture see each other, and text stays causal.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads or self.heads > self.kv_heads * lib.JM_MAX_GROUP:
@@ -62,14 +63,21 @@ class CacheLayout:
         self.page_bytes: dict[int, int] = {}  # The keys are windows, in the order of the tables.
         self.partial_floats = 0
         self.state_bytes = 0
+        self.is_bidirectional = False
+        self._overwritten: dict[int, LayerCache] = {}  # By window, a bidirectional layer's room.
 
     def add(self, heads: Heads) -> LayerCache:
         """No later pass reads a bidirectional layer's keys, so the next layer overwrites them."""
         taken = self.page_bytes.setdefault(heads.window, 0)
         table = list(self.page_bytes).index(heads.window)
-        offset = 0 if heads.bidirectional else taken
-        layer = LayerCache(**asdict(heads), table=table, offset=offset, quantized=self.quantized)
-        self.page_bytes[heads.window] = max(taken, offset + layer.page_bytes)
+        layer = LayerCache(**asdict(heads), table=table, offset=taken, quantized=self.quantized)
+        if heads.bidirectional:
+            self.is_bidirectional = True
+            earlier = self._overwritten.get(heads.window)
+            if earlier and earlier.page_bytes >= layer.page_bytes:
+                return replace(layer, offset=earlier.offset)
+            self._overwritten[heads.window] = layer
+        self.page_bytes[heads.window] = taken + layer.page_bytes
         return layer
 
     def add_state(self, floats: int) -> int:
@@ -116,6 +124,7 @@ class Sequence:
     def __init__(self, layout: CacheLayout, length: int = 0) -> None:
         """With a `length`, it has blank pages for that many tokens, which the caller fills."""
         self.layout = layout
+        self.shift = 0  # Text is rotated by its slot plus this. A picture may take few positions.
         self.addresses = np.zeros((0, len(layout.page_bytes)), np.uint64)  # [page][table]
         self.pages: dict[tuple[int, int], Bytes] = {}
         # The length and the states change in one assignment, which Ctrl-C cannot leave half done.
@@ -184,13 +193,14 @@ class Sequence:
 
     def branch(self, back: int = 0) -> "Sequence":
         """Returns a twin that shares every page, and may go on for as long as this one stands
-        still. One that starts `back` tokens earlier must only read."""
+        still. One that starts `back` slots earlier must only read, and keeps its position."""
         twin, states = copy.copy(self), self.states
         twin.addresses, twin.pages = self.addresses.copy(), self.pages.copy()
         if self.layout.state_bytes:
             states = [allocate(self.layout.state_bytes) for _ in range(2)]
             states[0][:] = self.states[0]
         twin._committed = self.length - back, states
+        twin.shift += back
         return twin
 
 

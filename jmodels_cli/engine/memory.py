@@ -63,6 +63,7 @@ class MemoryAccount:
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # The garbage collector may close a stream at any time.
         self.reservations: dict[Holder, int] = {}
+        self._loans: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
     def add_cache(self, cache: Cache) -> None:
         with self._lock:
@@ -77,7 +78,7 @@ class MemoryAccount:
                 if self.kv_limit is not None and promised > self.kv_limit:
                     return False
                 # Whatever is allocated already either serves a promise or can be evicted.
-                if promised + HEADROOM > self._free() + self._held(holder):
+                if promised + self._lent() + HEADROOM > self._free() + self._held(holder):
                     return False
             self.reservations[holder] = size
             return True
@@ -85,6 +86,26 @@ class MemoryAccount:
     def release(self, holder: Holder) -> None:
         with self._lock:
             self.reservations.pop(holder, None)
+
+    def lend(self, borrower: object, size: int, what: str) -> bool:
+        """Counts an encoder's buffers as promised, until they are taken back. It says False if they
+        must wait for another's, and raises if no wait would help."""
+        self.make_room(size + self._promised())
+        with self._lock:
+            free = max(0, self._free() - self._promised() - RESERVE)
+            if size <= free:
+                self._loans[borrower] = size
+                return True
+            if self._loans:
+                return False
+        raise OutOfMemoryError(
+            f"{what} needs {mebibytes(size)} of memory, and {mebibytes(free)} is available; "
+            "lower --image-tokens"
+        )
+
+    def take_back(self, borrower: object) -> None:
+        with self._lock:
+            self._loans.pop(borrower, None)
 
     def make_room(self, size: int) -> bool:
         """Evicts cache entries, and then idle models, until `size` more bytes leave headroom. It
@@ -102,7 +123,8 @@ class MemoryAccount:
     def unpromised(self) -> int:
         """Returns what could still be promised, with the prompt caches emptied for it."""
         with self._lock:
-            return self._free() + self._held() - sum(self.reservations.values()) - HEADROOM
+            promised = sum(self.reservations.values()) + self._lent()
+            return self._free() + self._held() - promised - HEADROOM
 
     def caches_outweigh_free(self) -> bool:
         """Other programs cannot ask for memory back, so the caches leave as much as they hold."""
@@ -171,7 +193,13 @@ class MemoryAccount:
     def _promised(self) -> int:
         """Returns what running requests have been promised, and have not used yet."""
         with self._lock:
-            return max(0, sum(self.reservations.values()) - held_bytes([*self.reservations]))
+            unused = sum(self.reservations.values()) - held_bytes([*self.reservations])
+            return max(0, unused) + self._lent()
+
+    def _lent(self) -> int:
+        """A loan counts in full even once it has been written, which errs on the safe side."""
+        with self._lock:
+            return sum(self._loans.values())
 
     def _free(self) -> int:
         """Where the system does not say what is in use, what this account holds still counts."""

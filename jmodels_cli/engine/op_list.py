@@ -35,7 +35,7 @@ class OpList:
         self.head: ops.Matmul | None = None  # It gives the logits, and is the last operation.
         self.cache = CacheLayout(int8_cache)
         self.token_limit = self.position_limit = 1 << 31
-        self.ahead = 0  # A row is rotated as if it stood this many positions further on.
+        self.vector_width = 0  # A row that has a vector of its own needs this many floats.
         self.is_causal = True  # Otherwise a text cannot be split between passes.
         self.int8_activations = int8_activations
 

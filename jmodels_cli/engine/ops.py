@@ -70,6 +70,14 @@ class Embed(Op):
 
 
 @dataclass(eq=False)
+class Insert(Op):
+    KIND, WRITES = "insert", FLOATS
+    out: Value
+    offset: int
+    accumulate: bool
+
+
+@dataclass(eq=False)
 class Norm(Op):
     KIND = "norm"
     x: Value
@@ -148,6 +156,7 @@ class Multiply(Op):
     factor: Value | None = None
     addend: Value | None = None
     scale: float = 1
+    limits: Floats | None = None
 
 
 @dataclass(eq=False)
@@ -207,7 +216,7 @@ class Angles(Op):
     frequencies: NDArray[np.uint64]
     out: Value
     magnitude: float
-    ahead: int
+    axes: NDArray[np.int32] | None
 
 
 @dataclass(eq=False)

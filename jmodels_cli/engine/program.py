@@ -3,15 +3,15 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jmodels_cli.engine.batch import Calls, Segment
 from jmodels_cli.engine.device import DECODE_ROWS, Device, never
 from jmodels_cli.engine.graph import Graph
-from jmodels_cli.engine.kv_cache import CacheLayout, LayerCache, Sequence
+from jmodels_cli.engine.kv_cache import LayerCache, Sequence
 from jmodels_cli.engine.native import (
     CHUNK,
     Bytes,
@@ -41,44 +41,31 @@ _C_TYPES = {"float32": "float", "int32": "int32_t", "uint8": "uint8_t", "uint64"
 HEAD_INPUT = "inputs of the head"  # A pass that skips the head gives these in place of the logits.
 
 
-@dataclass(frozen=True)
-class Segment:
-    """Tokens that continue a sequence, which must have room for them.
-
-    A prompt may be split between passes. A draft is the last token and guesses at the next, and is
-    committed only as far as the guesses turn out right.
-    """
-
-    kind: Literal["prompt", "token", "draft"]
-    sequence: Sequence
-    tokens: list[int]
-    wanted: list[int]  # These tokens' outputs are needed, by ascending index.
-    ahead: int = 0  # It goes on from this many rows of a draft, which earlier passes computed.
-    needs_logits: bool = True  # Otherwise the inputs of the head will do.
-
-    @property
-    def start(self) -> int:
-        """The position of its first token."""
-        return self.sequence.length + self.ahead
-
-
 class Program:
     """A graph with its weights and buffers. It runs one batch at a time, and commits nothing."""
 
     def __init__(self, device: Device, graph: Graph, store: Store, rows: int = 0) -> None:
         """It has room for `rows` in a pass, or for the device's batch size if that is more."""
         self.device, self.graph, self.store = device, graph, store
-        self.rows = batch_size = max(rows, device.settings.batch_size)
         self.profile: NDArray[np.int64] | None = None  # Set it to collect each op's nanoseconds.
-        self._buffers = _share_buffers(graph, batch_size, allocate)
-        self._ops = lower(graph.ops, self._buffers, store)
-        self._layers = self._ops[0 : len(graph.ops) - 1]  # These are all but the head.
-        self._calls = Calls(graph.cache, batch_size, device.most_threads)
-        self._output_structs = {
-            name: list(_structs_of(value, graph.ops, self._ops))
-            for name, value in graph.outputs.items()
-        }
+        self._make_room(max(rows, device.settings.batch_size))
         self.decode_isa, self.prefill_isa = map(self._faster_isa, (1, min(TRIAL_ROWS, self.rows)))
+
+    def _make_room(self, rows: int) -> None:
+        """Nothing changes until all the memory is there."""
+        graph = self.graph
+        buffers = _share_buffers(graph, rows, allocate)
+        ops = lower(graph.ops, buffers, self.store)
+        calls = Calls(graph.cache, rows, self.device.most_threads)
+        outputs = graph.outputs.items()
+        structs = {name: list(structs_of(value, graph.ops, ops)) for name, value in outputs}
+        layers = ops[0 : len(graph.ops) - 1]  # These are all but the head.
+        self._buffers = buffers
+        self._ops = ops
+        self._layers = layers
+        self._calls = calls
+        self._output_structs = structs
+        self.rows = rows
 
     def run(
         self,
@@ -96,8 +83,12 @@ class Program:
             tokens += segment.tokens
             skips_head |= not segment.needs_logits
             needs_head |= segment.needs_logits and bool(segment.wanted)
+            for _, vectors in segment.media.vectors if segment.media else ():
+                assert vectors.shape[1] == graph.vector_width
         skips_head &= not needs_head
         assert min(tokens) >= 0 and max(tokens) < graph.token_limit
+        if len(tokens) > self.rows and any(segment.media for segment in segments):
+            self._make_room(len(tokens))  # A span may be longer than any batch.
 
         call = self._calls.make(segments, self.device.threads_for(len(tokens)))
         call.nanoseconds = pointer(self.profile, "int64_t")
@@ -175,88 +166,6 @@ class Program:
         return floats.reshape(-1, padded(value.width))[:rows]
 
 
-class Calls:
-    """Fills in the jm_call for each batch, and owns the memory that it points to. A step of decode
-    finds Python's own code and data out of the caches, so little is made anew."""
-
-    def __init__(
-        self, layout: CacheLayout, rows: int, threads: int, extra_scratch: int = 0
-    ) -> None:
-        self._layout = layout
-        self._threads = threads
-        # Each thread gets whole pages, so that no two write to one cache line.
-        scratch_bytes = round_up(lib.jm_scratch_bytes(rows) + extra_scratch, 4096)
-        self._scratch = allocate(scratch_bytes * threads)
-        self._partials = allocate(0)
-        # cffi checks every index into these.
-        self._rows = ffi.new("jm_row[]", rows)
-        self._wanted = ffi.new("int32_t[]", rows)
-        self._wanted_rows = ffi.new("jm_row[]", rows)
-        self._tables = ffi.new("uint64_t *[]", rows)
-        self._states = ffi.new("jm_state[]", rows)
-        self._not_finite = ffi.new("int32_t *")
-        self._alive: list[object] = []  # A cffi struct does not hold the arrays that it points to.
-        self._template = ffi.new("jm_call *")
-        call = self._template
-        call.rows = self._rows
-        call.wanted = self._wanted
-        call.wanted_rows = self._wanted_rows
-        call.sequences = self._tables
-        call.table_count = len(layout.page_bytes)
-        call.states = self._states
-        call.scratch = pointer(self._scratch, "uint8_t")
-        call.scratch_bytes = scratch_bytes
-        call.not_finite = self._not_finite
-
-    def make(self, segments: list[Segment], threads: int) -> Any:
-        """Returns a jm_call, which is valid until the next one is made. The sequences must keep
-        their pages and states until it has run."""
-        assert threads <= self._threads
-        assert len({segment.sequence for segment in segments}) == len(segments)
-        self._alive = []
-        rows = wanted = pages = 0
-        for index, segment in enumerate(segments):
-            sequence = segment.sequence
-            count = len(segment.tokens)
-            assert sequence.layout is self._layout and sequence.has_room(segment.ahead + count)
-            start = segment.start
-            for at, token in enumerate(segment.tokens):
-                self._rows[rows + at] = token, index, start + at, start + count - 1
-            previous = -1
-            for at in segment.wanted:
-                assert previous < at < count
-                self._wanted[wanted] = rows + at
-                self._wanted_rows[wanted] = self._rows[rows + at]
-                wanted += 1
-                previous = at
-            rows += count
-            pages = max(pages, len(sequence.addresses))
-            self._point_at(index, segment)
-
-        size = pages * lib.JM_SPLIT_ROWS * self._layout.partial_floats * 4
-        if size > len(self._partials):
-            self._partials = allocate(2 * size)
-            self._template.partials = pointer(self._partials, "float")
-        self._not_finite[0] = 0
-        # A thread that was started for a cancelled call may still look at that one's flag.
-        call = ffi.new("jm_call *", self._template[0])
-        call.row_count = rows
-        call.wanted_count = wanted
-        call.threads = threads
-        return call
-
-    def _point_at(self, index: int, segment: Segment) -> None:
-        sequence = segment.sequence
-        self._tables[index] = table = ffi.from_buffer("uint64_t[]", sequence.addresses)
-        self._alive.append(table)
-        if self._layout.state_bytes:
-            before, *after = (pointer(state, "float") for state in sequence.states[segment.ahead :])
-            each_row = segment.kind == "draft"
-            assert len(after) >= (len(segment.tokens) if each_row else 1)
-            self._alive.append(array := ffi.new("float *[]", after))
-            self._states[index] = before, array, each_row
-
-
 def lower(ops: list[Op], buffers: Buffers, store: Store) -> Any:
     """Returns a jm_op array."""
     structs = [
@@ -290,19 +199,19 @@ def _lowered(item: Any, buffers: Buffers, store: Store) -> Any:
     return pointer(item, _C_TYPES[item.dtype.name]) if isinstance(item, np.ndarray) else item
 
 
-def _structs_of(value: Value, item: object, struct: Any) -> Iterator[Any]:
+def structs_of(value: Value, item: object, struct: Any) -> Iterator[Any]:
     """Yields each jm_value that stands for `value` within `item`, whose C form is `struct`."""
     if item is value:
         yield struct
     elif isinstance(item, list):
         for part, lowered in zip(item, struct, strict=False):
-            yield from _structs_of(value, part, lowered)
+            yield from structs_of(value, part, lowered)
     elif isinstance(item, Projection) or (isinstance(item, Op) and value in item.find(Value)):
         if isinstance(item, Op):
             struct = getattr(struct, _C_NAMES.get(item.KIND, item.KIND))
         for name, part in vars(item).items():
             if part is not None:
-                yield from _structs_of(value, part, getattr(struct, _C_NAMES.get(name, name)))
+                yield from structs_of(value, part, getattr(struct, _C_NAMES.get(name, name)))
 
 
 def buffer_sizes(value: Value, rows: int) -> dict[str, int]:

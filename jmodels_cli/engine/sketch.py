@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jmodels_cli.engine import ops
+from jmodels_cli.engine.batch import Calls, Segment
 from jmodels_cli.engine.device import Device
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.memory import Footprint
 from jmodels_cli.engine.native import PANEL, STRIP, Floats, allocate, lib, padded
-from jmodels_cli.engine.program import Calls, Program, Segment, buffer_sizes, lower
+from jmodels_cli.engine.program import Program, buffer_sizes, lower
 from jmodels_cli.engine.weights import Matrix, Store
 from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.system import forks

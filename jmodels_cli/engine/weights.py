@@ -294,6 +294,12 @@ class Weights(Layout):
         tensor = Tensor(name, TYPES["F32"], shape, _TransposedRows(source, rows, part))
         return self._new_matrix(tensor, shape, range(columns))
 
+    def derived(self, name: str, values: Floats) -> Matrix:
+        """Returns a matrix that was worked out from small tensors."""
+        rows = np.ascontiguousarray(values, np.float32).view(np.uint8)
+        tensor = Tensor(name, TYPES["F32"], values.shape, rows)
+        return self._new_matrix(tensor, values.shape, range(len(values)))
+
     def stacked(self, name: str, stack: int, rows: int, columns: int, part: range) -> Matrix:
         """Returns the same part of each matrix in a stack, which the file has as one matrix."""
         return self._new_matrix(

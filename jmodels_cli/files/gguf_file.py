@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.ollama import standardize
+from jmodels_cli.files.ollama_vision import projector_within
 from jmodels_cli.files.overrides import NO_OVERRIDES, Overrides
 from jmodels_cli.files.parts import shard_names
 from jmodels_cli.files.source import FileRows, SourceFile
@@ -120,6 +121,15 @@ class GGUFFile:
         twin = copy.copy(self)
         twin.overrides = overrides
         twin.metadata = twin._metadata()
+        return twin
+
+    def projector(self) -> "GGUFFile | None":
+        """Returns the projector that the file holds beside its model, as if that were a file."""
+        if not (parts := projector_within(self._keys, self.tensors)):
+            return None
+        twin = copy.copy(self)
+        twin._keys, twin.tensors = parts
+        twin.metadata = Metadata(twin._keys)
         return twin
 
     def _metadata(self) -> Metadata:

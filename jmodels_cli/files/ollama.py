@@ -22,6 +22,8 @@ ARCHITECTURES = {
 }
 # These follow the architecture's name.
 RENAMED_KEYS = {
+    "mrope_sections": "rope.dimension_sections",
+    "rope.mrope_section": "rope.dimension_sections",
     "rope.global.freq_base": "rope.freq_base",
     "rope.local.freq_base": "rope.freq_base_swa",
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
@@ -72,7 +74,7 @@ def standardize(keys: Keys, tensors: Tensors) -> None:
     name = keys.get("general.architecture")
     if not isinstance(name, str):
         return
-    _rename(tensors, RENAMED_TENSORS)
+    rename(tensors, RENAMED_TENSORS)
     if fix := _FIXES.get(name):
         fix(keys, tensors)
     if name in ARCHITECTURES:
@@ -83,7 +85,7 @@ def standardize(keys: Keys, tensors: Tensors) -> None:
             keys.setdefault(f"{prefix}.{new}", keys.pop(f"{prefix}.{old}"))
 
 
-def _rename(tensors: Tensors, changes: dict[str, str]) -> None:
+def rename(tensors: Tensors, changes: dict[str, str]) -> None:
     """A tensor whose new name is taken keeps its own, and so is refused as unknown."""
     for pattern, replacement in changes.items():
         for name in list(filter(re.compile(pattern).search, tensors)):
@@ -135,7 +137,7 @@ def _gemma3(keys: Keys, tensors: Tensors) -> None:
         if isinstance(values, list | np.ndarray) and "token_embd.weight" in tensors:
             keys[f"tokenizer.ggml.{name}"] = values[: tensors["token_embd.weight"].shape[0]]
     if is_encoder:
-        _rename(tensors, {r"^dense\.0": "dense_2", r"^dense\.1": "dense_3", "^norm": "output_norm"})
+        rename(tensors, {r"^dense\.0": "dense_2", r"^dense\.1": "dense_3", "^norm": "output_norm"})
         keys.setdefault("gemma3.pooling_type", 1)
         _set_architecture(keys, "gemma-embedding")
         return
@@ -159,15 +161,13 @@ def _glm4moelite(keys: Keys, tensors: Tensors) -> None:
 
 
 def _glmocr(keys: Keys, tensors: Tensors) -> None:
-    if "glmocr.rope.mrope_section" in keys:
-        keys.setdefault("glmocr.rope.dimension_sections", keys["glmocr.rope.mrope_section"])
     keys["tokenizer.ggml.pre"] = "chatglm-bpe"
 
 
 def _gptoss(keys: Keys, tensors: Tensors) -> None:
     if any("ffn_gate_up_exps" in name for name in tensors):  # Its rows alternate.
         raise JModelsError("the file is Ollama's first gpt-oss; run `ollama pull` again")
-    _rename(tensors, {r"\.ffn_norm\.": ".post_attention_norm."})
+    rename(tensors, {r"\.ffn_norm\.": ".post_attention_norm."})
     if hidden := _rows(tensors, "ffn_gate_exps.weight"):
         keys.setdefault("gptoss.expert_feed_forward_length", hidden)
     keys.setdefault("gptoss.rope.scaling.type", "yarn")
@@ -202,6 +202,16 @@ def _nemotron(keys: Keys, tensors: Tensors) -> None:
         _set_architecture(keys, "nemotron_h_moe")
 
 
+def _qwen3vl(keys: Keys, tensors: Tensors) -> None:
+    name = keys["general.architecture"]
+    if not _has_vision(tensors):
+        return
+    deep_layers = sum(bool(re.fullmatch(r"v\.deepstack.*fc1\.weight", t)) for t in tensors)
+    keys.setdefault(f"{name}.n_deepstack_layers", deep_layers)
+    if not any("section" in key for key in keys):
+        keys[f"{name}.rope.dimension_sections"] = np.array([24, 20, 20])
+
+
 _FIXES: dict[str, Callable[[Keys, Tensors], None]] = {
     "bert": _bert,
     "gemma3": _gemma3,
@@ -214,4 +224,6 @@ _FIXES: dict[str, Callable[[Keys, Tensors], None]] = {
     "mistral3": _mistral3,
     "nemotron_h_moe": _nemotron,
     "nemotron_h_omni": _nemotron,
+    "qwen3vl": _qwen3vl,
+    "qwen3vlmoe": _qwen3vl,
 }

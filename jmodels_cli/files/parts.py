@@ -18,6 +18,8 @@ INDEX_FILE = "model.safetensors.index.json"
 MODULES_FILE = "modules.json"  # sentence-transformers lists here what follows the model.
 PROMPTS_FILE = "config_sentence_transformers.json"
 POOLING_FILES = MODULES_FILE, "sentence_bert_config.json", "1_Pooling/config.json"
+PREPROCESSOR_FILE = "preprocessor_config.json"  # It counts only if the projector is converted.
+SEEING_TYPES = "idefics3", "smolvlm"
 ENCODER_TYPES = "bert", "roberta", "xlm-roberta"
 COMPANION_FILES = (
     "config.json",
@@ -62,6 +64,11 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value := load_json(path), dict):
         raise JModelsError(f"{path} must hold a JSON object")
     return value
+
+
+def has_projector(folder: Path) -> bool:
+    """Says whether the model has a part for pictures that `convert` knows."""
+    return read_json(folder / "config.json", optional=True).get("model_type") in SEEING_TYPES
 
 
 def configured_template(path: Path) -> object:

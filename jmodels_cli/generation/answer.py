@@ -46,7 +46,9 @@ class Answer:
             self.choices = Choices(texts, tokenizer, prompt.syntax.answer_has_space, ends, room)
         self._context_size = model.context.size
         self._marks = prompt.syntax.marks()
-        self._skips_special = options["skip_special_tokens"]
+        self._skips_special = (
+            options["skip_special_tokens"] and not tokenizer.vocabulary.writes_tags
+        )
         self.parts: list[Part] = []
 
         self._alternatives = options["logprobs"]  # None asks for no log-probabilities.

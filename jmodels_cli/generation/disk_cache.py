@@ -3,7 +3,7 @@
 An entry is a zip archive of one prompt's snapshots, with a checksum for every member:
 
     key             the model, the policy, the KV type and the numerics that it holds for
-    tokens          little-endian int32
+    tokens          little-endian int32; those below zero are parts of a picture's hash
     lengths         of the snapshots, likewise
     page-P-T        page P of page table T, as the kernels lay it out
     state-LENGTH    the recurrent state of one snapshot
@@ -77,18 +77,19 @@ class DiskCache(PromptCache):
 
     def read(self, prompt: Tokens, known: int) -> tuple[Sequence | None, int]:
         """Is like `find`, for a caller that already has the first `known` tokens."""
-        matches = list(self._matches(prompt[:-1])) if len(prompt) >= LEAST_FRESH_TOKENS else []
+        matches = list(self._matches(prompt[:-1])) if _work(prompt) >= LEAST_FRESH_TOKENS else []
         shared = max((match.shared for match in matches), default=0)
         for match in sorted(matches, key=lambda match: -match.usable):
             # The few tokens of a template are computed faster than they are read.
-            if match.usable >= known + LEAST_FRESH_TOKENS // 2 and (sequence := self._read(match)):
+            is_worth_it = _work(prompt[known : match.usable]) >= LEAST_FRESH_TOKENS // 2
+            if is_worth_it and (sequence := self._read(match)):
                 with suppress(OSError):
                     os.utime(match.path)
                 return sequence, shared
         return None, shared
 
-    def distances(self, fresh_tokens: int) -> tuple[int, ...]:
-        return (0, 32, 256) if fresh_tokens >= LEAST_FRESH_TOKENS and self.limit else ()
+    def distances(self, fresh: Tokens) -> tuple[int, ...]:
+        return (0, 32, 256) if _work(fresh) >= LEAST_FRESH_TOKENS and self.limit else ()
 
     def keep(self, tokens: Tokens, snapshots: list[Sequence]) -> None:
         members: dict[str, NDArray[np.generic]] = {
@@ -195,6 +196,11 @@ class ServerCache(MemoryCache):
             if length and (snapshot := next(able, None)):
                 parts.append(snapshot.fork(length))
         return parts
+
+
+def _work(keys: Tokens) -> int:
+    """Counts tokens. A picture of any size takes long enough to be worth a file."""
+    return len(keys) + LEAST_FRESH_TOKENS * bool((keys < 0).any())
 
 
 def _members(sequence: Sequence, length: int) -> dict[str, Bytes]:

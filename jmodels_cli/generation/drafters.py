@@ -17,10 +17,12 @@ import numpy as np
 
 from jmodels_cli.architectures import build_draft_head, build_network
 from jmodels_cli.architectures.layers.network import HIDDEN, JOINED, Join, Network, require_task
+from jmodels_cli.chat.pictures import PICTURE_ROW
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.device import DECODE_ROWS, Device
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import Floats
-from jmodels_cli.engine.program import HEAD_INPUT, Program, Segment
+from jmodels_cli.engine.program import HEAD_INPUT, Program
 from jmodels_cli.engine.sketch import Shortlist, Sketch
 from jmodels_cli.engine.softmax import softmax_weights
 from jmodels_cli.engine.weights import Matrix
@@ -79,6 +81,8 @@ class PromptLookup:
             for index in count():
                 # A match that overlaps the end is a text that repeats.
                 token, length = tokens[end + index % (len(tokens) - end)], match + index
+                if token == PICTURE_ROW:
+                    return
                 yield token, (length - 1) / (length + 2)
 
 
@@ -160,7 +164,7 @@ class DraftModel:
             sketch = self.sketch if self.sketch and self.sketch.make() else None
             start = time.perf_counter()
             for at in range(0, len(tokens), size):
-                part = [token if token < limit else 0 for token in tokens[at : at + size]]
+                part = [token if 0 <= token < limit else 0 for token in tokens[at : at + size]]
                 inputs = self.join and {JOINED: self.join(part, np.array(hidden[at : at + size]))}
                 wanted = [len(part) - 1] * (at + size >= len(tokens))
                 segment = Segment("prompt", sequence, part, wanted, needs_logits=not sketch)

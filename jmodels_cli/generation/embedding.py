@@ -14,12 +14,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from jmodels_cli.architectures.layers.network import POOLED, TOKEN_TYPES, Network
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.device import Device, never
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.memory import HEADROOM
 from jmodels_cli.engine.native import PAGE, DefaultFloatMode, Floats, round_up
-from jmodels_cli.engine.program import Program, Segment, buffer_bytes
+from jmodels_cli.engine.program import Program, buffer_bytes
 from jmodels_cli.engine.weights import Store
 from jmodels_cli.errors import JModelsError, OutOfMemoryError, check_text, mebibytes
 from jmodels_cli.files.metadata import Metadata

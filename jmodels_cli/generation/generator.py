@@ -4,9 +4,10 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import Floats
-from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.engine.program import Program
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.generation.prompt_cache import PromptCache
 from jmodels_cli.generation.scheduler import Request, Scheduler

@@ -27,6 +27,8 @@ class LoadOptions:
     template: str | None = None  # The source of a chat template, in place of the file's.
     date: str | None = None
     override_key: Overrides = NO_OVERRIDES
+    mmproj: ModelName | None = None
+    image_tokens: int | None = None
 
     # These change only speed and memory.
     isa: str | None = None
@@ -41,6 +43,7 @@ class LoadOptions:
     prompt_cache: bool = True
     # A process that makes one request gains nothing from memory, and keeps "prompts" on disk.
     caches_on_disk: Literal["prompts", "preambles", None] = None
+    may_download: bool = True  # The first picture may fetch a hub model's projector.
 
     def open(self, model: ModelName, purpose: Purpose = "run", task: str | None = None) -> GGUFFile:
         return open_model(model, purpose, task, self.override_key)

@@ -1,12 +1,13 @@
 """A model in memory, as this package's own code uses it. `Model` is its public face."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from jmodels_cli.architectures import build_network, has_draft_head, is_draft_head
 from jmodels_cli.architectures.layers.network import POOLED, Network, require_task
+from jmodels_cli.chat.pictures import mark
 from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.templates import ChatFormat, Context, Prompt
 from jmodels_cli.engine.device import Device
@@ -15,8 +16,9 @@ from jmodels_cli.engine.native import DefaultFloatMode
 from jmodels_cli.engine.program import Program
 from jmodels_cli.engine.sketch import Sketch
 from jmodels_cli.engine.weights import Store
-from jmodels_cli.errors import JModelsError
+from jmodels_cli.errors import JModelsError, check_text
 from jmodels_cli.files.gguf_file import GGUFFile
+from jmodels_cli.files.pictures import Picture
 from jmodels_cli.generation.constraints import GrammarCompiler
 from jmodels_cli.generation.disk_cache import DiskCache, ServerCache
 from jmodels_cli.generation.drafters import DraftModel, check_same_vocabulary
@@ -25,6 +27,7 @@ from jmodels_cli.generation.generator import Generator
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.prompt_cache import MemoryCache, PromptCache
 from jmodels_cli.generation.sampling import recommended_options
+from jmodels_cli.generation.sight import Projector, Sight
 from jmodels_cli.generation.speculation import Speculation
 from jmodels_cli.reporting import log
 from jmodels_cli.store.loading import loading
@@ -91,9 +94,15 @@ class LoadedModel:
     """Weights, the generator and the embedder that they make, and the forms of the model's text."""
 
     def __init__(
-        self, file: GGUFFile, options: LoadOptions, device: Device, task: str | None = None
+        self,
+        file: GGUFFile,
+        options: LoadOptions,
+        device: Device,
+        task: str | None = None,
+        name: ModelName | None = None,
     ) -> None:
-        """A model that cannot do the `task` is refused before its weights are read."""
+        """A model that cannot do the `task` is refused before its weights are read. The file was
+        opened by the `name`, which leads to its projector."""
         self.device = device
         self.load_s = 0.0
         self._owns_device = False
@@ -111,8 +120,15 @@ class LoadedModel:
             self.tokenizer = Tokenizer(file.metadata)
             network.check_tokenizer(self.tokenizer)
             template = options.template or (network.adapter.template if network.adapter else None)
+            projector = Projector(name or file.path, file, network, options)
+            self.sight = Sight(projector, device)
             self.chat_format = ChatFormat(
-                file.metadata, self.tokenizer, self.context, options.date, template
+                file.metadata,
+                self.tokenizer,
+                self.context,
+                options.date,
+                template,
+                projector.lay_out,
             )
             self.grammars = GrammarCompiler(self.tokenizer)
             self.recommended = recommended_options(file.metadata)
@@ -144,7 +160,7 @@ class LoadedModel:
         options.numerics()  # A mistake in them should not cost a download.
         used = device or options.new_device(memory)
         with DefaultFloatMode():  # A folder is converted as it is opened.
-            loaded = LoadedModel(options.open(model, task=task), options, used, task)
+            loaded = LoadedModel(options.open(model, task=task), options, used, task, model)
         loaded._owns_device = device is None
         loaded.load_s = time.perf_counter() - start
         return loaded
@@ -158,6 +174,7 @@ class LoadedModel:
             parts.embedder.close()
         if self._owns_device:
             self.device.close()
+        self.sight.close()
         self.chat_format.close()
         self.grammars.close()
 
@@ -181,7 +198,16 @@ class LoadedModel:
         assert embedder
         return embedder
 
-    def plain_prompt(self, prompt: str | Iterable[int], special: bool = False) -> Prompt:
+    def plain_prompt(
+        self, prompt: str | Iterable[int], special: bool = False, pictures: Sequence[Picture] = ()
+    ) -> Prompt:
+        """Any pictures come first."""
+        if pictures:
+            text = check_text("a prompt with pictures", prompt)
+            marked = "".join(map(mark, range(len(pictures))))
+            marked += text if special else self.tokenizer.protect(text)
+            tokens, placed = self.chat_format.encode_text(marked, pictures, self.context.size)
+            return Prompt(tokens, Syntax(), pictures=placed)
         if not isinstance(prompt, str):
             return Prompt(self.tokenizer.checked(prompt, self.context.size), Syntax())
         return Prompt(self.tokenizer.encode(prompt, special, ctx_size=self.context.size), Syntax())

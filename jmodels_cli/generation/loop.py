@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
 
-import numpy as np
-
 from jmodels_cli.chat.replies import Part, Reply
 from jmodels_cli.chat.templates import Prompt
 from jmodels_cli.engine.device import AbortedError
@@ -71,9 +69,7 @@ class Generation(Iterator[Part]):
         if options["max_tokens"] >= model.context.size:
             self._request.horizon = len(prompt.tokens) + OPEN_ENDED_TOKENS
         self._cache = generator.prompt_cache if options["prompt_cache"] else None
-        self._prefill = Prefill(
-            generator, self._request, list(prompt.tokens), self._cache, prompt.preamble
-        )
+        self._prefill = Prefill(generator, self._request, prompt, self._cache, model.sight)
         self._decode: Decode | None = None
         self._controller: Controller | None = None
         if options["speculate"] and generator.speculation:
@@ -136,7 +132,7 @@ class Generation(Iterator[Part]):
                 self._finish("length")
                 log.warning(
                     "stopped after %d tokens: there is no memory for a longer context%s",
-                    len(self.tokens) - len(self._prefill.prompt),
+                    len(self.tokens) - len(self._prefill.prompt.tokens),
                     memory_hint(self._generator),
                 )
             except BaseException:
@@ -207,7 +203,7 @@ class Generation(Iterator[Part]):
         answer, settings = self._answer, self._generator.device.settings
         self._parts_read = len(answer.parts)
         text = answer.text_of("text")
-        prompt_tokens = len(self._prefill.prompt)
+        prompt_tokens = len(self._prefill.prompt.tokens)
         drafted = self._decode.drafted if self._decode else Tally()
         sketched = self._decode.sketched if self._decode else Tally()
         return Result(
@@ -232,6 +228,7 @@ class Generation(Iterator[Part]):
             acceptance_rate=drafted.hit_rate,
             sketched_tokens=sketched.guesses,
             sketch_acceptance_rate=sketched.hit_rate,
+            encode_s=self._prefill.encode_s,
         )
 
     def _guess(self, most: int) -> Draft:
@@ -250,7 +247,8 @@ class Generation(Iterator[Part]):
             if self._decode:
                 self._decode.end()
                 if cache and cache.keeps_replies:
-                    cache.keep(np.array(self.tokens, np.int32), [request.sequence])
+                    prompt = self._prefill.prompt
+                    cache.keep(prompt.keys(self.tokens[len(prompt.tokens) :]), [request.sequence])
         finally:
             self.finish_reason = reason
             self._controller = None

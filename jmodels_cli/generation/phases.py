@@ -2,20 +2,24 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from jmodels_cli.chat.pictures import PICTURE_ROW
+from jmodels_cli.chat.templates import Prompt
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.memory import RESERVE
 from jmodels_cli.engine.native import Floats
-from jmodels_cli.engine.program import Segment
 from jmodels_cli.errors import OutOfMemoryError, mebibytes
 from jmodels_cli.generation.drafters import Draft
 from jmodels_cli.generation.generator import Generator
-from jmodels_cli.generation.prompt_cache import PromptCache, shared_length
+from jmodels_cli.generation.looking import Looking
+from jmodels_cli.generation.prompt_cache import PromptCache, Tokens, shared_length
 from jmodels_cli.generation.scheduler import Request, Scheduler
+from jmodels_cli.generation.sight import Sight
 from jmodels_cli.reporting import progress
 
 # It takes a token of the prompt, and the logits that came before it.
@@ -31,50 +35,73 @@ class Prefill:
         self,
         generator: Generator,
         request: Request,
-        prompt: list[int],
+        prompt: Prompt,
         cache: PromptCache | None,
-        preamble: tuple[int, ...] = (),
+        sight: Sight | None = None,
     ) -> None:
-        """`preamble` gives the lengths at which the system message and the tools end."""
-        self._preamble = preamble
         self._generator = generator
         self._request = request
         self.prompt = prompt
         self._cache = cache
+        self._sight = sight
         self.cached_tokens = 0
+        self.encode_s = 0.0
 
     def run(self, score: Score | None = None) -> Floats:
         """Returns the logits that follow the prompt. If this raises, the cache may have taken the
         request's sequence, which must then not go on."""
         scheduler, request, cache = self._generator.scheduler, self._request, self._cache
-        prompt = np.array(self.prompt, np.int32)
+        keys, preamble = self.prompt.keys(), self.prompt.preamble
         scheduler.admit(request)
         self._check_fits()
-        with scheduler.sharing_prefix(request, prompt) if cache else nullcontext():
+        with scheduler.sharing_prefix(request, keys) if cache else nullcontext():
             shared = 0
             if cache and not score:  # The cache holds no logits to score by.
-                request.sequence, shared = cache.find(prompt, self._preamble)
+                request.sequence, shared = self._find(cache, keys)
             sequence = request.sequence
             self.cached_tokens = sequence.length
-            stops: list[int] = []
-            if cache:
-                stops = cache.snapshot_lengths(sequence.length, shared, len(prompt), self._preamble)
+            stops = cache.snapshot_lengths(self.prompt, sequence.length, shared) if cache else []
             snapshots: list[Sequence] = []
             try:
-                return self._compute(stops, snapshots, score)
+                with self._looking() as looking:
+                    return self._compute(looking, stops, snapshots, score)
             except BaseException:
                 # A prompt that is cut short keeps what it has, so that a retry gets further.
-                is_worth_it = cache and cache.distances(sequence.length - self.cached_tokens)
+                is_worth_it = cache and cache.distances(keys[self.cached_tokens : sequence.length])
                 snapshots = [*snapshots, sequence] if is_worth_it else []
                 raise
             finally:
                 if cache and snapshots:
-                    cache.keep(prompt, snapshots)
-                    cache.keep_preamble(prompt, snapshots, self._preamble, self.cached_tokens)
+                    cache.keep(keys, snapshots)
+                    cache.keep_preamble(keys, snapshots, preamble, self.cached_tokens)
+
+    def _find(self, cache: PromptCache, keys: Tokens) -> tuple[Sequence, int]:
+        """Reuses all of a picture or none, since only all of its keys tell it from another."""
+        sequence, shared = cache.find(keys, self.prompt.preamble)
+        for picture in reversed(self.prompt.pictures):
+            if picture.slots.start < sequence.length < picture.slots.stop:
+                sequence, _ = cache.find(keys[: picture.slots.start + 1], self.prompt.preamble)
+        return sequence, shared
+
+    @contextmanager
+    def _looking(self) -> Iterator[Looking | None]:
+        if not self.prompt.pictures:
+            yield None
+            return
+        assert self._sight
+        request, graph = self._request, self._generator.program.graph
+        caches = self._cache is not None
+        looking = Looking(self._sight, graph, self.prompt, caches, lambda: request.aborted)
+        try:
+            yield looking
+            request.sequence.shift = looking.shift
+        finally:
+            looking.rest()
+            self.encode_s = looking.seconds
 
     def _check_fits(self) -> None:
         """Nobody should wait for minutes to learn that a prompt leaves no reply."""
-        count = len(self.prompt)
+        count = len(self.prompt.tokens)
         needed = self._generator.kv_layout.size(count) + RESERVE
         if needed > (free := self._generator.device.memory.obtainable()):
             raise OutOfMemoryError(
@@ -82,22 +109,37 @@ class Prefill:
                 f"and {mebibytes(free)} is available{memory_hint(self._generator)}"
             )
 
-    def _compute(self, stops: list[int], snapshots: list[Sequence], score: Score | None) -> Floats:
+    def _compute(
+        self,
+        looking: Looking | None,
+        stops: list[int],
+        snapshots: list[Sequence],
+        score: Score | None,
+    ) -> Floats:
         """Adds a snapshot at each of the `stops`, where a batch therefore ends."""
         scheduler, sequence = self._generator.scheduler, self._request.sequence
-        length = len(self.prompt)
+        prompt = self.prompt.tokens
+        length = len(prompt)
         with progress("reading the prompt", length - sequence.length, "token") as advance:
             while True:
                 first = sequence.length
                 end = min(first + scheduler.batch_size, stops[0] if stops else length)
-                tokens = self.prompt[first:end]
+                tokens, media = prompt[first:end], None
+                if looking:
+                    scheduler.admit(self._request)  # Encoding is no pause.
+                    end = looking.end_of_pass(first, end)
+                    # Gemma 4 looks a picture's rows up as token 0.
+                    tokens = [max(token, 0) for token in prompt[first:end]]
+                    media = looking.media(first, end)
                 wanted = [len(tokens) - 1] if end == length else []
                 if score:
                     wanted = list(range(len(tokens)))
-                rows = scheduler.run(self._request, Segment("prompt", sequence, tokens, wanted))
+                segment = Segment("prompt", sequence, tokens, wanted, media=media)
+                rows = scheduler.run(self._request, segment)
                 if score:
-                    for row, token in zip(rows, self.prompt[first + 1 : end + 1], strict=False):
-                        score(row, token)
+                    for row, token in zip(rows, prompt[first + 1 : end + 1], strict=False):
+                        if token != PICTURE_ROW:
+                            score(row, token)
                 advance(len(tokens))
                 if end in stops[:1]:
                     with suppress(OutOfMemoryError):  # A snapshot only saves time.

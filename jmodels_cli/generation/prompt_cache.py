@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from jmodels_cli.chat.templates import Prompt
 from jmodels_cli.engine.kv_cache import CacheLayout, Sequence
 from jmodels_cli.engine.memory import Footprint, MemoryAccount
 from jmodels_cli.engine.native import PAGE
@@ -41,7 +42,7 @@ class PromptCache(ABC):
         """Each snapshot holds a prefix of the tokens, and is never committed again."""
 
     @abstractmethod
-    def distances(self, fresh_tokens: int) -> tuple[int, ...]:
+    def distances(self, fresh: Tokens) -> tuple[int, ...]:
         """Says how far before a prompt's end later prompts should be able to start. It is empty if
         so few newly computed tokens are not worth keeping."""
 
@@ -53,17 +54,22 @@ class PromptCache(ABC):
     def close(self) -> None:  # noqa: B027 (only a cache in memory holds anything)
         """Frees the entries that are in memory."""
 
-    def snapshot_lengths(
-        self, start: int, shared: int, end: int, preamble: tuple[int, ...] = ()
-    ) -> list[int]:
+    def snapshot_lengths(self, prompt: Prompt, start: int, shared: int) -> list[int]:
         """Says where a prefill should stop for a snapshot, in ascending order. Windows and
         recurrent states cannot rewind, so they need one at each distance. Where this prompt parts
         from an earlier one, a third is likely to as well. Another conversation parts from it where
-        its preamble ends."""
-        wanted = {end - distance for distance in self.distances(end - start)}
-        partings = {shared, *preamble[-1:], *page_ends(preamble)}
+        its preamble ends, and another question where its last picture does."""
+        end = len(prompt.tokens)
+        wanted = {end - distance for distance in self.distances(prompt.keys()[start:])}
+        if not wanted:
+            return []
+        wanted |= {shared, *prompt.preamble[-1:], *page_ends(prompt.preamble)}
+        for picture in prompt.pictures:
+            slots = picture.slots
+            wanted = {slots.start if length in slots else length for length in wanted}
+        wanted.update(picture.slots.stop for picture in prompt.pictures[-1:])
         lengths: list[int] = []
-        for length in sorted(wanted and wanted | partings, reverse=True):
+        for length in sorted(wanted, reverse=True):
             is_covered = lengths and self._layout.reusable(lengths[-1], length) == length
             if length > start and not is_covered:
                 lengths.append(length)
@@ -134,10 +140,10 @@ class MemoryCache(PromptCache):
             self._entries = {}
             self._changes += 1
 
-    def distances(self, fresh_tokens: int) -> tuple[int, ...]:
+    def distances(self, fresh: Tokens) -> tuple[int, ...]:
         # These are for going on, for the same prompt again, for a template that drops its last few
         # tokens in the next turn, and for other questions about one text.
-        return (0, 1, 8, 64, 256, 1024) if fresh_tokens else ()
+        return (0, 1, 8, 64, 256, 1024) if len(fresh) else ()
 
     def evict(self) -> bool:
         """Drops the entry that was used longest ago, and says whether there was one."""

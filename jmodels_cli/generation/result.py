@@ -42,6 +42,7 @@ class Result:
     acceptance_rate: float | None = None
     sketched_tokens: int = 0
     sketch_acceptance_rate: float | None = None
+    encode_s: float = 0  # This part of the prefill went on encoding pictures.
 
     @property
     def message(self) -> dict[str, Any]:

@@ -93,7 +93,8 @@ class Sampler:
         return index if best is None else int(best[index])
 
     def _penalized(self, logits: Floats, history: list[int], among: Ids | None) -> Floats:
-        recent, _ = _places(np.array(history[-PENALTY_WINDOW:], np.intp), among)
+        window = np.array(history[-PENALTY_WINDOW:], np.intp)
+        recent, _ = _places(window[window >= 0], among)  # A picture's rows are no tokens.
         penalty = np.float32(self.repeat_penalty)
         seen = logits[recent]
         logits = logits.copy()

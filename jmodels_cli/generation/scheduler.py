@@ -14,13 +14,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jmodels_cli.architectures.layers.network import HIDDEN
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.device import AbortedError
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import Bytes, Floats
-from jmodels_cli.engine.program import HEAD_INPUT, Program, Segment
+from jmodels_cli.engine.program import HEAD_INPUT, Program
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
 from jmodels_cli.generation.prompt_cache import Tokens, shared_length
 from jmodels_cli.system import forks
@@ -90,7 +91,12 @@ class _Ticket:
         if count == len(whole.tokens):
             return whole
         wanted = [at - first for at in whole.wanted if first <= at < first + count]
-        return Segment(whole.kind, whole.sequence, whole.tokens[first : first + count], wanted)
+        return replace(whole, tokens=whole.tokens[first : first + count], wanted=wanted)
+
+    def uncut(self, count: int) -> int:
+        """Changes a number of rows so that they end between spans."""
+        start, media = self.segment.sequence.length, self.segment.media
+        return media.end_of_pass(start, start + count) - start if media and count > 0 else count
 
     def advance(self, part: Segment, outputs: dict[str, Floats], first: int) -> None:
         self.request.skipped_head = HEAD_INPUT in outputs
@@ -340,9 +346,10 @@ class Scheduler:
         for ticket in sorted(tickets, key=lambda ticket: ticket.is_prefill):
             count = ticket.left
             if ticket.is_prefill:
-                count = min(count, room, prefill_room)
+                count = ticket.uncut(min(count, room, prefill_room))
                 prefill_room -= count
-            if 0 < count <= room:
+            # A span goes whole, even past the batch's size.
+            if 0 < count <= room or (count > 0 and ticket.is_prefill):
                 batch[ticket] = ticket.next_part(count)
                 room -= count
         return batch

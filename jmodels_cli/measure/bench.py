@@ -13,10 +13,10 @@ from typing import Any, Literal
 import numpy as np
 from gguf import LlamaFileType
 
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.device import Device, Settings
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import read_rate
-from jmodels_cli.engine.program import Segment
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.generator import Generator

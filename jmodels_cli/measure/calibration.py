@@ -7,9 +7,10 @@ import numpy as np
 
 from jmodels_cli.architectures.layers.network import TOKEN_TYPES, Network
 from jmodels_cli.engine import ops
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import CHUNK, Floats, allocate, padded, round_up
-from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.engine.program import Program
 from jmodels_cli.engine.weights import Matrix
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jmodels_cli.chat.replies import Syntax
+from jmodels_cli.chat.templates import Prompt
 from jmodels_cli.engine.device import Device, Settings, isas_up_to
 from jmodels_cli.engine.native import PAGE, DefaultFloatMode, Floats
 from jmodels_cli.generation.drafters import Draft
@@ -85,7 +87,9 @@ class _Check:
         with closing(generator):
             # This prefill fills the cache, and hashes all of the prompt's rows but the last.
             with generator.request(len(self.prompt)) as request:
-                Prefill(generator, request, self.prompt, generator.prompt_cache).run(score)
+                Prefill(
+                    generator, request, Prompt(self.prompt, Syntax()), generator.prompt_cache
+                ).run(score)
             self._generate(generator, None, add)
         return digest.hexdigest()
 
@@ -101,7 +105,9 @@ class _Check:
 
         # The last token is picked, and never run.
         with generator.request(len(tokens) + self.steps + 1) as request:
-            logits = Prefill(generator, request, self.prompt, generator.prompt_cache).run(score)
+            logits = Prefill(
+                generator, request, Prompt(self.prompt, Syntax()), generator.prompt_cache
+            ).run(score)
             decode = Decode(generator.scheduler, request, tokens, logits)
             while len(tokens) < request.most_tokens:
                 logits = decode.next_logits(guess)

@@ -124,7 +124,7 @@ class MessagesJob(Job):
         display = thinking.choice("display", "summarized", "omitted", "updates", "titles")
         self._hides_thinking = display != "summarized"
         thinking.take("block_binding")  # It says how signatures are checked.
-        conversation, choice = Conversation(fields), fields.within("tool_choice")
+        conversation, choice = Conversation(fields, self._attachments), fields.within("tool_choice")
         tool_choice = conversation.tool_choice(choice)
         chat = Chat(
             conversation.messages,

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Sequence
 
-from jmodels_cli.chat.messages import Message
+from jmodels_cli.chat.messages import Message, text_part
 from jmodels_cli.chat.tools import ToolChoice
+from jmodels_cli.files.pictures import Picture
 from jmodels_cli.serving import history
 from jmodels_cli.serving.job import function_tool, tool_call
 from jmodels_cli.serving.protocol import Fields, Json
@@ -18,7 +19,8 @@ OWN_ROLES = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "u
 class Conversation:
     """A deferred tool stays out of the prompt until a block names it, and is described there."""
 
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, fields: Fields, attachments: history.Attachments) -> None:
+        self._attachments = attachments
         self.tools: list[Json] = []
         self._deferred: dict[str, Json] = {}
         self._loaded: dict[str, Json] = {}
@@ -75,7 +77,7 @@ class Conversation:
 
     def _read_message(self, entry: Fields, is_last: bool) -> None:
         role = entry.choice("role", "user", "assistant", "system")
-        texts: list[str] = []
+        parts: list[history.Part] = []
         thoughts: list[str] = []
         calls: list[Json] = []
         has_results = False
@@ -95,35 +97,45 @@ class Conversation:
             elif kind != "redacted_thinking":
                 earlier_role = self.messages[-1]["role"] if self.messages else None
                 may_refuse = history.may_refuse(earlier_role, bool(self.tools or self._deferred))
-                texts.append(self._shown(block, kind, is_last and role == "user" and may_refuse))
-        if texts or not has_results:
+                parts += self._shown(block, kind, is_last and role == "user" and may_refuse)
+        if parts or not has_results:
             extras = {"reasoning_content": "\n".join(filter(None, thoughts)), "tool_calls": calls}
-            message = {"role": role, "content": "\n".join(texts)}
+            message = {"role": role, "content": parts}
             self.messages.append(message | {key: value for key, value in extras.items() if value})
 
     def _result(self, block: Fields) -> Message:
-        content = "Error: " * block.flag("is_error", False) + self._text(block, "content")
+        content = self._parts(block, "content")
+        if block.flag("is_error", False):
+            has_text = content and not isinstance(content[0], Picture)
+            first = history.only_text([content.pop(0)]) if has_text else ""
+            content.insert(0, text_part(f"Error: {first}"))
         return {"role": "tool", "tool_call_id": block.text("tool_use_id"), "content": content}
 
-    def _text(self, fields: Fields, name: str) -> str:
+    def _parts(self, fields: Fields, name: str) -> list[history.Part]:
         blocks = _blocks(fields, name)
-        return "\n".join(self._shown(block, block.text("type", "text")) for block in blocks)
+        return [part for block in blocks for part in self._shown(block, block.text("type", "text"))]
 
-    def _shown(self, block: Fields, kind: str, is_new: bool = False) -> str:
-        """Returns a block's text, or a line in its place."""
+    def _shown(self, block: Fields, kind: str, is_new: bool = False) -> list[history.Part]:
+        """Returns what a block holds, or a line in its place."""
         if kind == "text":
-            return block.text("text")
+            return [text_part(block.text("text"))]
+        if kind == "image":
+            source = block.within("source")
+            read: history.Read
+            if source.take("type") == "base64":
+                read, name = Picture.of_base64, "data"
+            else:
+                read, name = Picture.of_url, "url"
+            return [self._attachments.picture(source, name, read, source.text(name, ""), is_new)]
         if kind in ("compaction", "search_result"):
-            return self._text(block, "content")
+            return self._parts(block, "content") or [text_part("")]
         if kind == "tool_reference":
-            return self._load(block.text("tool_name"))
+            return [text_part(self._load(block.text("tool_name")))]
         if kind == "document":
             source = block.within("source")
             if (source_kind := source.take("type")) in ("text", "content"):
-                return self._text(source, "data" if source_kind == "text" else "content")
-        if is_new:
-            raise block.error("type", history.ONLY_TEXT)
-        return history.line_for(kind)
+                return self._parts(source, "data" if source_kind == "text" else "content")
+        return [self._attachments.other(block, kind, is_new)]
 
     def _load(self, name: str) -> str:
         if name in self._deferred:

@@ -98,6 +98,10 @@ class Worker:
         adapter = self._model.weights.network.adapter
         if template := options.load_options.template or (adapter and adapter.template):
             numerics.append(f"template-{hashlib.sha256(ascii(template).encode()).hexdigest()[:16]}")
+        if options.load_options.mmproj:
+            numerics.append(f"mmproj-{_hash_of(self._model.sight.projector.encoder().file)}")
+        if options.load_options.image_tokens:
+            numerics.append(f"image-tokens-{options.load_options.image_tokens}")
         self.fingerprint = Fingerprint(
             _hash_of(self._model.weights.file),
             "+".join(numerics),

@@ -102,7 +102,9 @@ class Catalog:
                 self._device.memory.unload = self._unload_one
             self.entries.append(entry)
             # These are for the first model alone.
-            options = replace(options, draft=None, lora=None, lora_scale=None, template=None)
+            options = replace(
+                options, draft=None, lora=None, lora_scale=None, template=None, mmproj=None
+            )
 
     def close(self) -> None:
         for entry in self.entries:

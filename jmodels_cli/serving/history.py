@@ -7,16 +7,57 @@ block would end the conversation for good.
 import base64
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
-from jmodels_cli.serving.protocol import Json
+from jmodels_cli.chat.messages import Message, text_part
+from jmodels_cli.errors import JModelsError, OutOfMemoryError
+from jmodels_cli.files.pictures import Picture, check_count
+from jmodels_cli.serving.protocol import Fields, Json
 
-# What a user has just attached is refused, since the answer would not be about it.
-ONLY_TEXT = "can only be text here, since the model reads nothing else"
+Part = Message | Picture
+Read = Callable[[Any, str], Picture]
 
 _MEDIA = {"image": "A picture", "audio": "A recording", "video": "A video"}
 _SEAL = "reasoning:"
+
+
+class Attachments:
+    """Reads the parts of a request that are not text. What a user has just attached, which
+    `is_new`, is refused if the model cannot take it, since the answer would not be about it."""
+
+    def __init__(self, blindness: Callable[[], str | None]) -> None:
+        """`blindness` says why the model cannot see, if it cannot. Text never calls it."""
+        self._blindness = blindness
+        self._count = 0
+
+    def picture(self, fields: Fields, name: str, read: Read, data: object, is_new: bool) -> Part:
+        """`data` came from the field `name`."""
+        if reason := self._blindness():
+            if is_new:
+                raise fields.error(name, f"is a picture, but {reason}")
+            return text_part(line_for("image"))
+        self._count += 1
+        check_count(self._count)
+        try:
+            return read(data, "it")
+        except OutOfMemoryError:
+            raise
+        except JModelsError as error:
+            if is_new:
+                raise fields.error(name, f"cannot be used: {error}") from None
+            return text_part(f"[A picture is left out here, because {error}.]")
+
+    def other(self, part: Fields, kind: str, is_new: bool) -> Part:
+        if is_new:
+            raise part.error("type", "can only be text or a picture here")
+        return text_part(line_for(kind))
+
+
+def only_text(parts: Sequence[Part]) -> str:
+    """Joins the texts of a field that cannot hold a picture."""
+    return "\n".join(line_for("image") if isinstance(p, Picture) else p["text"] for p in parts)
 
 
 def line_for(kind: str) -> str:

@@ -17,6 +17,7 @@ from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.loop import Generation
 from jmodels_cli.generation.result import Result
 from jmodels_cli.options import Options
+from jmodels_cli.serving.history import Attachments
 from jmodels_cli.serving.protocol import (
     ApiError,
     Cancellation,
@@ -141,6 +142,7 @@ class Job(ABC):
             fields.take(name)
         self._caches_prompt = fields.flag("cache_prompt", True)
         self._constraint_field = self.FORMAT_FIELD
+        self._attachments = Attachments(self._model.sight.projector.blindness)
         with self.reporting(400):
             self._read(fields)
 

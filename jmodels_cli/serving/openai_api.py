@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar, cast
 
-from jmodels_cli.chat.messages import Message
+from jmodels_cli.chat.messages import Message, text_part
 from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.templates import Chat, Prompt
+from jmodels_cli.files.pictures import Picture
 from jmodels_cli.generation.loop import Generation
 from jmodels_cli.generation.result import LogProbability, Result, TokenLogProbabilities
 from jmodels_cli.options import DEFAULT_MAX_TOKENS, Options, constraint_of
@@ -140,7 +141,7 @@ class ChatJob(ChoicesJob):
         fields.refuse_unless("functions", [])
         tools = _tools(fields)
         chat = Chat(
-            with_verbosity(_messages(fields, bool(tools)), fields),
+            with_verbosity(_messages(fields, bool(tools), self._attachments), fields),
             tools,
             fields.take("tool_choice"),
             fields.flag("parallel_tool_calls", True),
@@ -338,7 +339,7 @@ def _prompts(fields: Fields, choices: int) -> list[str | list[int]]:
     return list(prompts)
 
 
-def _messages(fields: Fields, has_tools: bool) -> list[Message]:
+def _messages(fields: Fields, has_tools: bool, attachments: history.Attachments) -> list[Message]:
     messages = fields.take("messages")
     if not isinstance(messages, list) or not messages:
         raise fields.error("messages", "must be a list with at least one message")
@@ -354,9 +355,8 @@ def _messages(fields: Fields, has_tools: bool) -> list[Message]:
             is_last_user = index == len(messages) - 1 and message["role"] == "user"
             earlier_role = checked[-1]["role"] if checked else None
             is_new = is_last_user and history.may_refuse(earlier_role, has_tools)
-            if is_new and not all(isinstance(p, dict) and p.get("type") == "text" for p in parts):
-                raise fields.error(f"{name}.content", history.ONLY_TEXT)
-            message["content"] = "\n".join(map(_text, fields.of_each(parts, f"{name}.content")))
+            entries = fields.of_each(parts, f"{name}.content")
+            message["content"] = [_part(entry, attachments, is_new) for entry in entries]
         if message.pop("audio", None) and not message.get("content"):
             message["content"] = history.line_for("audio")
         if isinstance(calls := message.get("tool_calls"), list):
@@ -365,9 +365,15 @@ def _messages(fields: Fields, has_tools: bool) -> list[Message]:
     return checked
 
 
-def _text(part: Fields) -> str:
+def _part(part: Fields, attachments: history.Attachments, is_new: bool) -> history.Part:
     kind = part.text("type")
-    return part.text(kind) if kind in ("text", "refusal") else history.line_for(kind)
+    if kind in ("text", "refusal"):
+        return text_part(part.text(kind))
+    if kind != "image_url":
+        return attachments.other(part, kind, is_new)
+    given = part.take(kind)
+    url = given.get("url") if isinstance(given, dict) else given
+    return attachments.picture(part, kind, Picture.of_url, url, is_new)
 
 
 def _past_call(call: object) -> object:

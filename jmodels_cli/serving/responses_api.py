@@ -41,7 +41,7 @@ class ResponsesJob(Job):
         )
 
         instructions, given_tools = fields.text("instructions", ""), fields.array("tools")
-        conversation = Conversation(fields, given_tools)
+        conversation = Conversation(fields, given_tools, self._attachments)
         self._identities = conversation.identities
         system = [{"role": "system", "content": instructions}] if instructions else []
         choice, parallel = (

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from jmodels_cli.chat.messages import text_part
+from jmodels_cli.files.pictures import Picture
 from jmodels_cli.reporting import log
 from jmodels_cli.serving import history
 from jmodels_cli.serving.job import function_tool, tool_call
@@ -20,7 +22,10 @@ TEXT_PARTS = "input_text", "output_text", "text", "reasoning_text", "summary_tex
 class Conversation:
     """A deferred tool stays out of the prompt until an item loads it, and is described there."""
 
-    def __init__(self, fields: Fields, given_tools: list[object]) -> None:
+    def __init__(
+        self, fields: Fields, given_tools: list[object], attachments: history.Attachments
+    ) -> None:
+        self._attachments = attachments
         self.identities: dict[str, Json] = {}  # It maps a function's name to its calls' fields.
         self.messages: list[Json] = []
         self.tools: list[Json] = []
@@ -89,13 +94,13 @@ class Conversation:
             self._read_message(item, is_last)
         elif kind == "reasoning":
             sealed = history.unsealed(item.text("encrypted_content", ""))
-            if thought := _text(item, "content") or sealed or _text(item, "summary"):
+            if thought := self._text(item, "content") or sealed or self._text(item, "summary"):
                 reply = self._reply("content", "tool_calls", "reasoning_content")
                 reply["reasoning_content"] = thought
         elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
             self._reply().setdefault("tool_calls", []).append(_call(item, kind))
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            self._add_result(item.text("call_id"), _text(item, "output"))
+            self._add_result(item.text("call_id"), self._parts(item, "output"))
         elif kind == "tool_search_output":
             self._add_result(item.text("call_id", ""), self._load(item, may_defer=False))
         elif kind == "additional_tools":
@@ -110,12 +115,12 @@ class Conversation:
     def _read_message(self, item: Fields, is_last: bool) -> None:
         role = item.choice("role", "user", "assistant", "system", "developer")
         if role == "assistant":
-            self._reply("content")["content"] = _text(item, "content")
+            self._reply("content")["content"] = self._text(item, "content")
             return
         earlier_role = self.messages[-1]["role"] if self.messages else None
         may_refuse = history.may_refuse(earlier_role, bool(self.identities))
         is_new = is_last and role == "user" and may_refuse
-        self.messages.append({"role": role, "content": _text(item, "content", is_new)})
+        self.messages.append({"role": role, "content": self._parts(item, "content", is_new)})
 
     def _add_tools(self, item: Fields) -> None:
         """Tools that come before the first turn are like any others."""
@@ -129,8 +134,28 @@ class Conversation:
         self.loaded_tools += tools
         return history.definitions(tools)
 
-    def _add_result(self, call_id: str, content: str) -> None:
+    def _add_result(self, call_id: str, content: str | list[history.Part]) -> None:
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+
+    def _parts(self, item: Fields, name: str, is_new: bool = False) -> list[history.Part]:
+        content = item.take(name, "")
+        if isinstance(content, str):
+            return [text_part(content)]
+        return [self._part(part, is_new) for part in item.of_each(content, name)]
+
+    def _part(self, part: Fields, is_new: bool) -> history.Part:
+        kind = part.text("type", "input_text")
+        if kind == "refusal":
+            return text_part(part.text("refusal"))
+        if kind in TEXT_PARTS:
+            return text_part(part.text("text"))
+        if kind == "input_image":
+            url = part.take("image_url")
+            return self._attachments.picture(part, "image_url", Picture.of_url, url, is_new)
+        return self._attachments.other(part, kind, is_new)
+
+    def _text(self, item: Fields, name: str) -> str:
+        return history.only_text(self._parts(item, name))
 
     def _reply(self, *absent: str) -> Json:
         """Returns the last message if it is a reply that lacks these so far, or else a new one."""
@@ -148,21 +173,3 @@ def _call(item: Fields, kind: str) -> Json:
     if kind == "custom_tool_call":
         return tool_call(item.text("call_id"), name, {"input": item.text("input")})
     return tool_call(item.text("call_id"), name, history.past_arguments(item.text("arguments", "")))
-
-
-def _text(item: Fields, name: str, is_new: bool = False) -> str:
-    content = item.take(name, "")
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part in item.of_each(content, name):
-        kind = part.text("type", "input_text")
-        if kind == "refusal":
-            texts.append(part.text("refusal"))
-        elif kind in TEXT_PARTS:
-            texts.append(part.text("text"))
-        elif is_new:
-            raise part.error("type", history.ONLY_TEXT)
-        else:
-            texts.append(history.line_for(kind))
-    return "\n".join(texts)

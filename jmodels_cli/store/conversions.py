@@ -1,7 +1,8 @@
 """The conversions in the cache folder, and what each was made from.
 
 A conversion is `models/NAME-DIGEST-TYPE.gguf`, and its record is the JSON file of that name in
-`sources/`. NAME alone cannot tell whose it is, since many folders are called `final`.
+`sources/`. NAME alone cannot tell whose it is, since many folders are called `final`. Its projector
+lies beside it, as `NAME-DIGEST-TYPE.mmproj`, once a picture has called for one.
 """
 
 import json
@@ -79,10 +80,15 @@ def conversion_path(name: str, digest: str, type_name: str) -> Path:
     return converted_folder() / f"{name.replace('/', '--')}-{digest}-{type_name}.gguf"
 
 
+def projector_of(conversion: Path) -> Path:
+    return conversion.with_suffix(".mmproj")
+
+
 def remove_conversion(path: Path) -> None:
-    """Its packed weights go too, since they are of no use without it."""
+    """Its packed weights and its projector go too, since they are of no use without it."""
     for packed in packed_files(path):
         remove_packed_file(packed)
+    projector_of(path).unlink(missing_ok=True)
     path.unlink(missing_ok=True)
     _record_of(path).unlink(missing_ok=True)
 

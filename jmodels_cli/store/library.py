@@ -21,7 +21,12 @@ from jmodels_cli.store.cache_folder import (
     prompt_cache_entries,
     remove_packed_file,
 )
-from jmodels_cli.store.conversions import Conversion, remove_conversion, stored_conversions
+from jmodels_cli.store.conversions import (
+    Conversion,
+    projector_of,
+    remove_conversion,
+    stored_conversions,
+)
 from jmodels_cli.system.files import partial_files
 
 PROMPT_CACHE = "prompt-cache"
@@ -46,7 +51,16 @@ class Model:
 @dataclass(frozen=True)
 class Item:
     model: Model
-    kind: Literal["gguf", "converted", "safetensors", "incomplete", "packed", "prompts", "history"]
+    kind: Literal[
+        "gguf",
+        "projector",
+        "converted",
+        "safetensors",
+        "incomplete",
+        "packed",
+        "prompts",
+        "history",
+    ]
     paths: list[Path]
 
     @property
@@ -127,7 +141,7 @@ def _delete(item: Item) -> None:
             remove_conversion(path)
         else:
             path.unlink(missing_ok=True)
-    if item.kind in ("gguf", "safetensors", "incomplete"):
+    if item.kind in ("gguf", "projector", "safetensors", "incomplete"):
         _tidy(item.model.name, blobs)
 
 
@@ -177,7 +191,7 @@ def _named_paths(item: Item, name: str) -> list[Path]:
 def _has_label(item: Item, file: Path, label: str) -> bool:
     """A label such as BASE-Q8_0 picks one of several models that share a quantization."""
     model = _source_of(file) if item.kind == "packed" else file
-    if model is None or item.kind == "converted":
+    if model is None or item.kind in ("converted", "projector"):
         return False
     return bool(names.pick_named([model.as_posix()], [label]))
 
@@ -194,6 +208,8 @@ def _converted(conversions: list[Conversion]) -> Iterator[Item]:
     by_model = defaultdict(list)
     for conversion in conversions:
         by_model[_converted_model(conversion, conversions)].append(conversion.path)
+        if (projector := projector_of(conversion.path)).is_file():
+            by_model[_converted_model(conversion, conversions)].append(projector)
     return (Item(model, "converted", paths) for model, paths in by_model.items())
 
 
@@ -242,10 +258,12 @@ def _downloaded(repository: str) -> Iterator[Item]:
     by_quant = defaultdict(list)
     for path in files:
         name = Path(*path.relative_to(folder).parts[2:]).as_posix()
-        if name.endswith(".gguf"):
+        if name.endswith(".gguf") and not names.is_projector(name):
             by_quant[names.quant_of(name)].append(path)
     for quant, paths in by_quant.items():
         yield Item(Model(repository, quant), "gguf", paths)
+    if projectors := [path for path in files if names.is_projector(path.name)]:
+        yield Item(Model(repository), "projector", projectors)
     if any(path.suffix == ".safetensors" for path in files):
         sources = [path for path in files if path.suffix in (".safetensors", ".json", ".jinja")]
         yield Item(Model(repository), "safetensors", sources)

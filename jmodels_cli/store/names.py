@@ -37,6 +37,10 @@ def gguf_models(files: Sequence[str]) -> list[str]:
     return [file for file in _first_shards(files) if not _DRAFTER.search(file)]
 
 
+def is_projector(file: str) -> bool:
+    return file.endswith(".gguf") and "MMPROJ" in PurePosixPath(file).name.upper()
+
+
 def gguf_drafters(files: Sequence[str]) -> list[str]:
     return [file for file in _first_shards(files) if _DRAFTER.search(file)]
 

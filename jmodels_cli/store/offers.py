@@ -14,7 +14,9 @@ from jmodels_cli.files.parts import (
     INDEX_FILE,
     MAX_JSON_BYTES,
     MODULES_FILE,
+    PREPROCESSOR_FILE,
     check_formats,
+    has_projector,
     shard_names,
     weight_files,
 )
@@ -103,6 +105,8 @@ class SafetensorsOffer:
                 hub.read_start(name, folder / name, MAX_JSON_BYTES + 1)
                 if name == "config.json":  # Most models that cannot be used show it here.
                     Config(folder)
+            if has_projector(folder) and PREPROCESSOR_FILE in hub.files:
+                companions.append(PREPROCESSOR_FILE)
             sizes = {name: hub.file(name).size for name in weight_files(folder)}
             for name in sizes:
                 hub.read_start(name, folder / name, FIRST_HEADER_BYTES)

@@ -145,7 +145,7 @@ def _check_offer(offer: Offer, purpose: Purpose, task: str | None, overrides: Ov
     # A file may be pulled for later, or for another machine.
     if is_too_large and purpose in ("run", "draft"):
         writes[packed_folder()] = needed
-    _check_space(name, writes)
+    check_space(name, writes)
     if is_too_large and purpose != "convert":
         log.warning(
             "%s needs %s of memory, and %s is available, so it will run from the disk; "
@@ -154,7 +154,7 @@ def _check_offer(offer: Offer, purpose: Purpose, task: str | None, overrides: Ov
         )
 
 
-def _check_space(name: str, writes: dict[Path, int]) -> None:
+def check_space(name: str, writes: dict[Path, int]) -> None:
     disks = {folder: free_space(folder) for folder in writes}
     for folder, (disk, free) in disks.items():
         if (needed := sum(writes[other] for other in disks if disks[other][0] == disk)) > free:

@@ -43,13 +43,13 @@ def too_long(count: int | str, ctx_size: int, remark: str = "") -> ContextError:
     )
 
 
-def _most_counted(ctx_size: int) -> int:
+def counting_limit(ctx_size: int) -> int:
     """Counting goes some way past the context, so that the error can say how much to cut."""
     return ctx_size + max(ctx_size // 4, 4096)
 
 
 def most_counted(text: str, ctx_size: int) -> float:
-    return _most_counted(ctx_size) if len(text) > ALWAYS_COUNTED else math.inf
+    return counting_limit(ctx_size) if len(text) > ALWAYS_COUNTED else math.inf
 
 
 class Tokenizer:
@@ -114,9 +114,12 @@ class Tokenizer:
         tokens, spelling = self.vocabulary.user_defined, self.vocabulary.spelling
         return self._specials({token for token in tokens if is_wanted(spelling(token))})
 
-    def encode_rendered(self, prompt: str, ctx_size: int | None = None) -> list[int]:
+    def encode_rendered(
+        self, prompt: str, ctx_size: int | None = None, bos: bool = True
+    ) -> list[int]:
         """Encodes a chat template's output, in which only the template's control tokens count."""
-        return self._with_bos(self._encode(prompt, True, ctx_size))
+        tokens = self._encode(prompt, True, ctx_size)
+        return self._with_bos(tokens) if bos else tokens
 
     def encode_infill(self, prefix: str, suffix: str, ctx_size: int) -> list[int] | None:
         """Asks for the text between two others. It returns None if the model has no such tokens."""
@@ -148,7 +151,7 @@ class Tokenizer:
             raise JModelsError(f"token ids must be a list of integers, not {type(tokens).__name__}")
         if ctx_size is not None:
             if not isinstance(tokens, Sized):
-                most = _most_counted(ctx_size)
+                most = counting_limit(ctx_size)
                 if len(tokens := list(islice(tokens, most + 1))) > most:
                     raise too_long(f"more than {most}", ctx_size)
             if len(tokens) > ctx_size:

@@ -196,6 +196,8 @@ class Vocabulary:
         self.suppressed = self._listed("suppress_tokens")  # These are never generated.
         self.control = spelled | self.of_type(TokenType.CONTROL) | self.of_type(TokenType.UNKNOWN)
         self.user_defined = self.of_type(TokenType.USER_DEFINED) - self.control
+        # granite-docling's answer is markup, whose tags are control tokens.
+        self.writes_tags = b"<doctag>" in self.ids
         self._unknown = self.declared("unknown")
 
     def __len__(self) -> int:

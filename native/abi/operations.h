@@ -2,6 +2,7 @@
 
 typedef enum {
     JM_EMBED,
+    JM_INSERT,
     JM_NORM,
     JM_QUANTIZE_ROWS,
     JM_MATMUL,
@@ -44,13 +45,19 @@ typedef enum {
     JM_CAPPED_SWIGLU   /* Inkling's, likewise */
 } jm_activation;
 
-/* out = scale * table[token or position], or out += that. */
+/* out = scale * table[token or slot], or out += that. */
 typedef struct {
     jm_matrix table;
     jm_value out;
     float scale;
     int32_t accumulate, by_position;
 } jm_embed;
+
+/* In the rows that have a vector, out = that vector from `offset` on, or out += that. */
+typedef struct {
+    jm_value out;
+    int32_t offset, accumulate;
+} jm_insert;
 
 /* out = weight * in / rms(in), or out = sum_scale * (out + that). A bias makes it a layer norm,
  * which takes the mean out first, needs out.floats, and cannot accumulate. */
@@ -110,6 +117,7 @@ typedef struct {
     jm_activation activation;
     jm_value addend;
     float scale;
+    const float *limits; /* NULL, or the least and the most that `in` is clamped to first */
 } jm_multiply;
 
 /* out = H(signs * in), or if `inverse` it is signs * H(in). H is the orthonormal Walsh-Hadamard
@@ -160,8 +168,8 @@ typedef struct {
 typedef struct {
     const uint64_t *frequencies; /* per dimension of a head, in 2^-64 turns per position */
     jm_value out;
-    float magnitude; /* multiplies both */
-    int32_t ahead;   /* is added to each position */
+    float magnitude;     /* multiplies both */
+    const int32_t *axes; /* NULL, or for each dimension, which of a row's positions turns it */
 } jm_angles;
 
 /* A layer's heads, and where its keys and values lie. For each KV head, a page holds two matrices
@@ -170,9 +178,9 @@ typedef struct {
 typedef struct {
     int32_t heads, kv_heads, key_size, value_size;
     int32_t window; /* positions that a query sees, its own included; 0 for all */
-    /* Unless this is set, attention is causal. If it is, a query also sees the rows that follow it
-     * in the pass, as far ahead as its window reaches back. */
-    int32_t bidirectional;
+    /* Attention is causal, unless one of these lets a query see up to its row's last slot. The
+     * first stops as far ahead as the window reaches back. */
+    int32_t bidirectional, sees_spans;
     int32_t table;  /* which of a sequence's page tables */
     int64_t offset; /* of this layer within a page, in bytes */
     float softcap;  /* on the scores, as in jm_matmul */
@@ -338,6 +346,7 @@ typedef struct {
     jm_op_kind kind;
     union {
         jm_embed embed;
+        jm_insert insert;
         jm_norm norm;
         jm_quantize_rows quantize_rows;
         jm_matmul matmul;

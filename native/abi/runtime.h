@@ -2,9 +2,21 @@
 
 /* ---- A forward pass ---- */
 
+/* What a row sees of its span, which is its picture, its window of patches or an encoder's text. */
+typedef enum {
+    JM_BY_LAYER,   /* up to the span's end, in the layers that look ahead */
+    JM_WHOLE_SPAN, /* all of it in every layer, even past a window */
+    JM_ONLY_SPAN   /* all of it, and nothing else */
+} jm_reach;
+
+/* Until a picture comes, a row of text has the same number as its slot and its three positions. */
 typedef struct {
-    int32_t token, sequence, position;
-    int32_t last_position; /* of the same sequence in this pass */
+    int32_t token, sequence;
+    int32_t slot;                  /* its place in the sequence, and so in the KV cache */
+    int32_t first_slot, last_slot; /* of its span, which is all in this pass */
+    jm_reach reach;
+    int32_t positions[3]; /* that it is rotated by: time, a picture's row, and its column */
+    const float *vector;  /* NULL, or what JM_INSERT gives it */
 } jm_row;
 
 /* The recurrent layers' memory of a sequence. `before` is only read, so a call can be abandoned. */
@@ -15,7 +27,7 @@ typedef struct {
 } jm_state;
 
 typedef struct {
-    const jm_row *rows; /* a sequence's rows are adjacent, and ascend by position */
+    const jm_row *rows; /* a sequence's rows are adjacent, and ascend by slot */
     int32_t row_count;
     const int32_t *wanted; /* ascending indices into rows */
     const jm_row *wanted_rows;

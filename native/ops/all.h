@@ -24,6 +24,7 @@
 #define SHARED_KERNELS                          \
     .ops = {                                    \
         [JM_EMBED] = run_embed,                 \
+        [JM_INSERT] = run_insert,               \
         [JM_NORM] = run_norm,                   \
         [JM_QUANTIZE_ROWS] = run_quantize_rows, \
         [JM_MATMUL] = run_matmul,               \

@@ -16,7 +16,7 @@ typedef struct {
 } slot_range;
 
 INLINE slot_range visible_slots(const jm_cache *cache, jm_row row, int page) {
-    return (slot_range){max_int(first_visible(cache, row.position) - page * JM_PAGE, 0),
+    return (slot_range){max_int(first_visible(cache, row) - page * JM_PAGE, 0),
                         min_int(last_visible(cache, row) + 1 - page * JM_PAGE, JM_PAGE)};
 }
 
@@ -69,7 +69,7 @@ static void add_values(const jm_cache *cache, page_visit page, slot_range slots,
 static void add_distance_bias(const jm_attend *attend, const jm_call *call, int row, int head,
                               int page, slot_range slots, float scores[JM_PAGE]) {
     const int count = attend->features.width / attend->cache.heads;
-    const int farthest = call->rows[row].position - page * JM_PAGE;
+    const int farthest = call->rows[row].slot - page * JM_PAGE;
     if (farthest - JM_PAGE + 1 >= attend->extent)
         return;
     const float *features = row_floats(&attend->features, row) + head * count;
@@ -202,9 +202,9 @@ static void attend_rows(const jm_attend *attend, const jm_call *call, int first_
 
     /* Rows [from, to) see the page. Both ends only move forward. */
     int from = 0, to = 0;
-    for (int page = first_page(cache, rows->position); from < count; page++) {
+    for (int page = first_page(cache, *rows); from < count; page++) {
         int old = to;
-        while (to < count && first_page(cache, rows[to].position) <= page)
+        while (to < count && first_page(cache, rows[to]) <= page)
             to++;
         if (from == to)
             continue;
@@ -231,7 +231,7 @@ INLINE head_page nth_page(const jm_cache *cache, const jm_call *call, int row, i
     const jm_row at = call->rows[row];
     if (nth >= pages_seen(cache, at))
         return (head_page){NULL};
-    return find_page(cache, call, at.sequence, first_page(cache, at.position) + nth, kv_head);
+    return find_page(cache, call, at.sequence, first_page(cache, at) + nth, kv_head);
 }
 
 static void attend_by_rows(const jm_attend *attend, const jm_call *call, int first, int end,
@@ -295,7 +295,7 @@ static void attend_by_pages(const jm_attend *attend, const jm_call *call, int fi
         const jm_row *rows = call->rows + unit.row;
         gather_queries(attend, unit.row, count, unit.kv_head, scratch->queries);
         attend_page(attend, call, unit.row, count, unit.kv_head,
-                    visit(page, first_page(cache, rows->position) + unit.nth, next), scratch, 0);
+                    visit(page, first_page(cache, *rows) + unit.nth, next), scratch, 0);
         for (int r = 0; r < count; r++)
             memcpy(stored_partial(cache, call, unit.row + r, unit.nth, unit.kv_head * group),
                    scratch->page + r * group_floats, group_floats * sizeof(float));

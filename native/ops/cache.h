@@ -43,17 +43,22 @@ INLINE head_page find_page(const jm_cache *cache, const jm_call *call, int seque
     return (head_page){keys, values, (float *)(keys + key_bytes), (float *)(values + value_bytes)};
 }
 
-INLINE int first_visible(const jm_cache *cache, int position) {
-    return cache->window ? max_int(0, position - cache->window + 1) : 0;
+INLINE int first_visible(const jm_cache *cache, jm_row row) {
+    const int first = cache->window ? max_int(0, row.slot - cache->window + 1) : 0;
+    if (row.reach == JM_BY_LAYER)
+        return first;
+    return row.reach == JM_ONLY_SPAN ? row.first_slot : min_int(first, row.first_slot);
 }
 
-INLINE int first_page(const jm_cache *cache, int position) {
-    return first_visible(cache, position) / JM_PAGE;
+INLINE int first_page(const jm_cache *cache, jm_row row) {
+    return first_visible(cache, row) / JM_PAGE;
 }
 
 INLINE int last_visible(const jm_cache *cache, jm_row row) {
-    const int ahead = cache->bidirectional ? row.last_position - row.position : 0;
-    return row.position + (cache->window ? min_int(ahead, cache->window - 1) : ahead);
+    if (cache->bidirectional && cache->window)
+        return min_int(row.last_slot, row.slot + cache->window - 1);
+    const bool looks_ahead = cache->bidirectional || cache->sees_spans || row.reach != JM_BY_LAYER;
+    return looks_ahead ? row.last_slot : row.slot;
 }
 
 INLINE int last_page(const jm_cache *cache, jm_row row) {
@@ -61,7 +66,7 @@ INLINE int last_page(const jm_cache *cache, jm_row row) {
 }
 
 INLINE int pages_seen(const jm_cache *cache, jm_row row) {
-    return last_page(cache, row) - first_page(cache, row.position) + 1;
+    return last_page(cache, row) - first_page(cache, row) + 1;
 }
 
 INLINE int most_pages_seen(const jm_cache *cache, const jm_call *call) {

@@ -28,6 +28,9 @@ static void run_multiply(const jm_op *op, const jm_call *call, int first, int en
             else
                 load_block(row_floats(&multiply->in, row) + i, values);
             for (int v = 0; v < BLOCK_VECTORS; v++) {
+                if (multiply->limits)
+                    values[v] = vf_min(vf_splat(multiply->limits[1]),
+                                       vf_max(vf_splat(multiply->limits[0]), values[v]));
                 values[v] = activate(multiply->activation, values[v]);
                 if (multiply->factor.floats)
                     values[v] *= vf_load(row_floats(&multiply->factor, row) + i + v * LANES);
@@ -38,6 +41,8 @@ static void run_multiply(const jm_op *op, const jm_call *call, int first, int en
             }
             write_block(&multiply->out, call->row_count, row, i / JM_BLOCK, values);
         }
+        if (multiply->limits && multiply->out.floats)
+            clear_padding(&multiply->out, row);
     }
 }
 

@@ -11,7 +11,7 @@ static void run_embed(const jm_op *op, const jm_call *call, int first, int end,
     float (*stage)[JM_PANEL] = context.scratch;
 
     for (int row = first; row < end; row++) {
-        int token = op->embed.by_position ? call->rows[row].position : call->rows[row].token;
+        int token = op->embed.by_position ? call->rows[row].slot : call->rows[row].token;
         int lane = token % JM_PANEL, vector = lane / LANES * LANES;
         const uint8_t *panel =
             table->panels + token / JM_PANEL * bytes_before(table, table->columns);
@@ -34,5 +34,19 @@ static void run_embed(const jm_op *op, const jm_call *call, int first, int end,
                 out[column + i] = op->embed.accumulate ? out[column + i] + value : value;
             }
         }
+    }
+}
+
+/* A picture's rows take their input from the encoder, and not from the table. A unit is a row. */
+static void run_insert(const jm_op *op, const jm_call *call, int first, int end,
+                       op_context context) {
+    const jm_insert *insert = &op->insert;
+    for (int row = first; row < end; row++) {
+        if (!call->rows[row].vector)
+            continue;
+        const float *vector = call->rows[row].vector + insert->offset;
+        float *out = row_floats(&insert->out, row);
+        for (int i = 0; i < insert->out.width; i++)
+            out[i] = insert->accumulate ? out[i] + vector[i] : vector[i];
     }
 }

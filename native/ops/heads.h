@@ -15,10 +15,11 @@ static void run_angles(const jm_op *op, const jm_call *call, int first, int end,
     const int size = op->angles.out.stride / 2;
     for (int row = first; row < end; row++) {
         float *cosines = row_floats(&op->angles.out, row), *sines = cosines + size;
-        const int position = call->rows[row].position + op->angles.ahead;
+        const int32_t *positions = call->rows[row].positions, *axes = op->angles.axes;
         for (int i = 0; i < size; i += LANES) {
             int32_t phases[LANES], quarter_on[LANES];
             for (int lane = 0; lane < LANES; lane++) {
+                const int position = positions[axes ? axes[i + lane] : 0];
                 uint32_t phase = op->angles.frequencies[i + lane] * position >> 32;
                 phases[lane] = (int32_t)phase;
                 quarter_on[lane] = (int32_t)(phase + (1u << 30));
@@ -131,7 +132,7 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
         const jm_row at = call->rows[row];
         float query_scale = heads->scale / mixed_dimensions(cache);
         if (heads->position_scales)
-            query_scale *= heads->position_scales[at.position / heads->period];
+            query_scale *= heads->position_scales[at.slot / heads->period];
         for (int h = 0; h < cache->heads; h++) {
             float *query = row_floats(&heads->queries, row) + h * key_size;
             turn_head(heads, row, query, heads->query_norm, head);
@@ -147,11 +148,11 @@ static void run_heads(const jm_op *op, const jm_call *call, int first, int end,
                 for (int i = 0; i < value_size; i += LANES)
                     vf_store(value + i, vf_load(value + i) * scale);
             }
-            const head_page page = find_page(cache, call, at.sequence, at.position / JM_PAGE, h);
+            const head_page page = find_page(cache, call, at.sequence, at.slot / JM_PAGE, h);
             if (cache->quantized)
-                store_head(true, cache, head, value, page, at.position % JM_PAGE);
+                store_head(true, cache, head, value, page, at.slot % JM_PAGE);
             else
-                store_head(false, cache, head, value, page, at.position % JM_PAGE);
+                store_head(false, cache, head, value, page, at.slot % JM_PAGE);
         }
     }
 }
@@ -160,7 +161,7 @@ static void run_clip(const jm_op *op, const jm_call *call, int first, int end, o
     const jm_clip *clip = &op->clip;
     float head[JM_MAX_HEAD] ALIGNED;
     for (int row = first; row < end; row++) {
-        const int length = call->rows[row].position + 1;
+        const int length = call->rows[row].slot + 1;
         float gain = 1;
         if (clip->growth != 0 && length > clip->onset)
             gain += clip->growth * first_lane(vf_log(vf_splat((float)length / clip->onset)));

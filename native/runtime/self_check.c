@@ -51,7 +51,8 @@ static void make_inputs(workspace *work) {
         memcpy(work->weights + i, &word, sizeof word);
     }
     for (int row = 0; row < MOST_ROWS; row++) {
-        work->rows[row] = (jm_row){.token = row % OUTPUTS, .position = FIRST_POSITION + row};
+        const int slot = FIRST_POSITION + row;
+        work->rows[row] = (jm_row){.token = row % OUTPUTS, .slot = slot, .positions = {slot}};
         for (int i = 0; i < WIDTH; i++)
             work->input[row][i] = (int8_t)work->weights[row % DISTINCT_ROWS * WIDTH + i] / 64.0f;
     }

@@ -58,8 +58,8 @@ static long run(int tokens, int depth) {
     jm_row *rows = zeros(sizeof *rows * tokens);
     long seen = 0;
     for (int row = 0; row < tokens; row++) {
-        rows[row].position = depth - tokens + row;
-        seen += rows[row].position + 1;
+        rows[row].slot = depth - tokens + row;
+        seen += rows[row].slot + 1;
     }
     const uint64_t *sequences[] = {pages};
     const jm_call call = {

@@ -17,8 +17,9 @@ import click
 import numpy as np
 
 from jmodels_cli.engine import ops
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.native import ffi, lib
-from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.engine.program import Program
 from jmodels_cli.engine.weights import Matrix
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel

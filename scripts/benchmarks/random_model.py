@@ -98,6 +98,12 @@ def write_model(
     if edit:
         edit(keys, edited := dict(tensors))
         tensors = edited.items()
+    return write_file(path, keys, tensors, encode)
+
+
+def write_file(
+    path: Path, keys: dict[str, Any], tensors: Iterable[tuple[str, Floats]], encode: Encoder
+) -> Path:
     writer, data = _writer(path, keys), []
     for name, values in tensors:
         stored, stored_type = _stored(name, values, encode)

@@ -13,8 +13,9 @@ import click
 
 from contenders import Case, Contender, contenders
 from jmodels_cli.chat.templates import Chat
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.kv_cache import Sequence
-from jmodels_cli.engine.program import HEAD_INPUT, Segment
+from jmodels_cli.engine.program import HEAD_INPUT
 from jmodels_cli.engine.sketch import Sketch
 from jmodels_cli.generation.drafters import shortlist_panels
 from jmodels_cli.generation.load_options import LoadOptions

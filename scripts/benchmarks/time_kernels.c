@@ -120,7 +120,7 @@ static jm_call make_call(int row_count) {
     int32_t *wanted = take_zeros(sizeof *wanted);
     *wanted = row_count - 1;
     for (int i = 0; i < row_count; i++)
-        rows[i] = (jm_row){.token = i % OUTPUTS, .position = options.depth + i};
+        rows[i] = (jm_row){.token = i % OUTPUTS, .slot = options.depth + i};
     uint64_t *table = take_zeros(pages * sizeof *table);
     for (int page = 0; page < pages; page++)
         table[page] = (uintptr_t)cold + (size_t)page * (COLD_BYTES / pages / 4096 * 4096);

@@ -17,11 +17,12 @@ import pytest
 from jmodels_cli import JModelsError, Model
 from jmodels_cli.architectures import build_network
 from jmodels_cli.engine import device, ops
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.device import Device, Settings, choose_isa
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import PAGE, lib, pad
-from jmodels_cli.engine.program import Program, Segment
+from jmodels_cli.engine.program import Program
 from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.generator import Generator

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from jmodels_cli.engine import sketch as sketch_module
+from jmodels_cli.engine.batch import Segment
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.memory import HEADROOM, MemoryAccount
 from jmodels_cli.engine.native import FORMATS, KERNELS
-from jmodels_cli.engine.program import HEAD_INPUT, Segment
+from jmodels_cli.engine.program import HEAD_INPUT
 from jmodels_cli.engine.sketch import Sketch
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel

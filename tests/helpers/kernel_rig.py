@@ -6,11 +6,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from jmodels_cli.engine.batch import Calls, Segment
 from jmodels_cli.engine.graph import Graph
 from jmodels_cli.engine.kv_cache import Sequence
 from jmodels_cli.engine.native import CHUNK, FORMATS, KERNELS, allocate, ffi, lib, pad, padded
 from jmodels_cli.engine.ops import Routes, Value
-from jmodels_cli.engine.program import Calls, Segment, buffer_sizes, lower
+from jmodels_cli.engine.program import buffer_sizes, lower
 from jmodels_cli.engine.weights import Matrix
 from random_model import as_type
 

@@ -31,6 +31,7 @@ class Attention:
     softcap: float = 0
     has_sinks: bool = False
     bidirectional: bool = False
+    sees_spans: bool = False
     last_cache: LayerCache | None = None
 
     def __call__(
@@ -67,7 +68,9 @@ class Attention:
         value_size = self.head_size or layer.network.head_size("key" if self.gate else "value")
         kv_count = layer.size("attention.head_count_kv", count)
         mask = self.window, self.bidirectional
-        return Heads(count, kv_count, key_size, value_size, *mask, self.softcap)
+        return Heads(
+            count, kv_count, key_size, value_size, *mask, self.softcap, sees_spans=self.sees_spans
+        )
 
     def _linears(
         self, layer: Layer, heads: Heads, width: int, queries_only: bool

@@ -25,6 +25,8 @@ MAX_LAYERS = 1024
 class Trunk:
     """What all the layers of a model share."""
 
+    block_prefix = "blk."
+
     def __init__(
         self, file: GGUFFile, architecture: str, numerics: Numerics, adapter: Adapter | None
     ) -> None:
@@ -62,7 +64,8 @@ class Layer:
         # A cycle would keep a closed model's weights until the garbage collector next runs.
         self.network: Trunk = weakref.proxy(network)
         self.graph, self.weights = network.graph, network.weights
-        self.index, self.prefix = index or 0, "" if index is None else f"blk.{index}."
+        self.index = index or 0
+        self.prefix = "" if index is None else f"{network.block_prefix}{index}."
         self._merged: dict[str, Source] = {}
         self._kept_merged: set[str] = set()  # The file has no weights under these names.
 

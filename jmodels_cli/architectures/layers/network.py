@@ -97,6 +97,7 @@ class Network(Trunk):
             [low] = self.graph.look_up(self.weights.mapped(*first), scale)
             update = Projection(self.weights.matrix(*second), scales=strength)
             self.graph.matmul(low, update, add_to=x, label="lora")
+        self.graph.insert(x)
         return x
 
     def head(self) -> Projection:

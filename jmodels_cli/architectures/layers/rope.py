@@ -4,8 +4,10 @@ Decimal arithmetic is done in integers and correctly rounded, where pow and log 
 """
 
 import math
+from bisect import bisect_right
 from dataclasses import replace
 from decimal import Context, Decimal, localcontext
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +24,11 @@ SMALLEST_FACTOR = 1e-6
 
 
 def declared_rotation(
-    network: Network, adjacent: bool = False, sliding: bool = False, log_multiplier: float = 0
+    network: Network,
+    adjacent: bool = False,
+    sliding: bool = False,
+    log_multiplier: float = 0,
+    axes: list[int] | None = None,
 ) -> Rotation:
     """Applies the file's base, scaling and divisors. Unless `adjacent`, a head's halves pair.
     `sliding` layers may have a base of their own."""
@@ -44,7 +50,7 @@ def declared_rotation(
         magnitude *= keys.number("scaling.yarn_attn_factor", 0) or usual
     elif scaling != "none":
         divisors *= factor
-    return network.graph.rotation(frequencies(base, divisors.tolist()), adjacent, magnitude)
+    return network.graph.rotation(frequencies(base, divisors.tolist()), adjacent, magnitude, axes)
 
 
 def yarn_logarithm(network: Network) -> float:
@@ -63,6 +69,18 @@ def has_axes(network: Network) -> bool:
             f"jmodels cannot apply the rope.dimension_sections {sections[:8].tolist()}"
         )
     return len(sections) > 1 and bool(sections[:2].all())
+
+
+def picture_axes(network: Network, in_turn: bool) -> list[int] | None:
+    """Deals the pairs out to time, a picture's rows and its columns: in turn, or in runs."""
+    sections = network.keys.integers("rope.dimension_sections", None, default=0).tolist()
+    if len(sections) < 3 or min(sections) < 0 or not any(sections[:3]):
+        return None
+    pairs = range(pair_count(network))
+    if in_turn:
+        return [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in pairs]
+    ends = list(accumulate(sections[:3]))
+    return [bisect_right(ends, pair % ends[-1]) for pair in pairs]
 
 
 def sliding_rotation(network: Network, pairs: int) -> Rotation:

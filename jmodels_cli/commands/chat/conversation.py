@@ -6,16 +6,17 @@ import re
 import sys
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from jmodels_cli.chat.messages import Message, checked_message
+from jmodels_cli.chat.messages import Message, checked_message, text_part
 from jmodels_cli.commands.helpers.options import NEED_TEMP, number_type
 from jmodels_cli.commands.helpers.terminal import ReplyPrinter, show_ending
 from jmodels_cli.errors import JModelsError, did_you_mean, one_line
+from jmodels_cli.files.pictures import Picture, is_picture_file
 from jmodels_cli.generation.result import Result
 from jmodels_cli.model import Model
 from jmodels_cli.options import NUMBERS, OTHER_RUNNERS_NAMES, Options, checked
@@ -34,10 +35,11 @@ PATH_AND_TEXT = re.compile(r"""("[^"]+"|'[^']+'|\S+)\s+(.+)""", re.DOTALL)
 COMMANDS = {
     "system": ("[TEXT]", "Set the system message, or remove it"),
     "file": ("PATH", "Send a text file with your next message"),
+    "image": ("PATH [TEXT]", "Send a picture with this text, or with your next message"),
     "set": ("[NAME [VALUE]]", "Show the options, set one as in /set temp 0.8, or reset it"),
     "think": ("on|off", "Switch thinking on or off, if the model can think"),
     "retry": ("", f"Answer the last message again, at --temp or else at {RETRY_TEMPERATURE}"),
-    "undo": ("", "Take back the last message and its reply, or the last /file"),
+    "undo": ("", "Take back the last message and its reply, or the last /file or /image"),
     "clear": ("", "Forget everything but the system message"),
     "save": ("PATH", "Write the conversation as JSON, in OpenAI's message form"),
     "save!": ("PATH", "Save it even in place of a file that holds something else"),
@@ -66,7 +68,7 @@ class Conversation:
         self._model, self._quiet = model, quiet
         self._options, self._first_options = options, options.copy()
         self._messages: list[Message] = []
-        self._attached: list[str] = []
+        self._attached: list[str | Picture] = []
         self._dropped = 0  # The model no longer sees so many turns, though /save keeps them.
         self._retries = 0
         # These files hold this conversation, for as long as they have the text that is noted here.
@@ -79,6 +81,7 @@ class Conversation:
         actions: dict[str, Callable[[str], None]] = {
             "system": self._set_system,
             "file": self._attach,
+            "image": partial(self._attach, is_picture=True),
             "set": self._set,
             "think": self._think,
             "retry": self._retry,
@@ -101,7 +104,7 @@ class Conversation:
         actions[name](command[2] or "")
 
     def _ask(self, text: str) -> None:
-        message = {"role": "user", "content": "".join([*self._attached, text])}
+        message = _message_of([*self._attached, text])
         result = self._answer([*self._messages, message], self._options)
         self._attached = []
         show_ending(result, self._options, self._model.ctx_size, self._quiet)
@@ -164,16 +167,20 @@ class Conversation:
         others = [message for message in self._messages if message["role"] not in SYSTEM_ROLES]
         self._messages = [{"role": "system", "content": text}] * bool(text) + others
 
-    def _attach(self, text: str) -> None:
+    def _attach(self, text: str, is_picture: bool = False) -> None:
         """A message may follow the path, unless the whole is the name of a file."""
         name, message = text, ""
         if not os.path.exists(_expanded(text)) and (split := PATH_AND_TEXT.fullmatch(text)):  # noqa: PTH110
             name, message = split.groups()
-        if not (content := read_file(path := _path(name)).rstrip("\n")):
+        path = _path(name)
+        if is_picture or is_picture_file(path):
+            attached = [*self._attached, Picture.of(path)]
+        elif content := read_file(path).rstrip("\n"):
+            attached = [*self._attached, content + "\n\n"]
+        else:
             raise JModelsError(f"{path} is empty")
-        attached = [*self._attached, content + "\n\n"]
         # One that could never be sent would turn every later message into an error.
-        self._model.chat("".join(attached)).close()
+        self._model.chat([_message_of(attached)]).close()
         self._attached = attached
         if message:
             self._ask(message)
@@ -277,6 +284,14 @@ class Conversation:
         # Saving would drop a request's other fields.
         self._own_files = {} if is_request else {path: text}
         _confirm(f"loaded {len(messages)} messages")
+
+
+def _message_of(parts: list[str | Picture]) -> Message:
+    """Pictures come first, as data URLs, so that a saved conversation holds them."""
+    text = "".join(part for part in parts if isinstance(part, str))
+    urls = [part.url() for part in parts if isinstance(part, Picture)]
+    pictures = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"role": "user", "content": [*pictures, text_part(text)] if pictures else text}
 
 
 def _help(_: str) -> None:

@@ -58,7 +58,7 @@ class _Completer(Completer):
         command, space, typed = document.text_before_cursor.partition(" ")
         if not space:
             typed, words = command, [f"/{name}" for name in COMMANDS] if command else []
-        elif command in ("/file", "/save", "/save!", "/load"):
+        elif command in ("/file", "/image", "/save", "/save!", "/load"):
             paths = PathCompleter(expanduser=True).get_completions(Document(typed), event)
             return (
                 Completion(p.text + "/" * p.display_text.endswith("/"), 0, p.display) for p in paths

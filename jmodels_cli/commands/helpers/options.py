@@ -199,6 +199,18 @@ template_options = together(
     ]
 )
 
+picture_options = together(
+    [
+        click.option(
+            "--mmproj",
+            metavar="FILE",
+            type=click.Path(),
+            help="The projector for pictures. Default: the model's own, or one beside its file.",
+        ),
+        number_option("image_tokens"),
+    ]
+)
+
 speculation_options = together(
     [
         click.option(
@@ -244,6 +256,7 @@ _OPTIONS = [
     ),
     speculation_options,
     prompt_cache_option,
+    picture_options,
 ]
 
 

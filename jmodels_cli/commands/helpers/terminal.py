@@ -18,11 +18,14 @@ from jmodels_cli.system.streams import is_terminal, stdin_has_unread_bytes
 
 if TYPE_CHECKING:
     from jmodels_cli.chat.replies import Part
+    from jmodels_cli.files.pictures import Picture
     from jmodels_cli.generation.result import Result
 
 # Python writes each byte that the locale cannot decode as one of these surrogates.
 _UNDECODED = re.compile("(?<![\ud800-\udbff])[\udc80-\udcff]+")
 _NO_MEMORY = "there is no memory for more"
+# Fewer guesses than these made no difference to the speed, and are not worth a mention.
+LEAST_GUESSES, LEAST_GUESSED_SHARE = 8, 0.1
 
 file_option = click.option(
     "-f",
@@ -94,6 +97,26 @@ def _opened(path: str) -> Iterator[IO[bytes]]:
         raise JModelsError("cannot read stdin: it is closed")
     else:
         yield sys.stdin.buffer
+
+
+def gather_pictures(
+    images: Sequence[str], files: Sequence[str]
+) -> tuple[list["Picture"], tuple[str, ...]]:
+    """Returns the pictures among both lists, and the files that are left."""
+    if not (images or files):
+        return [], ()
+    from jmodels_cli.files.pictures import Picture, check_count, is_picture_file
+
+    paths = [*images, *filter(is_picture_file, files)]
+    check_count(len(paths))
+    pictures = []
+    for path in paths:
+        if path == "-":
+            with _opened(path) as file:
+                pictures.append(Picture.read(file, source_name(path)))
+        else:
+            pictures.append(Picture.of(path))
+    return pictures, tuple(path for path in files if not is_picture_file(path))
 
 
 def gather_prompt(
@@ -220,9 +243,12 @@ def _closing_line(result: "Result") -> str:
     decode = f"decode {len(result.token_ids)} tokens{rate(result.decode_tokens_per_s)}"
     if result.cached_tokens:
         prefill += f" after {result.cached_tokens} cached"
-    if result.drafted_tokens:
+    if result.encode_s:
+        prefill += f", with {result.encode_s:.1f} s for pictures"
+    least_guesses = max(LEAST_GUESSES, len(result.token_ids) * LEAST_GUESSED_SHARE)
+    if result.drafted_tokens >= least_guesses:
         decode += f", {result.acceptance_rate:.0%} of {result.drafted_tokens} drafted accepted"
-    if result.sketched_tokens:
+    if result.sketched_tokens >= least_guesses:
         share = result.sketch_acceptance_rate
         decode += f", {share:.0%} of {result.sketched_tokens} sketched confirmed"
     parts = [prefill, decode, f"{result.isa}, {result.threads} thread{'s' * (result.threads > 1)}"]

@@ -19,7 +19,14 @@ from jmodels_cli.architectures import build_network
 from jmodels_cli.engine.native import Bytes
 from jmodels_cli.errors import JModelsError, one_line
 from jmodels_cli.files.gguf_file import GGUFFile
-from jmodels_cli.files.parts import COMPANION_FILES, check_companion, check_formats, weight_files
+from jmodels_cli.files.parts import (
+    COMPANION_FILES,
+    PREPROCESSOR_FILE,
+    check_companion,
+    check_formats,
+    has_projector,
+    weight_files,
+)
 from jmodels_cli.files.safetensors import MALFORMED, SourceTensor, neighbouring_pairs, read_tensors
 from jmodels_cli.options import CONVERT_TYPES
 from jmodels_cli.store.convert.encoders import pooling_file, tensor_name
@@ -30,9 +37,10 @@ from jmodels_cli.store.convert.vocabulary import add_vocabulary
 from jmodels_cli.store.convert.writing import PlannedTensor, write_header, write_model, writing
 from jmodels_cli.tokenizer import Tokenizer
 
-# A vision tower is left out, and so are the tables that readers compute for themselves.
+# What sees is left out, and so are the tables that readers compute for themselves.
 _LEFT_OUT = re.compile(
-    r"vision_tower|multi_modal_projector|rotary_emb\.inv_freq|\.attn\.(masked_)?bias$"
+    r"vision_(tower|model)|multi_modal_projector|connector\.|"
+    r"rotary_emb\.inv_freq|\.attn\.(masked_)?bias$"
 )
 
 Sources = dict[str, SourceTensor]
@@ -74,6 +82,8 @@ def source_files(folder: Path) -> list[Path]:
     with reading_json(folder):
         if (pooling := pooling_file(folder)) and pooling not in companions:
             companions.append(pooling)
+        if has_projector(folder):
+            companions.append(folder / PREPROCESSOR_FILE)
     companions = list(filter(os.path.exists, companions))
     for path in companions:
         check_companion(path)
@@ -116,7 +126,7 @@ def _named_sources(folder: Path, config: Config, sizes: Mapping[str, int]) -> So
     names = TensorNameMap(MODEL_ARCH[config.architecture.upper()], config.layers)
     sources: Sources = {}
     for source in read_tensors(folder, sizes):
-        known: str | None = source.name.replace("language_model.", "")
+        known: str | None = re.sub(r"(language|text)_model\.", "", source.name)
         if config.architecture == "bert":
             known = tensor_name(source.name, config.is_classifier)
         if known is None or _LEFT_OUT.search(known):

@@ -13,13 +13,13 @@ from jmodels_cli.architectures.layers.rope import frequencies
 from jmodels_cli.engine.native import MAX_HEAD
 from jmodels_cli.errors import JModelsError, check_integer
 from jmodels_cli.files.metadata import MAX_SIZE
-from jmodels_cli.files.parts import ENCODER_TYPES, read_json
+from jmodels_cli.files.parts import ENCODER_TYPES, SEEING_TYPES, read_json
 from jmodels_cli.store.convert import encoders
 
 ARCHITECTURES = {
     **{name: name for name in ("gemma3", "gpt2", "llama", "qwen2", "qwen3")},
     "gemma3_text": "gemma3",
-    "mistral": "llama",
+    **dict.fromkeys(("mistral", *SEEING_TYPES), "llama"),
     **dict.fromkeys(ENCODER_TYPES, "bert"),
 }
 TANH_GELU = "gelu_pytorch_tanh", "gelu_new"
@@ -89,6 +89,8 @@ class Config:
             raise JModelsError(f"the model in {folder} is already quantized; convert the original")
         self.architecture = ARCHITECTURES[kind]
         given = {**whole, **whole.get("text_config", {})}
+        if kind in SEEING_TYPES and given["model_type"] not in ("llama", kind):
+            raise JModelsError(f"jmodels converts {kind} only with a llama as its language model")
         self.values = DEFAULTS[self.architecture] | {
             GPT2_NAMES.get(k, k): v for k, v in given.items() if v is not None
         }

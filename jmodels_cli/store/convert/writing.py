@@ -53,6 +53,8 @@ class PlannedTensor:
             yield slice(None)
             return
         *_, rows, columns = self.shape
+        if len(self.shape) > 3:  # A convolution's kernels are too small to be pieces.
+            rows = math.prod(self.shape[:-1])
         step = PIECE_VALUES // columns + 1
         for start in range(0, math.prod(self.shape[:-1]), rows):
             for first in range(start, start + rows, step):
