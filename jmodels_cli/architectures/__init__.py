@@ -86,6 +86,8 @@ def build_network(
     name = file.metadata.text("general.architecture")
     if is_adapter(file):
         raise JModelsError("the file is a LoRA adapter; name its base model, and give it as --lora")
+    if name == "clip":
+        raise JModelsError("the file is a projector; name its model, and give it as --mmproj")
     if is_draft_head(file):
         raise JModelsError("the file only drafts tokens for another model; give it as --draft")
     if name not in BUILDERS:

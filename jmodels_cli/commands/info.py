@@ -7,6 +7,7 @@ from jmodels_cli.commands.helpers.options import (
     compute_options,
     json_option,
     load_options,
+    mmproj_option,
     model_argument,
 )
 from jmodels_cli.errors import mebibytes, one_line
@@ -15,6 +16,7 @@ from jmodels_cli.errors import mebibytes, one_line
 @click.command()
 @model_argument(required=False)
 @json_option
+@mmproj_option
 @compute_options()
 def info(model: str | None, as_json: bool, **compute: Any) -> None:
     """Describe this CPU, and a model.
@@ -75,6 +77,8 @@ def _model_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         lines.append(("Template", template))
     else:
         lines.append(("Template", "none, so it only continues a prompt"))
+    if "generate" in facts["tasks"]:
+        lines.append(("Pictures", "it sees them" if facts["sees"] else "it does not see them"))
     return lines
 
 

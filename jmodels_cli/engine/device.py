@@ -90,13 +90,16 @@ class Device:
     def threads_for(self, rows: int) -> int:
         return self.settings.decode_threads if rows <= DECODE_ROWS else self.settings.threads
 
-    def run(self, isa: str, ops: Any, call: Any, cancelled: Callable[[], bool] = never) -> None:
-        """Makes the native call. A long one ends early on Ctrl-C, or once `cancelled()` is true."""
+    def run(
+        self, isa: str, ops: Any, call: Any, cancelled: Callable[[], bool] | None = never
+    ) -> None:
+        """Makes the native call. A long one ends early on Ctrl-C, or once `cancelled()` is true.
+        None says that it is too short to be worth watching."""
         with self._lock:
             if self._is_closed:
                 raise JModelsError("the model is closed")
             self._pool = self._pool or _start_pool(self.most_threads)
-            if call.row_count <= DECODE_ROWS:
+            if call.row_count <= DECODE_ROWS or cancelled is None:
                 lib.jm_forward(self._pool, KERNELS[isa], ops, len(ops), call)
             else:
                 self._run_interruptibly(isa, ops, call, cancelled)

@@ -93,7 +93,7 @@ class StagedProgram:
                 call.row_count = min(self._plan.pass_rows, self.rows - first)
                 for struct, form, start, size in stage.moving:
                     setattr(struct, form, ffi.cast(_POINTERS[form], start + index * size))
-                self._device.run(self._device.settings.isa, stage.ops, call, cancelled)
+                self._device.run(self._device.settings.isa, stage.ops, call, None)
                 advance(call.row_count / self.rows / len(self._stages))
         return {name: self._floats(x)[:, : x.width] for name, x in self._graph.outputs.items()}
 

@@ -3,6 +3,7 @@
 import math
 import platform
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,14 @@ from jmodels_cli.chat.templates import ChatFormat, Context
 from jmodels_cli.engine.device import Settings
 from jmodels_cli.engine.memory import HEADROOM
 from jmodels_cli.engine.native import KERNELS
-from jmodels_cli.engine.weights import Numerics
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.files.adapters import Adapter
 from jmodels_cli.files.gguf_file import GGUFFile, Preview
 from jmodels_cli.generation.load_options import LoadOptions
+from jmodels_cli.generation.sight import Projector
 from jmodels_cli.reporting import progress
 from jmodels_cli.store.hub import HubError
 from jmodels_cli.store.offers import Offer, choose, offers
+from jmodels_cli.store.projectors import has_projector
 from jmodels_cli.store.resolving import (
     check_usable,
     find_pulled,
@@ -28,6 +29,7 @@ from jmodels_cli.store.resolving import (
 )
 from jmodels_cli.system.resources import cpu_name, free_memory
 from jmodels_cli.tokenizer import Tokenizer
+from jmodels_cli.vision import could_see, encoder_for
 
 USUAL_TOKENS = 4096
 
@@ -48,7 +50,12 @@ def describe_name(model: str, options: LoadOptions) -> dict[str, Any]:
     adds all that are on offer, and describes the one that the name stands for, if that runs."""
 
     def described(file: GGUFFile) -> dict[str, Any]:
-        return _describe_model(file, options.numerics(), options.ctx_size, options.adapter(file))
+        network = build_network(
+            file, options.numerics(), options.ctx_size, adapter=options.adapter(file)
+        )
+        return _describe_model(file, network, options.ctx_size) | {
+            "sees": _sees(model, file, network, options)
+        }
 
     name = parse_name(model)
     is_here = isinstance(name, Path) or find_pulled(name)
@@ -111,10 +118,15 @@ def _describe_template(file: GGUFFile, ctx_size: int) -> dict[str, Any]:
     return {"template": False, "tools": None, "thinking": False}
 
 
-def _describe_model(
-    file: GGUFFile, numerics: Numerics, ctx_size: int | None, adapter: Adapter | None
-) -> dict[str, Any]:
-    network = build_network(file, numerics, ctx_size, adapter=adapter)
+def _sees(model: str, file: GGUFFile, network: Network, options: LoadOptions) -> bool:
+    if options.mmproj is not None:
+        return not Projector(model, file, network, options).blindness()
+    return could_see(file) and has_projector(
+        model, file, partial(encoder_for, model=file, network=network)
+    )
+
+
+def _describe_model(file: GGUFFile, network: Network, ctx_size: int | None) -> dict[str, Any]:
     types: dict[str, dict[str, Any]] = {}
     for tensor in file.tensors.values():
         kind = tensor.type.name
@@ -133,8 +145,8 @@ def _describe_model(
         "width": network.width,
         "vocabulary_size": network.vocabulary_size,
         "ctx_size": network.ctx_size,
-        "policy": numerics.policy,
-        "kv_type": numerics.kv_type,
+        "policy": network.numerics.policy,
+        "kv_type": network.numerics.kv_type,
         "tensor_types": dict(sorted(types.items(), key=lambda item: -item[1]["bytes"])),
         "file_bytes": file.size,
         "weight_bytes": network.weights.size,

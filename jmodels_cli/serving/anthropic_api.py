@@ -95,6 +95,7 @@ class BlockStream:
 
 class MessagesJob(Job):
     ID_PREFIX, PROTOCOL, FORMAT_FIELD = "msg_", Anthropic(), "output_config.format"
+    TAKES_PICTURES = True
 
     def _read(self, fields: Fields) -> None:
         self.is_streamed = fields.flag("stream", False)

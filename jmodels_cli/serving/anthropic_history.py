@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 
 from jmodels_cli.chat.messages import Message, text_part
 from jmodels_cli.chat.tools import ToolChoice
@@ -119,14 +120,12 @@ class Conversation:
         """Returns what a block holds, or a line in its place."""
         if kind == "text":
             return [text_part(block.text("text"))]
+        refuse = partial(block.error, "type") if is_new else None
         if kind == "image":
             source = block.within("source")
-            read: history.Read
             if source.take("type") == "base64":
-                read, name = Picture.of_base64, "data"
-            else:
-                read, name = Picture.of_url, "url"
-            return [self._attachments.picture(source, name, read, source.text(name, ""), is_new)]
+                return [self._attachments.picture(Picture.of_base64, source.text("data"), refuse)]
+            return [self._attachments.picture(Picture.of_url, source.take("url"), refuse)]
         if kind in ("compaction", "search_result"):
             return self._parts(block, "content") or [text_part("")]
         if kind == "tool_reference":
@@ -135,7 +134,7 @@ class Conversation:
             source = block.within("source")
             if (source_kind := source.take("type")) in ("text", "content"):
                 return self._parts(source, "data" if source_kind == "text" else "content")
-        return [self._attachments.other(block, kind, is_new)]
+        return [self._attachments.other(kind, refuse)]
 
     def _load(self, name: str) -> str:
         if name in self._deferred:

@@ -19,7 +19,14 @@ from typing import Any, BinaryIO, NamedTuple
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.generation.guide import CALL_RESERVE
 from jmodels_cli.serving.embeddings_api import relevance
-from jmodels_cli.serving.protocol import MAX_BODY_BYTES, ApiError, Json, encode_json, parse_json
+from jmodels_cli.serving.protocol import (
+    MAX_BODY_BYTES,
+    MAX_PICTURES_BODY_BYTES,
+    ApiError,
+    Json,
+    encode_json,
+    parse_json,
+)
 from jmodels_cli.system import text
 from jmodels_cli.system.files import REPLACES_OPEN_FILES, lock, replacing
 
@@ -66,8 +73,9 @@ class Line:
 
     def parsed(self) -> Any:
         """Returns the line's JSON value, or else the ApiError that says why it has none."""
-        if len(self.content) > MAX_BODY_BYTES:
-            return ApiError(f"it is over the limit of {MAX_BODY_BYTES} bytes")
+        limit = MAX_PICTURES_BODY_BYTES if b";base64," in self.content else MAX_BODY_BYTES
+        if len(self.content) > limit:
+            return ApiError(f"it is over the limit of {limit} bytes")
         try:
             return parse_json(self.content)
         except ApiError as error:

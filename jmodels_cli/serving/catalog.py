@@ -16,12 +16,14 @@ from jmodels_cli.architectures.layers.network import Network
 from jmodels_cli.engine.device import AbortedError
 from jmodels_cli.engine.native import DefaultFloatMode
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
+from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.reporting import log_line
 from jmodels_cli.serving.job import Service
 from jmodels_cli.serving.protocol import ApiError, Cancellation
 from jmodels_cli.store.resolving import check_usable, open_model
+from jmodels_cli.vision import could_see
 
 # Nothing announces a client that hangs up, or memory that another process frees.
 POLL_SECONDS = 0.1
@@ -40,6 +42,7 @@ class Entry:
     ctx_size: int
     weight_bytes: int
     context_bytes: int  # The KV cache of a USUAL_CONTEXT.
+    could_see: bool  # Projectors are made for such a model.
     model: LoadedModel | None = None
     last_used: float = 0
 
@@ -53,7 +56,9 @@ class Entry:
         return self.name == f"{name}.gguf" or (repository == own_repository and is_same_type)
 
     @staticmethod
-    def of(name: str, source: str, options: LoadOptions, network: Network) -> "Entry":
+    def of(
+        name: str, source: str, options: LoadOptions, file: GGUFFile, network: Network
+    ) -> "Entry":
         context = network.graph.cache.size(min(network.ctx_size, USUAL_CONTEXT))
         return Entry(
             name,
@@ -63,6 +68,7 @@ class Entry:
             network.ctx_size,
             network.weights.size,
             context if "generate" in network.tasks else 0,
+            could_see(file),
         )
 
 
@@ -95,16 +101,20 @@ class Catalog:
         for name, source in models.items():
             if len(models) == 1:
                 model = LoadedModel.load(source, options, device=self._device)
-                entry = Entry.of(name, source, options, model.weights.network)
+                entry = Entry.of(name, source, options, model.weights.file, model.weights.network)
                 entry.model = model
             else:
-                entry = Entry.of(name, source, options, _checked(name, source, options))
+                entry = Entry.of(name, source, options, *_checked(name, source, options))
                 self._device.memory.unload = self._unload_one
             self.entries.append(entry)
             # These are for the first model alone.
             options = replace(
                 options, draft=None, lora=None, lora_scale=None, template=None, mmproj=None
             )
+
+    @property
+    def may_see(self) -> bool:
+        return any(entry.could_see for entry in self.entries)
 
     def close(self) -> None:
         for entry in self.entries:
@@ -228,7 +238,7 @@ class Catalog:
         return True
 
 
-def _checked(name: str, source: str, options: LoadOptions) -> Network:
+def _checked(name: str, source: str, options: LoadOptions) -> tuple[GGUFFile, Network]:
     """Downloads and checks a model at the start, so that no request waits for the hub, or is the
     first to meet a mistake."""
     try:
@@ -236,6 +246,8 @@ def _checked(name: str, source: str, options: LoadOptions) -> Network:
             file = options.open(source)
             if options.draft and options.speculate:
                 open_model(options.draft, "draft")
-            return check_usable(file, options.numerics(), options.ctx_size, options.adapter(file))
+            return file, check_usable(
+                file, options.numerics(), options.ctx_size, options.adapter(file)
+            )
     except JModelsError as error:
         raise JModelsError(f"{name}: {error}") from None

@@ -14,29 +14,29 @@ from typing import Any
 from jmodels_cli.chat.messages import Message, text_part
 from jmodels_cli.errors import JModelsError, OutOfMemoryError
 from jmodels_cli.files.pictures import Picture, check_count
-from jmodels_cli.serving.protocol import Fields, Json
+from jmodels_cli.serving.protocol import ApiError, Json
 
 Part = Message | Picture
 Read = Callable[[Any, str], Picture]
+Refuse = Callable[[str], ApiError]
 
 _MEDIA = {"image": "A picture", "audio": "A recording", "video": "A video"}
 _SEAL = "reasoning:"
 
 
 class Attachments:
-    """Reads the parts of a request that are not text. What a user has just attached, which
-    `is_new`, is refused if the model cannot take it, since the answer would not be about it."""
+    """Reads the parts of a request that are not text. A part that a user has just attached comes
+    with a way to `refuse` it, since an answer without it would not be about it."""
 
     def __init__(self, blindness: Callable[[], str | None]) -> None:
         """`blindness` says why the model cannot see, if it cannot. Text never calls it."""
         self._blindness = blindness
         self._count = 0
 
-    def picture(self, fields: Fields, name: str, read: Read, data: object, is_new: bool) -> Part:
-        """`data` came from the field `name`."""
+    def picture(self, read: Read, data: object, refuse: Refuse | None) -> Part:
         if reason := self._blindness():
-            if is_new:
-                raise fields.error(name, f"is a picture, but {reason}")
+            if refuse:
+                raise refuse(f"can only be text here, since {reason}")
             return text_part(line_for("image"))
         self._count += 1
         check_count(self._count)
@@ -45,13 +45,13 @@ class Attachments:
         except OutOfMemoryError:
             raise
         except JModelsError as error:
-            if is_new:
-                raise fields.error(name, f"cannot be used: {error}") from None
+            if refuse:
+                raise refuse(f"has a picture that cannot be used: {error}") from None
             return text_part(f"[A picture is left out here, because {error}.]")
 
-    def other(self, part: Fields, kind: str, is_new: bool) -> Part:
-        if is_new:
-            raise part.error("type", "can only be text or a picture here")
+    def other(self, kind: str, refuse: Refuse | None) -> Part:
+        if refuse:
+            raise refuse("can only be text here, or a picture for a model that sees")
         return text_part(line_for(kind))
 
 

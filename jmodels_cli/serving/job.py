@@ -122,6 +122,7 @@ class Job(ABC):
     calls `response` and encodes its result."""
 
     TASK: str | None = "generate"  # The model must be one that does this.
+    TAKES_PICTURES = False
     ID_PREFIX = ""
     PROTOCOL = Protocol()
     FORMAT_FIELD = "response_format"  # The API's own field for a schema.

@@ -129,6 +129,7 @@ class ChoicesJob(Job):
 
 class ChatJob(ChoicesJob):
     ID_PREFIX, RESPONSE_OBJECT = "chatcmpl-", "chat.completion"
+    TAKES_PICTURES = True
     CHUNK_OBJECT = "chat.completion.chunk"
     EMPTY_CHUNK: ClassVar[Json] = {"delta": {}, "logprobs": None}
 
@@ -355,8 +356,9 @@ def _messages(fields: Fields, has_tools: bool, attachments: history.Attachments)
             is_last_user = index == len(messages) - 1 and message["role"] == "user"
             earlier_role = checked[-1]["role"] if checked else None
             is_new = is_last_user and history.may_refuse(earlier_role, has_tools)
+            refuse = partial(fields.error, f"{name}.content") if is_new else None
             entries = fields.of_each(parts, f"{name}.content")
-            message["content"] = [_part(entry, attachments, is_new) for entry in entries]
+            message["content"] = [_part(entry, attachments, refuse) for entry in entries]
         if message.pop("audio", None) and not message.get("content"):
             message["content"] = history.line_for("audio")
         if isinstance(calls := message.get("tool_calls"), list):
@@ -365,15 +367,17 @@ def _messages(fields: Fields, has_tools: bool, attachments: history.Attachments)
     return checked
 
 
-def _part(part: Fields, attachments: history.Attachments, is_new: bool) -> history.Part:
+def _part(
+    part: Fields, attachments: history.Attachments, refuse: history.Refuse | None
+) -> history.Part:
     kind = part.text("type")
     if kind in ("text", "refusal"):
         return text_part(part.text(kind))
     if kind != "image_url":
-        return attachments.other(part, kind, is_new)
+        return attachments.other(kind, refuse)
     given = part.take(kind)
     url = given.get("url") if isinstance(given, dict) else given
-    return attachments.picture(part, kind, Picture.of_url, url, is_new)
+    return attachments.picture(Picture.of_url, url, refuse)
 
 
 def _past_call(call: object) -> object:

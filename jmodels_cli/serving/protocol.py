@@ -23,6 +23,7 @@ from jmodels_cli.system import text
 from jmodels_cli.tokenizer import ContextError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_PICTURES_BODY_BYTES = 128 << 20  # Clients send all of a conversation's photos with each turn.
 
 Json = dict[str, Any]
 T = TypeVar("T")

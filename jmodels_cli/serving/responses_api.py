@@ -19,6 +19,7 @@ TEXT_EVENTS = {"reasoning": "response.reasoning_text", "text": "response.output_
 
 class ResponsesJob(Job):
     ID_PREFIX, PROTOCOL, FORMAT_FIELD = "resp_", NamedEvents(), "text.format"
+    TAKES_PICTURES = True
 
     def _read(self, fields: Fields) -> None:
         self.is_streamed = fields.flag("stream", False)

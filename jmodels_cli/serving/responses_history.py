@@ -1,6 +1,7 @@
 """The items and tools of a request to the Responses API, in the form of OpenAI's chats."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from jmodels_cli.chat.messages import text_part
 from jmodels_cli.files.pictures import Picture
@@ -149,10 +150,10 @@ class Conversation:
             return text_part(part.text("refusal"))
         if kind in TEXT_PARTS:
             return text_part(part.text("text"))
+        refuse = partial(part.error, "type") if is_new else None
         if kind == "input_image":
-            url = part.take("image_url")
-            return self._attachments.picture(part, "image_url", Picture.of_url, url, is_new)
-        return self._attachments.other(part, kind, is_new)
+            return self._attachments.picture(Picture.of_url, part.take("image_url"), refuse)
+        return self._attachments.other(kind, refuse)
 
     def _text(self, item: Fields, name: str) -> str:
         return history.only_text(self._parts(item, name))

@@ -30,6 +30,7 @@ from jmodels_cli.serving.job import Job
 from jmodels_cli.serving.outbox import Outbox, encoded
 from jmodels_cli.serving.protocol import (
     MAX_BODY_BYTES,
+    MAX_PICTURES_BODY_BYTES,
     ApiError,
     Cancellation,
     Fields,
@@ -194,16 +195,18 @@ class Endpoint:
 
     async def _read_body(self, request: Request) -> bytes:
         body, declared = bytearray(), int(request.headers.get("content-length", 0))
+        has_pictures = ROUTES[request.scope["path"]].TAKES_PICTURES and self.catalog.may_see
+        limit = MAX_PICTURES_BODY_BYTES if has_pictures else MAX_BODY_BYTES
         try:
             pieces = request.stream()
-            while max(declared, len(body)) <= MAX_BODY_BYTES:
+            while max(declared, len(body)) <= limit:
                 if (piece := await anext(pieces, None)) is None:
                     return bytes(body)
                 body += piece
                 self._arriving_bytes += len(piece)
                 if self._arriving_bytes > MAX_ARRIVING_BYTES:
                     raise ApiError("too many large requests are arriving at once", status=503)
-            raise ApiError(f"the body is over the limit of {MAX_BODY_BYTES} bytes", status=413)
+            raise ApiError(f"the body is over the limit of {limit} bytes", status=413)
         finally:
             self._arriving_bytes -= len(body)
 

@@ -6,9 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files import parts
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.store import hub_cache, names
 from jmodels_cli.store.conversions import Conversion
+from jmodels_cli.store.hub import Repository
+from jmodels_cli.store.names import HubName
 from jmodels_cli.store.offers import GGUFOffer
 from jmodels_cli.store.resolving import (
     ModelName,
@@ -24,46 +27,83 @@ FLOAT_TYPES = "F16", "BF16", "F32"
 Check = Callable[[GGUFFile], object]
 
 
-class NoProjectorError(JModelsError):
-    """The model cannot see, as far as is known."""
-
-
 def find_projector(model: ModelName, file: GGUFFile, check: Check, may_download: bool) -> GGUFFile:
     """`file` is what the name was opened as."""
-    if within := file.projector():
-        return within
     name = parse_name(model)
-    source = name if isinstance(name, Path) else find_pulled(name)
-    if source and source.is_dir() and (conversion := Conversion.at(file.path)):
+    if folder := _source_folder(name):
         from jmodels_cli.store.convert.projector import converted_projector
 
-        if not (path := converted_projector(source, conversion)):
-            raise NoProjectorError("this model cannot see pictures")
-        return GGUFFile(path)
+        conversion = Conversion.at(file.path)
+        if not (conversion and parts.has_projector(folder)):
+            raise JModelsError("this model cannot see pictures")
+        return GGUFFile(converted_projector(folder, conversion))
+    if found := _here(name, file, check):
+        return found
+    if isinstance(name, Path):
+        raise JModelsError(
+            "this model cannot see pictures: there is no projector for it beside its file; "
+            "if it has one, name it with --mmproj"
+        )
+    if not may_download:
+        raise JModelsError(
+            f"this model cannot see pictures: it has no projector here; if {name.repository} "
+            f"has one, `jmodels pull --mmproj {model}` fetches it"
+        )
+    if not (offer := _offered(open_repository(name), file, check)):
+        raise JModelsError(
+            f"this model cannot see pictures: {name.repository} has no projector for it"
+        )
+    missing = offer.repository.bytes_missing(offer.files)
+    check_space(offer.first_file, {hub_cache.hub_folder(): missing})
+    return GGUFFile(offer.download())
+
+
+def has_projector(model: ModelName, file: GGUFFile, check: Check, asks_hub: bool = True) -> bool:
+    """Says whether `find_projector` would find one. It downloads and converts nothing."""
+    with suppress(JModelsError):
+        name = parse_name(model)
+        if folder := _source_folder(name):
+            return parts.has_projector(folder)
+        if _here(name, file, check):
+            return True
+        if asks_hub and not isinstance(name, Path):
+            repository = open_repository(name)
+            if not names.gguf_models(repository.files):
+                return parts.PREPROCESSOR_FILE in repository.files and _is_llama(file)
+            return _offered(repository, file, check) is not None
+    return False
+
+
+def _is_llama(file: GGUFFile) -> bool:
+    return file.metadata.text("general.architecture") == "llama"
+
+
+def _source_folder(name: Path | HubName) -> Path | None:
+    source = name if isinstance(name, Path) else find_pulled(name)
+    return source if source and source.is_dir() else None
+
+
+def _here(name: Path | HubName, file: GGUFFile, check: Check) -> GGUFFile | None:
+    if within := file.projector():
+        check(within)
+        return within
     if isinstance(name, Path):
         return _beside(file, check)
-    folder = hub_cache.repository_folder(name.repository)
-    here = [path for path in folder.glob("snapshots/*/**/*.gguf") if path.is_file()]
-    if found := _first_fitting(_by_preference(here, file), check):
-        return found
-    if not may_download:
-        raise NoProjectorError(
-            f"this model has no projector here, so it cannot see pictures; if {name.repository} "
-            f"has one, `jmodels pull --mmproj {name.repository}` fetches it"
-        )
-    repository = open_repository(name)
+    paths = hub_cache.repository_folder(name.repository).glob("snapshots/*/**/*.gguf")
+    return _first_fitting(_by_preference(paths, file), check)
+
+
+def _offered(repository: Repository, file: GGUFFile, check: Check) -> GGUFOffer | None:
     for path in _by_preference(map(Path, repository.files), file):
         offer = GGUFOffer(repository, path.as_posix())
-        with suppress(_MismatchError):
-            _checked(offer.preview, check)
-            check_space(path.name, {folder: repository.bytes_missing(offer.files)})
-            return GGUFFile(offer.download())
-    raise NoProjectorError(
-        f"this model cannot see pictures: {name.repository} has no projector for it"
-    )
+        preview = offer.preview
+        with suppress(JModelsError):
+            check(preview)
+            return offer
+    return None
 
 
-def _beside(file: GGUFFile, check: Check) -> GGUFFile:
+def _beside(file: GGUFFile, check: Check) -> GGUFFile | None:
     """A folder may hold many models, and projectors of different ones may have the same shapes. So
     one that is named for some model serves only that one, or the folder's only model."""
     neighbours: list[Path] = []
@@ -81,32 +121,17 @@ def _beside(file: GGUFFile, check: Check) -> GGUFFile:
     projectors = _by_preference(neighbours, file)
     named = sorted(filter(is_named_for_it, projectors), key=lambda p: -len(_base_name(p.name)))
     plain = [path for path in projectors if not _base_name(path.name) or len(models) <= 1]
-    if named:  # A fault in it should be heard of.
-        return _first_fitting(named, check) or _checked(GGUFFile(named[0]), check)
-    if found := _first_fitting(plain, check):
-        return found
-    raise NoProjectorError(
-        "this model cannot see pictures: there is no projector for it beside its file; "
-        "if it has one, name it with --mmproj"
-    )
-
-
-class _MismatchError(JModelsError):
-    pass
-
-
-def _checked(projector: GGUFFile, check: Check) -> GGUFFile:
-    try:
-        check(projector)
-    except JModelsError as error:
-        raise _MismatchError(str(error)) from None
-    return projector
+    found = _first_fitting(named + plain, check)
+    if not found and (named or plain):
+        check(GGUFFile((named + plain)[0]))  # It says what is wrong with the likeliest.
+    return found
 
 
 def _first_fitting(paths: Iterable[Path], check: Check) -> GGUFFile | None:
     for path in paths:
         with suppress(JModelsError):
-            return _checked(GGUFFile(path), check)
+            check(projector := GGUFFile(path))
+            return projector
     return None
 
 

@@ -8,7 +8,7 @@
 /* out[token][row] = the sum over columns of weights * x[token], added to `out` if `resume`. */
 typedef struct {
     const uint8_t *weights;
-    int panels; /* an even number */
+    int panels; /* an even number for a lone token */
     size_t panel_bytes;
     int columns;
     ptrdiff_t ahead; /* each load prefetches what lies this many bytes on */
@@ -127,8 +127,10 @@ INLINE void multiply_floats(float_format format, const float_product *product) {
     }
     for (; panel + FLOAT_TILE_PANELS <= product->panels; panel += FLOAT_TILE_PANELS)
         float_tiles(format, product, panel, FLOAT_TILE_PANELS);
-    if (FLOAT_TILE_PANELS > 2 && panel < product->panels)
+    if (FLOAT_TILE_PANELS > 2 && panel + 2 <= product->panels)
         float_tiles(format, product, panel, 2);
+    if (FLOAT_TILE_PANELS > 1 && product->panels % 2)
+        float_tiles(format, product, product->panels - 1, 1);
 }
 
 OUTLINE void multiply_f32(const float_product *product) { multiply_floats(F32, product); }

@@ -50,9 +50,11 @@ static void add_values(const jm_cache *cache, page_visit page, slot_range slots,
                        float (*weights)[JM_PAGE], int queries, float *partials, bool resume) {
     if (resume && slots.first >= slots.end)
         return;
+    /* The heads of 72 and 80 that towers have leave a last panel empty. */
+    const int rows = queries > 1 ? cache->value_size : padded(cache->value_size);
     multiply_page(cache, &(float_product){
                              .weights = page.at.values + slots.first * column_bytes(cache),
-                             .panels = padded(cache->value_size) / JM_PANEL,
+                             .panels = ceil_div(rows, JM_PANEL),
                              .panel_bytes = value_panel_bytes(cache),
                              .columns = slots.end - slots.first,
                              .ahead = cache->latent ? 0 : page.to_next,
@@ -146,14 +148,14 @@ static void attend_page(const jm_attend *attend, const jm_call *call, int first_
     }
 }
 
-INLINE void merge_partial(float *total, const float *page, size_t size) {
+INLINE void merge_partial(float *total, const float *page, int value_size) {
     /* The side with the smaller maximum fades; the other's factor is exactly 1. */
     bool rises = page[PARTIAL_MAX] > total[PARTIAL_MAX];
     const float *high = rises ? page : total, *low = rises ? total : page;
     vfloat fade = vf_exp(vf_splat(low[PARTIAL_MAX] - high[PARTIAL_MAX]));
     total[PARTIAL_SUM] = high[PARTIAL_SUM] + low[PARTIAL_SUM] * first_lane(fade);
     total[PARTIAL_MAX] = high[PARTIAL_MAX];
-    for (size_t i = JM_PARTIAL_HEAD; i < size; i += LANES)
+    for (int i = JM_PARTIAL_HEAD; i < JM_PARTIAL_HEAD + value_size; i += LANES)
         vf_store(total + i, vf_fma(vf_load(low + i), fade, vf_load(high + i)));
 }
 
@@ -214,7 +216,7 @@ static void attend_rows(const jm_attend *attend, const jm_call *call, int first_
                     visit(find_page(cache, call, rows->sequence, page, kv_head), page, next),
                     scratch, from);
         for (int q = from * group; q < old * group; q++)
-            merge_partial(scratch->total + q * size, scratch->page + q * size, size);
+            merge_partial(scratch->total + q * size, scratch->page + q * size, cache->value_size);
         memcpy(scratch->total + old * group * size, scratch->page + old * group * size,
                (to - old) * group * size * sizeof(float));
         while (from < to && last_page(cache, rows[from]) == page)
@@ -315,7 +317,7 @@ static void merge_heads(const jm_attend *attend, const jm_call *call, int row, i
     for (int nth = 1; nth < pages_seen(cache, call->rows[row]); nth++)
         for (int head = first; head < end; head++)
             merge_partial(stored_partial(cache, call, row, 0, head),
-                          stored_partial(cache, call, row, nth, head), partial_size(cache));
+                          stored_partial(cache, call, row, nth, head), cache->value_size);
     for (int head = first; head < end; head++)
         finish_head(attend, row, head, stored_partial(cache, call, row, 0, head));
 }

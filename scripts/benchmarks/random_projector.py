@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType, TokenType
 
+from jmodels_cli.files.tensor_types import BLOCKS
 from random_model import PERIOD, Encoder, Floats, write_file
 from shapes import Sizes
 
@@ -89,7 +90,8 @@ def write_projector(
     def stored(name: str, values: Floats) -> Any:
         if values.ndim > 2:
             return values, GGMLQuantizationType.F32
-        if values.shape[-1] % 32:
+        kind = encode(name, np.ones((1, 256), np.float32))[1]
+        if values.shape[-1] % BLOCKS[kind][0]:
             return values.astype(np.float16), GGMLQuantizationType.F16
         return encode(name, values)
 

@@ -67,6 +67,10 @@ def test_every_architecture_has_its_hash_on_arm():
     on_arm(*files, "-k", "(every_architecture or every_machine) and not deep and not llama3")
 
 
+def test_every_encoder_of_pictures_has_its_hash_on_arm():
+    on_arm("tests/vision/test_same_bits.py", "-k", "has_its_hash")
+
+
 @pytest.mark.parametrize(
     ("cpu", "flags", "name", "isa"),
     [

@@ -199,17 +199,13 @@ template_options = together(
     ]
 )
 
-picture_options = together(
-    [
-        click.option(
-            "--mmproj",
-            metavar="FILE",
-            type=click.Path(),
-            help="The projector for pictures. Default: the model's own, or one beside its file.",
-        ),
-        number_option("image_tokens"),
-    ]
+mmproj_option = click.option(
+    "--mmproj",
+    metavar="FILE",
+    type=click.Path(),
+    help="The projector for pictures. Default: the model's own, or one beside its file.",
 )
+picture_options = together([mmproj_option, number_option("image_tokens")])
 
 speculation_options = together(
     [

@@ -14,7 +14,7 @@ from jmodels_cli.engine.native import Bytes
 from jmodels_cli.errors import JModelsError, check_integer, one_line
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.metadata import MAX_SIZE
-from jmodels_cli.files.parts import PREPROCESSOR_FILE, has_projector, read_json
+from jmodels_cli.files.parts import PREPROCESSOR_FILE, read_json
 from jmodels_cli.files.safetensors import SourceTensor, read_tensors
 from jmodels_cli.store.conversions import Conversion, projector_of
 from jmodels_cli.store.convert import reading_json, source_files
@@ -40,10 +40,8 @@ def projector_type(model_type: str) -> str:
     return model_type if model_type in ("F32", "F16", "BF16") else "Q8_0"
 
 
-def converted_projector(folder: Path, conversion: Conversion) -> Path | None:
+def converted_projector(folder: Path, conversion: Conversion) -> Path:
     """Returns the projector of a conversion in the cache, and makes it if this is its first use."""
-    if not has_projector(folder):
-        return None
     path = projector_of(conversion.path)
     if not path.exists():
         convert_projector(folder, path, GGUFFile(conversion.path), conversion.type_name)
