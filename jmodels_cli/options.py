@@ -40,6 +40,7 @@ DEFAULT_CONVERT_TYPE = "Q8_0"
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_MAX_TOKENS = 4096
 DEFAULT_PARALLEL, MOST_PARALLEL = 8, 256
+DEFAULT_KEEP_ALIVE = 300  # Seconds.
 MOST_CHOICES = 1024
 # Each of these says what the answer must be, so only one can be given.
 CONSTRAINTS = "json_schema", "choices", "regex", "grammar"

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import signal
+import socket
 import sys
 from functools import cache
 from types import SimpleNamespace
@@ -55,6 +56,7 @@ def clean_environment(tmp_path_factory):
             ):
                 patch.delenv(name)
         patch.setenv("JMODELS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         # A background job starts with Ctrl-C ignored, and would pass that on.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         yield
@@ -120,3 +122,9 @@ def transformers():
         "needs transformers and torch",
     )
     return importlib.import_module("transformers")
+
+
+@pytest.fixture
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

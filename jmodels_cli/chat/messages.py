@@ -12,6 +12,8 @@ from jmodels_cli.files.pictures import Picture
 
 Message = Mapping[str, Any]
 
+SYSTEM_ROLES = "system", "developer"
+
 # Without the last two examples, a small model calls a tool for everything.
 # scripts/benchmarks/tool_use.py measures a change to this text.
 TOOLS_TEXT = """\
@@ -115,6 +117,22 @@ def _joined(first: Message, second: Message) -> Message:
 def _text(message: Message) -> str:
     content = message["content"]
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def with_default_system(messages: Sequence[Message], text: str) -> list[Message]:
+    if not text or (messages and messages[0]["role"] in SYSTEM_ROLES):
+        return list(messages)
+    return [{"role": "system", "content": text}, *messages]
+
+
+def turn_starts(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+
+def without_turns(messages: Sequence[Message], count: int) -> list[Message]:
+    """Drops the oldest turns, each with its calls and its answer. System messages stay."""
+    first = turn_starts(messages)[count] if count else 0
+    return [*(m for m in messages[:first] if m["role"] in SYSTEM_ROLES), *messages[first:]]
 
 
 def with_one_leading_system(messages: list[Message]) -> list[Message]:

@@ -161,7 +161,10 @@ class ChatFormat:
     ) -> None:
         self._lay_out = lay_out
         self._source = template or metadata.text("tokenizer.chat_template", "")
-        self._tokenizer, self._context, self._date = tokenizer, context, date
+        self._system = metadata.text("general.system_message", "")
+        self._tokenizer = tokenizer
+        self._context = context
+        self._date = date
         self._sandbox = Sandbox("templates")
         self._preambles = deque[tuple[bytes, Preamble | None]](maxlen=16)
         self._family = family_of(self._source)
@@ -279,7 +282,9 @@ class ChatFormat:
             raise JModelsError("messages must be a list with at least one message")
         if not isinstance(chat.tools, list | tuple | None):
             raise JModelsError("tools must be a list")
-        messages = list(map(checked_message, chat.messages))
+        messages = reshaping.with_default_system(
+            list(map(checked_message, chat.messages)), self._system
+        )
         characters = _characters([messages, chat.tools, chat.loaded_tools, chat.variables])
         longest = self._tokenizer.vocabulary.longest
         if characters > max(ALWAYS_RENDERED, longest * self._context.size):

@@ -82,6 +82,8 @@ def pack(model: str, policy: str, override_key: Overrides) -> None:
 def list_models(as_json: bool) -> None:
     """List downloads, conversions, packed weights, the prompt cache and chat history.
 
+    The models that Ollama has downloaded are listed too, and run in place by their names.
+
     \b
     Example:
       jmodels list --json

@@ -1,7 +1,10 @@
+import gc
 import importlib.util
+import math
+import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -19,7 +22,11 @@ from jmodels_cli.commands.helpers.options import (
 )
 from jmodels_cli.commands.helpers.terminal import note
 from jmodels_cli.errors import JModelsError
-from jmodels_cli.options import DEFAULT_PARALLEL, MOST_PARALLEL
+from jmodels_cli.options import DEFAULT_KEEP_ALIVE, DEFAULT_PARALLEL, MOST_PARALLEL
+
+if TYPE_CHECKING:
+    from jmodels_cli.generation.load_options import LoadOptions
+    from jmodels_cli.serving.listings import Library
 
 
 def serving_options(command: Command) -> Command:
@@ -63,8 +70,27 @@ def public_name(model: str) -> str:
 
 
 @click.command()
-@model_argument()
-@model_argument("others", metavar="[MODEL]...", nargs=-1)
+@model_argument("models", metavar="[MODEL]...", nargs=-1)
+@click.option(
+    "--models-dir",
+    "folders",
+    multiple=True,
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Offer the GGUF files in this folder too, even those that come later. May be repeated.",
+)
+@click.option(
+    "--config",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Offer the names in this TOML file too, each with its system message and options.",
+)
+@click.option(
+    "--keep-alive",
+    metavar="SECONDS",
+    help="Unload a model that has been idle for this long, or with -1 never. "
+    f"Default: {DEFAULT_KEEP_ALIVE}, and never for a MODEL that is named here.",
+)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port",
@@ -78,7 +104,7 @@ def public_name(model: str) -> str:
     "--api-key",
     envvar="JMODELS_API_KEY",
     metavar="KEY",
-    help="Require this key on every route but /health. JMODELS_API_KEY also sets it.",
+    help="Require this key on every route but /health and the page. JMODELS_API_KEY also sets it.",
 )
 @click.option(
     "--cors-origin",
@@ -110,8 +136,10 @@ def public_name(model: str) -> str:
 @serving_options
 @compute_options()
 def serve(
-    model: str,
-    others: tuple[str, ...],
+    models: tuple[str, ...],
+    folders: tuple[Path, ...],
+    config: Path | None,
+    keep_alive: str | None,
     host: str,
     port: int,
     api_key: str | None,
@@ -123,40 +151,67 @@ def serve(
     truncate: bool,
     **options: Any,
 ) -> None:
-    """Serve the HTTP APIs of OpenAI and Anthropic.
+    """Serve a chat page, and the APIs of OpenAI, Anthropic and Ollama.
 
-    Requests run together, and each gets the answer that it would get alone. With several
-    models, a request picks one by its name. Each is loaded on first use, and the one that has been
-    idle longest is unloaded when memory is short. --draft, --lora and --chat-template apply to the
-    first.
+    With no MODEL, it offers all that `jmodels list` shows. A request picks a model by its name,
+    and gets the answer that it would get alone. Each model is loaded on first use, and unloaded
+    after --keep-alive, or sooner if memory is short. --draft, --lora, --mmproj and --chat-template
+    apply to the first MODEL.
 
     \b
     Examples:
+      jmodels serve
       jmodels serve model.gguf --port 8080
-      jmodels serve model.gguf sentence-transformers/all-MiniLM-L6-v2
+      jmodels serve --models-dir ~/models --config models.toml --port 11434
     """
     if api_key is not None and not (api_key.isascii() and api_key.strip() == api_key != ""):
         raise click.UsageError("--api-key must be ASCII, not empty, and with no space around it")
-    require_extra("server", "starlette", "uvicorn")
-
-    models = model, *others
+    toml = ["tomli"] if sys.version_info < (3, 11) else []
+    require_extra("server", "starlette", "uvicorn", "prometheus_client", *toml)
     names = list(map(public_name, models))
     if twice := [name for name in names if names.count(name) > 1]:
         raise click.UsageError(f"two of the models have the name {twice[0]}")
+    loading = load_options(options | {"caches_on_disk": "preambles"})
+    if not models and loading != loading.for_other_models():
+        raise click.UsageError(
+            "--draft, --lora, --mmproj and --chat-template need a MODEL, or its table in --config"
+        )
 
     from jmodels_cli.serving import access, server
     from jmodels_cli.serving.catalog import Catalog
+    from jmodels_cli.serving.config import configured
+    from jmodels_cli.serving.endpoint import EndpointOptions
+    from jmodels_cli.system.resources import use_one_heap
 
-    settings = server.ServerOptions(parallel, queue, api_key, origins, hosts)
-    named = dict(zip(names, models, strict=True))
-    loading = load_options(options | {"caches_on_disk": "preambles"})
-    with (
-        server.listen(host, port) as listener,
-        closing(Catalog(named, parse_special, loading, truncate)) as catalog,
-    ):
-        address, port = listener.getsockname()[:2]
-        if not (api_key or access.is_loopback(address)):
-            note(f"anyone who can reach {address} can use this server; set --api-key")
-        host = f"[{address}]" if ":" in address else address
-        click.echo(f"listening on http://{host}:{port}", err=True)
-        server.serve(catalog, settings, listener)
+    use_one_heap()
+    gc.freeze()  # The collection that follows each unloading then skips the modules.
+    with server.listen(host, port) as listener:
+        library = _library(dict(zip(names, models, strict=True)), folders, loading, keep_alive)
+        if config:
+            library.pin(configured(config, library))
+        with closing(Catalog(library, answers_any_name=not config)) as catalog:
+            address, port = listener.getsockname()[:2]
+            if not (api_key or access.is_loopback(address)):
+                note(f"anyone who can reach {address} can use this server; set --api-key")
+            host = f"[{address}]" if ":" in address else address
+            click.echo(f"listening on http://{host}:{port}", err=True)
+            settings = EndpointOptions(parallel, queue, parse_special, truncate)
+            server.serve(catalog, settings, server.Access(api_key, origins, hosts), listener)
+
+
+def _library(
+    named: dict[str, str], folders: tuple[Path, ...], options: "LoadOptions", keep_alive: str | None
+) -> "Library":
+    from jmodels_cli.serving.config import seconds_of
+    from jmodels_cli.serving.listings import Library, Listing
+
+    others = options.for_other_models()
+    chosen = None if keep_alive is None else seconds_of(keep_alive)
+    pinned = [
+        Listing.named(
+            name, source, others if index else options, math.inf if chosen is None else chosen
+        )
+        for index, (name, source) in enumerate(named.items())
+    ]
+    usual = DEFAULT_KEEP_ALIVE if chosen is None else chosen
+    return Library(pinned, others, usual, [f.absolute() for f in folders], has_store=not named)

@@ -75,8 +75,11 @@ def is_adapter(file: GGUFFile) -> bool:
 def open_adapter(
     name: str | os.PathLike[str] | None, scale: float | None, base: GGUFFile
 ) -> Adapter | None:
-    """Reads the adapter that `--lora` names, if any."""
+    """Reads the adapter that `--lora` names, or that comes with the model's name, if any."""
     strength = checked("lora_scale", scale)
+    if base.setup.adapter and name is not None:
+        raise JModelsError("the model has an adapter of its own, and jmodels applies one at a time")
+    name = base.setup.adapter or name
     if name is None:
         if strength is not None:
             raise JModelsError("a scale for a LoRA adapter is given, but no adapter")

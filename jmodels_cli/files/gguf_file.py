@@ -1,9 +1,10 @@
 """Opens a GGUF model: its metadata, and its tensors, in one file or several shards."""
 
 import copy
+import hashlib
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -84,8 +85,26 @@ class Tensor:
         )
 
 
+@dataclass(frozen=True)
+class Setup:
+    """What a model's name adds to its file, as one of Ollama's does."""
+
+    keys: Mapping[str, Any]
+    projector: Path | None = None
+    adapter: Path | None = None
+
+    @property
+    def digest(self) -> str | None:
+        """Names it in the fingerprint of stored answers."""
+        if not self.keys:
+            return None
+        return f"setup-{hashlib.sha256(ascii(self.keys).encode()).hexdigest()[:16]}"
+
+
 class GGUFFile:
     """A checked model file. `identity` changes whenever any of its shards does."""
+
+    setup = Setup({})
 
     def __init__(self, path: Path, overrides: Overrides = NO_OVERRIDES) -> None:
         self.path = path
@@ -123,6 +142,12 @@ class GGUFFile:
         twin.metadata = twin._metadata()
         return twin
 
+    def with_setup(self, setup: Setup) -> "GGUFFile":
+        twin = copy.copy(self)
+        twin.setup = setup
+        twin.metadata = twin._metadata()
+        return twin
+
     def projector(self) -> "GGUFFile | None":
         """Returns the projector that the file holds beside its model, as if that were a file."""
         if not (parts := projector_within(self._keys, self.tensors)):
@@ -133,7 +158,7 @@ class GGUFFile:
         return twin
 
     def _metadata(self) -> Metadata:
-        keys = self._keys.copy()
+        keys = {**self._keys, **self.setup.keys}
         self.overrides.apply(keys)
         return Metadata(keys)
 

@@ -39,6 +39,9 @@ class Metadata:
     def value(self, key: str) -> object:
         return self._get(key, None)
 
+    def scalars(self) -> dict[str, Any]:
+        return {k: v for k, v in self._values.items() if isinstance(v, str | int | float)}
+
     def is_array(self, key: str) -> bool:
         return isinstance(self._values.get(self.prefix + key), np.ndarray)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jmodels_cli.errors import JModelsError
+from jmodels_cli.files import stand_ins
 
 Keys = dict[str, Any]
 Tensors = dict[str, Any]  # Only their names and shapes matter here.
@@ -52,21 +53,6 @@ GEMMA3_MARKS = (
 )
 GEMMA3_SCALED_CONTEXT = 131072
 LLAMA3_END_OF_TURN = 128009
-
-# Ollama keeps templates outside the file. Gemma 3 has no system turn, and reads it as the user's.
-GEMMA3_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}"
-    "{% if loop.first or loop.previtem.role != 'system' %}<start_of_turn>"
-    "{{ 'model' if message.role == 'assistant' else 'user' }}\n{% endif %}"
-    "{% if message.role == 'system' %}{{ message.content }}\n\n"
-    "{% else %}{{ message.content | trim }}<end_of_turn>\n{% endif %}"
-    "{% endfor %}<start_of_turn>model\n{{ '' }}"
-)
-GEMMA4_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}"
-    "<|turn>{{ 'model' if message.role == 'assistant' else message.role }}\n"
-    "{{ message.content | trim }}<turn|>\n{% endfor %}<|turn>model\n{{ '' }}"
-)
 
 
 def standardize(keys: Keys, tensors: Tensors) -> None:
@@ -141,7 +127,7 @@ def _gemma3(keys: Keys, tensors: Tensors) -> None:
         keys.setdefault("gemma3.pooling_type", 1)
         _set_architecture(keys, "gemma-embedding")
         return
-    keys.setdefault("tokenizer.chat_template", GEMMA3_TEMPLATE)
+    keys.setdefault("tokenizer.chat_template", stand_ins.gemma3())
     context = keys.get("gemma3.context_length")
     if isinstance(context, int) and context >= GEMMA3_SCALED_CONTEXT:
         keys.setdefault("gemma3.rope.scaling.factor", 8)
@@ -150,7 +136,8 @@ def _gemma3(keys: Keys, tensors: Tensors) -> None:
 def _gemma4(keys: Keys, tensors: Tensors) -> None:
     if str(keys.get("tokenizer.ggml.model")) == "llama" and "tokenizer.ggml.merges" in keys:
         keys["tokenizer.ggml.model"] = "gemma4"
-        keys.setdefault("tokenizer.chat_template", GEMMA4_TEMPLATE)
+        is_small = "per_layer_token_embd.weight" in tensors
+        keys.setdefault("tokenizer.chat_template", stand_ins.gemma4(is_small))
 
 
 def _glm4moelite(keys: Keys, tensors: Tensors) -> None:

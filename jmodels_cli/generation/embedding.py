@@ -190,7 +190,10 @@ class Embedder:
     def __init__(self, pooled: Pooled, store: Store, device: Device) -> None:
         self._graph, self._device = pooled.graph, device
         self.width, self.pooling = pooled.width, pooled.pooling
-        self._normalizes, self._types = pooled.normalizes, pooled.token_types
+        # Unless this holds, a vector's length may be other than 1.
+        self.gives_units = pooled.normalizes and self.width == self._graph.outputs[POOLED].width
+        self._normalizes = pooled.normalizes
+        self._types = pooled.token_types
         self._program: Program | None = Program(device, self._graph, store)
         self._sequences: list[Sequence] = []
         self._most_texts = max(1, MOST_PAGE_BYTES // max(1, self._graph.cache.size(1)))
@@ -209,9 +212,9 @@ class Embedder:
         """Yields each text's vector. With a `size`, it is cut to that and has a length of 1."""
         for row in self._outputs(texts, cancelled):
             if size and size < len(row):
-                yield _unit(row[:size])
+                yield unit(row[:size])
             else:  # As in sentence-transformers, the model's own cut comes last.
-                yield (_unit(row) if self._normalizes else row)[: self.width]
+                yield (unit(row) if self._normalizes else row)[: self.width]
 
     def scores(
         self, pairs: Iterable[Text], cancelled: Callable[[], bool] = never
@@ -289,7 +292,7 @@ class Embedder:
             )
 
 
-def _unit(vector: Floats) -> Floats:
+def unit(vector: Floats) -> Floats:
     """The squares are exact as doubles, and fsum rounds their sum once, so no order matters."""
     with DefaultFloatMode():
         wide = vector.astype(np.float64)

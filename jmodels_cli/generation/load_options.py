@@ -1,6 +1,6 @@
 """How a model is loaded. One value goes from a command or `Model.load` to wherever that happens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from jmodels_cli.engine.device import Device, Settings
@@ -47,6 +47,10 @@ class LoadOptions:
 
     def open(self, model: ModelName, purpose: Purpose = "run", task: str | None = None) -> GGUFFile:
         return open_model(model, purpose, task, self.override_key)
+
+    def for_other_models(self) -> "LoadOptions":
+        """Leaves out those that fit one model alone."""
+        return replace(self, draft=None, lora=None, lora_scale=None, template=None, mmproj=None)
 
     def numerics(self) -> Numerics:
         return Numerics(self.policy, self.kv_type)

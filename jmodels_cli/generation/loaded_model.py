@@ -187,6 +187,13 @@ class LoadedModel:
         return self._open_parts().weights
 
     @property
+    def cached_bytes(self) -> int:
+        """The memory of its prompt cache, which is none once it is closed."""
+        generator = self._parts and self._parts.generator
+        cache = generator and generator.prompt_cache
+        return cache.footprint().size if isinstance(cache, MemoryCache) else 0
+
+    @property
     def generator(self) -> Generator:
         generator = self.require("generate")._open_parts().generator
         assert generator

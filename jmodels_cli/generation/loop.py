@@ -179,6 +179,15 @@ class Generation(Iterator[Part]):
         return self._prefill.cached_tokens
 
     @property
+    def prefilled_tokens(self) -> int | None:
+        """How much of the prompt is done, for any thread. It is None once all of it is."""
+        return self._request.sequence.length if self.phase is Phase.PREFILL else None
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {"prefill": self._clock.prefill_seconds, "decode": self._clock.decode_seconds}
+
+    @property
     def thinking_tokens(self) -> int:
         return self._answer.guide.thinking_tokens
 

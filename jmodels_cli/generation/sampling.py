@@ -24,13 +24,18 @@ Ids = NDArray[np.intp]
 
 # These are the options that a file can recommend, by their keys under `general.sampling`.
 RECOMMENDED = {name: name for name in ("temp", "top_k", "top_p", "min_p")} | {
-    "penalty_repeat": "repeat_penalty"
+    "penalty_repeat": "repeat_penalty",
+    "penalty_present": "presence_penalty",
+    "penalty_freq": "frequency_penalty",
 }
 
 
 def recommended_options(metadata: Metadata) -> Options:
     """Returns the sampling options that a file recommends. One that is out of range is left out."""
-    keys, options = metadata.section("general.sampling"), {}
+    keys = metadata.section("general.sampling")
+    options: dict[str, Any] = {}
+    with suppress(JModelsError):
+        options["stop"] = [stop.decode(errors="replace") for stop in keys.strings("stop") if stop]
     for key, name in RECOMMENDED.items():
         with suppress(JModelsError):
             # A file holds float32, and a seed should give what it gives with the value as typed.

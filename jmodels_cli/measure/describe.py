@@ -22,8 +22,9 @@ from jmodels_cli.store.hub import HubError
 from jmodels_cli.store.offers import Offer, choose, offers
 from jmodels_cli.store.projectors import has_projector
 from jmodels_cli.store.resolving import (
+    ModelName,
     check_usable,
-    find_pulled,
+    is_here,
     open_repository,
     parse_name,
 )
@@ -54,13 +55,13 @@ def describe_name(model: str, options: LoadOptions) -> dict[str, Any]:
             file, options.numerics(), options.ctx_size, adapter=options.adapter(file)
         )
         return _describe_model(file, network, options.ctx_size) | {
-            "sees": _sees(model, file, network, options)
+            "sees": sees(model, file, network, options)
         }
 
     name = parse_name(model)
-    is_here = isinstance(name, Path) or find_pulled(name)
-    facts = described(options.open(model)) if is_here else {}
-    if isinstance(name, Path) or (is_here and name.quant):
+    facts = described(options.open(model)) if is_here(model) else {}
+    is_downloaded = bool(facts)
+    if isinstance(name, Path) or (is_downloaded and name.quant):
         return facts
     try:
         repository = open_repository(name)
@@ -79,7 +80,7 @@ def describe_name(model: str, options: LoadOptions) -> dict[str, Any]:
                     facts = described(offer.preview.with_overrides(options.override_key))
                 advance(1)
     except HubError:
-        if not is_here:
+        if not is_downloaded:
             raise
         return facts
     rows.sort(key=lambda row: row["bytes"] or 0)
@@ -107,10 +108,10 @@ def _memory(network: Network, ctx_size: int | None) -> dict[str, Any]:
     return {"memory_bytes": total, "memory_tokens": tokens, "fits": total <= free_memory()}
 
 
-def _describe_template(file: GGUFFile, ctx_size: int) -> dict[str, Any]:
+def describe_template(file: GGUFFile, ctx_size: int, source: str | None = None) -> dict[str, Any]:
     """`tools` says whose form of call is used: the model's own, or the generic one."""
     with suppress(JModelsError):  # A model with an unknown tokenizer can still be measured.
-        chat = ChatFormat(file.metadata, Tokenizer(file.metadata), Context(ctx_size))
+        chat = ChatFormat(file.metadata, Tokenizer(file.metadata), Context(ctx_size), None, source)
         with closing(chat):
             if chat.available:
                 tools = "own" if chat.has_own_tools else "generic"
@@ -118,12 +119,11 @@ def _describe_template(file: GGUFFile, ctx_size: int) -> dict[str, Any]:
     return {"template": False, "tools": None, "thinking": False}
 
 
-def _sees(model: str, file: GGUFFile, network: Network, options: LoadOptions) -> bool:
+def sees(model: ModelName, file: GGUFFile, network: Network, options: LoadOptions) -> bool:
     if options.mmproj is not None:
         return not Projector(model, file, network, options).blindness()
-    return could_see(file) and has_projector(
-        model, file, partial(encoder_for, model=file, network=network)
-    )
+    check = partial(encoder_for, model=file, network=network)
+    return could_see(file) and has_projector(model, file, check, options.may_download)
 
 
 def _describe_model(file: GGUFFile, network: Network, ctx_size: int | None) -> dict[str, Any]:
@@ -153,7 +153,7 @@ def _describe_model(file: GGUFFile, network: Network, ctx_size: int | None) -> d
         "kv_bytes": network.graph.cache.size(network.ctx_size),
         **_memory(network, ctx_size),
         "free_bytes": free_memory(),
-        **_describe_template(file, network.ctx_size),
+        **describe_template(file, network.ctx_size),
     }
 
 

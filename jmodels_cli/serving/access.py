@@ -14,8 +14,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jmodels_cli.reporting import log_line
+from jmodels_cli.serving.metrics import Metrics
 from jmodels_cli.serving.protocol import ApiError, encode_json
-from jmodels_cli.serving.routes import protocol_of
+from jmodels_cli.serving.routes import ROUTES, protocol_of
 
 ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -66,6 +67,7 @@ class Guards:
     hosts: Collection[str]  # These are the server's own names, beside loopback.
     origins: Collection[str]
     api_key: str | None
+    open_paths: Collection[str]  # These need no key.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -74,7 +76,7 @@ class Guards:
             self._check_host(headers)
             if scope["method"] not in ("GET", "HEAD"):  # Those start no work.
                 self._check_origin(headers)
-            if scope["path"] != "/health":
+            if scope["path"] not in self.open_paths:
                 self._check_key(headers)
         except ApiError as error:
             app = error_response(scope, error)
@@ -141,11 +143,12 @@ def _is_same_origin(address: str, headers: Headers) -> bool:
 
 
 class AccessLog:
-    """Writes a line to stderr as each request ends. The app leaves its `job` and any `error` in the
-    scope."""
+    """Writes a line to stderr as each request ends, and counts it. The app leaves the name of its
+    `model`, its `job` and any `error` in the scope."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, status, is_answered = time.monotonic(), 499, False
@@ -161,11 +164,16 @@ class AccessLog:
         finally:
             seconds = time.monotonic() - start
             parts = [f"{scope['method']} {scope['path'][:200]} {status} in {seconds:.2f} s"]
+            if model := scope.get("model", ""):
+                parts.append(model)
+            if scope["path"] in ROUTES:
+                self._metrics.count_request(model, scope["path"], status, seconds)
             if (job := scope.pop("job", None)) and job.tokens:
                 parts.append(f"prompt {job.tokens['prompt']} tokens, {job.tokens['cached']} cached")
                 parts[-1] += _rate(job.rates[0])
             if job and job.tokens and job.TASK == "generate":
                 parts.append(f"reply {job.tokens['completion']} tokens{_rate(job.rates[1])}")
+            parts += job.notes if job else []
             if error := scope.pop("error", None):
                 parts.append(_QUOTATION.split(str(error), maxsplit=1)[0][:200])
             elif not is_answered:

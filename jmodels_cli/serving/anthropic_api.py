@@ -114,7 +114,7 @@ class MessagesJob(Job):
         if fields.take("thread"):  # With this code, the SDK's tool runner goes on without one.
             message = "thread needs stored state; send the whole conversation as messages"
             raise ApiError(message, "thread", code="thread_unsupported_request")
-        limit = fields.integer("max_tokens", DEFAULT_MAX_TOKENS, 0)
+        limit = fields.integer("max_tokens", self._usual.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
         for name in "context_management", "diagnostics", "inference_geo", "speed":
             fields.take(name)
         output, thinking = fields.within("output_config"), fields.within("thinking")

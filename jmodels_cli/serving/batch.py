@@ -98,6 +98,8 @@ class Worker:
         adapter = self._model.weights.network.adapter
         if template := options.load_options.template or (adapter and adapter.template):
             numerics.append(f"template-{hashlib.sha256(ascii(template).encode()).hexdigest()[:16]}")
+        if setup := self._model.weights.file.setup.digest:
+            numerics.append(setup)
         if options.load_options.mmproj:
             numerics.append(f"mmproj-{_hash_of(self._model.sight.projector.encoder().file)}")
         if options.load_options.image_tokens:

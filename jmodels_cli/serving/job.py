@@ -3,21 +3,25 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from jmodels_cli.chat.calls import Call, Part
 from jmodels_cli.chat.json_schema import SchemaError
+from jmodels_cli.chat.messages import with_default_system
+from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.templates import Chat, Prompt
 from jmodels_cli.chat.text_grammars import GrammarError
 from jmodels_cli.generation.loaded_model import LoadedModel
 from jmodels_cli.generation.loop import Generation
-from jmodels_cli.generation.result import Result
+from jmodels_cli.generation.result import LogProbability, Result, TokenLogProbabilities
 from jmodels_cli.options import Options
 from jmodels_cli.serving.history import Attachments
+from jmodels_cli.serving.listings import Preset
 from jmodels_cli.serving.protocol import (
     ApiError,
     Cancellation,
@@ -27,6 +31,7 @@ from jmodels_cli.serving.protocol import (
     as_api_errors,
 )
 from jmodels_cli.serving.request_options import constraint, sampling
+from jmodels_cli.tokenizer import Tokenizer
 
 Step = Literal["start", "piece", "stop"]
 
@@ -56,6 +61,15 @@ class Service:
     name: str  # Responses call the model by this name.
     parse_special: bool = False
     truncate: bool = False  # Texts to embed or rerank are cut, unless a request says otherwise.
+    preset: Preset = field(default_factory=Preset)
+    arrival: float = field(default_factory=time.monotonic)  # The request came at this time.
+
+
+class Stay(NamedTuple):
+    """What a request says of its model's time in memory."""
+
+    keep_alive: float | None = None
+    answer: Json | None = None  # A request that has one only loads the model, or at 0 unloads it.
 
 
 @dataclass
@@ -130,11 +144,18 @@ class Job(ABC):
     def __init__(
         self, service: Service, fields: Fields, cancellation: Cancellation, default_seed: int | None
     ) -> None:
-        self._service, self._model = service, service.model.require(self.TASK)
+        self._service = service
+        self._model = service.model.require(self.TASK)
         self._cancellation = cancellation
-        self._default_seed = default_seed
-        self.id, self._created = f"{self.ID_PREFIX}{uuid.uuid4().hex}", int(time.time())
+        self._usual: Options = {"seed": default_seed}
+        self._usual |= self._model.recommended | service.preset.options
+        self.id = f"{self.ID_PREFIX}{uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._started = time.monotonic()
         self.is_streamed = False
+        self.progress_seconds: float | None = None  # Its client wants `progress` this often.
+        self.notes: list[str] = []  # The log says what was dropped or cut.
+        self.seconds = defaultdict[str, float](float)
         self._pending = deque[Generation]()
         self.tokens = Counter[str]()
         self.rates: tuple[float | None, float | None] = None, None  # Prefill comes first.
@@ -146,6 +167,11 @@ class Job(ABC):
         self._attachments = Attachments(self._model.sight.projector.blindness)
         with self.reporting(400):
             self._read(fields)
+
+    @classmethod
+    def stay(cls, fields: Fields) -> Stay:
+        """Reads the request before its model is loaded."""
+        return Stay()
 
     @contextmanager
     def reporting(self, status: int) -> Iterator[None]:
@@ -189,7 +215,8 @@ class Job(ABC):
         self, fields: Fields, max_tokens: int, schema: object, stop_field: str = "stop"
     ) -> Options:
         """Reads the fields that choose tokens. `schema` is that of the FORMAT_FIELD."""
-        options = sampling(fields, self._model, max_tokens, self._default_seed, stop_field)
+        usual = self._usual
+        options = sampling(fields, self._model, usual, max_tokens, usual["seed"], stop_field)
         self._constraint_field, constraints = constraint(fields, self.FORMAT_FIELD, schema)
         return options | constraints
 
@@ -200,7 +227,17 @@ class Job(ABC):
 
     def _prompt(self, chat: Chat, must_fit: bool = True) -> Prompt:
         self._cancellation.check()
+        preset = self._service.preset
+        messages = with_default_system(chat.messages, preset.system)
+        think = preset.think if chat.think is None else chat.think
+        chat = replace(chat, messages=messages, think=think)
         return self._model.chat_format.encode(chat, must_fit)
+
+    def _infill(self, prefix: str, suffix: str) -> Prompt:
+        tokens = self._model.tokenizer.encode_infill(prefix, suffix, self._model.context.size)
+        if tokens is None:
+            raise ApiError("suffix needs a model with tokens for filling in the middle", "suffix")
+        return Prompt(tokens, Syntax())
 
     def _next_generation(self) -> Generation:
         """Gives a generation away, so that its memory is freed once its choice is written."""
@@ -214,6 +251,8 @@ class Job(ABC):
         if counts_prompt:
             self.tokens.update(prompt=result.prompt_tokens, cached=result.cached_tokens)
         self.rates = self.rates[0] or result.prefill_tokens_per_s, result.decode_tokens_per_s
+        for phase, seconds in generation.seconds.items():
+            self.seconds[phase] += seconds
         self.lacked_memory |= generation.lacked_memory
         self._cancellation.check()
         return result
@@ -227,6 +266,30 @@ def function_tool(fields: Fields, parameters_field: str = "parameters", name: st
     if fields.flag("strict", False):
         function["strict"] = True
     return {"type": "function", "function": function}
+
+
+def function_tools(fields: Fields) -> list[Json]:
+    """Reads the `tools` of a chat. The template gets each as it was sent."""
+    tools = []
+    for entry in fields.each("tools"):
+        entry.choice("type", "function")
+        function = entry.mapping("function", {})
+        function_tool(entry.of(function, "function"))
+        given = {key: value for key, value in function.items() if value is not None}
+        tools.append({"type": "function", "function": given})
+    return tools
+
+
+def described_logprobs(tokenizer: Tokenizer, entries: list[TokenLogProbabilities]) -> list[object]:
+    def described(entry: LogProbability) -> Json:
+        piece = tokenizer.piece(entry["token_id"])
+        text = piece.decode(errors="replace")
+        return {"token": text, "bytes": list(piece), "logprob": entry["logprob"]}
+
+    def with_alternatives(entry: TokenLogProbabilities) -> Json:
+        return described(entry) | {"top_logprobs": list(map(described, entry["top_logprobs"]))}
+
+    return [partial(with_alternatives, entry) for entry in entries]
 
 
 def tool_call(id: str, name: str, arguments: Any) -> Json:

@@ -4,29 +4,33 @@ import codecs
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 from jmodels_cli.chat.messages import Message, text_part
-from jmodels_cli.chat.replies import Syntax
 from jmodels_cli.chat.templates import Chat, Prompt
 from jmodels_cli.files.pictures import Picture
 from jmodels_cli.generation.loop import Generation
-from jmodels_cli.generation.result import LogProbability, Result, TokenLogProbabilities
+from jmodels_cli.generation.result import Result, TokenLogProbabilities
 from jmodels_cli.options import DEFAULT_MAX_TOKENS, Options, constraint_of
 from jmodels_cli.serving import history
 from jmodels_cli.serving.job import (
     Job,
     call_with_id,
-    function_tool,
+    described_logprobs,
+    function_tools,
     tool_call,
     whole_parts,
 )
 from jmodels_cli.serving.protocol import ApiError, Fields, Json
-from jmodels_cli.serving.request_options import EFFORTS, with_thinking, with_verbosity
+from jmodels_cli.serving.request_options import (
+    EFFORTS,
+    MAX_TOP_LOGPROBS,
+    with_thinking,
+    with_verbosity,
+)
 from jmodels_cli.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 4_000_000  # A response holds about 80 bytes for each.
 DEFAULT_COMPLETION_TOKENS = 16
 TOO_MANY_CHOICES = f"and n together must make {MAX_CHOICES} choices or fewer"
@@ -87,7 +91,7 @@ class ChoicesJob(Job):
         self._choices_per_prompt = fields.integer("n", 1, 1, MAX_CHOICES)
         fields.choice("best_of", 1)
         fields.choice("modalities", ["text"])
-        limit = fields.integer("max_tokens", max_tokens, -1)
+        limit = fields.integer("max_tokens", self._usual.get("max_tokens", max_tokens), -1)
         limit = fields.integer("max_completion_tokens", limit, -1)
         return self._options(fields, limit, _schema(fields))
 
@@ -140,7 +144,7 @@ class ChatJob(ChoicesJob):
         fields.choice("suffix", "")
         fields.refuse_unless("echo", False)
         fields.refuse_unless("functions", [])
-        tools = _tools(fields)
+        tools = function_tools(fields)
         chat = Chat(
             with_verbosity(_messages(fields, bool(tools), self._attachments), fields),
             tools,
@@ -191,15 +195,7 @@ class ChatJob(ChoicesJob):
         yield {"delta": {}, "logprobs": logprobs, **_ending(result)}
 
     def _logprobs(self, entries: list[TokenLogProbabilities]) -> Json | None:
-        def described(entry: LogProbability) -> Json:
-            piece = self._model.tokenizer.piece(entry["token_id"])
-            text = piece.decode(errors="replace")
-            return {"token": text, "bytes": list(piece), "logprob": entry["logprob"]}
-
-        def with_alternatives(entry: TokenLogProbabilities) -> Json:
-            return described(entry) | {"top_logprobs": list(map(described, entry["top_logprobs"]))}
-
-        content = [partial(with_alternatives, entry) for entry in entries]
+        content = described_logprobs(self._model.tokenizer, entries)
         return {"content": content, "refusal": None} if self._has_logprobs else None
 
 
@@ -246,20 +242,15 @@ class CompletionJob(ChoicesJob):
         encoded = {}
         for index, given in sorted(enumerate(self._given), key=lambda pair: -len(pair[1])):
             self._cancellation.check()
-            encoded[index] = (
-                self._infill(given, suffix) if suffix else self._model.plain_prompt(given, special)
-            )
+            if not suffix:
+                encoded[index] = self._model.plain_prompt(given, special)
+            elif isinstance(given, str) and not self._echoes:
+                encoded[index] = self._infill(given, suffix)
+            else:
+                raise ApiError("suffix needs a prompt that is text, and no echo", "suffix")
             self._model.context.room_after(encoded[index].tokens)
         self._prompts = [encoded[index] for index in sorted(encoded)]
         self._start(self._prompts, options, "logprobs")
-
-    def _infill(self, prefix: str | list[int], suffix: str) -> Prompt:
-        if self._echoes or not isinstance(prefix, str):
-            raise ApiError("suffix needs a prompt that is text, and no echo", "suffix")
-        tokens = self._model.tokenizer.encode_infill(prefix, suffix, self._model.context.size)
-        if tokens is None:
-            raise ApiError("suffix needs a model with tokens for filling in the middle", "suffix")
-        return Prompt(tokens, Syntax())
 
     def _choice(self, index: int, generation: Generation) -> Json:
         chunks = list(self._choice_chunks(index, generation))
@@ -386,17 +377,6 @@ def _past_call(call: object) -> object:
             mended = {**function, "arguments": history.past_arguments(arguments)}
             return {**rest, "function": mended}
     return call
-
-
-def _tools(fields: Fields) -> list[Any]:
-    tools = []
-    for entry in fields.each("tools"):
-        entry.choice("type", "function")
-        function = entry.mapping("function", {})
-        function_tool(entry.of(function, "function"))  # The template gets it as it was sent.
-        given = {key: value for key, value in function.items() if value is not None}
-        tools.append({"type": "function", "function": given})
-    return tools
 
 
 def _schema(fields: Fields) -> Json | None:

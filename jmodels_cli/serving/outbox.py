@@ -11,8 +11,8 @@ from jmodels_cli.serving.protocol import Json
 class Outbox:
     def __init__(self, job: Job, keep_alive_seconds: float, progress_seconds: float) -> None:
         self._job = job
-        self._keep_alive_seconds = keep_alive_seconds
-        self._progress_seconds = progress_seconds
+        self._keep_alive_seconds = job.progress_seconds or keep_alive_seconds
+        self._progress_seconds = 0 if job.progress_seconds else progress_seconds
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Queue[bytes | None]()
         self._lock = threading.Lock()  # Events are numbered and queued in one step.

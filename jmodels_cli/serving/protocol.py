@@ -5,8 +5,10 @@ Requests and responses are plain data, and nothing here knows of HTTP or of file
 
 import io
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar
 
 from jmodels_cli.chat.tools import ToolChoiceError
@@ -54,6 +56,7 @@ class Protocol:
     keep_alive = b": keep-alive\n\n"  # Clients skip it, and proxies see that the stream is alive.
     stream_end = b"data: [DONE]\n\n"  # It does not follow a failure.
     header: str | None = None  # Its clients send this one, even to routes that APIs share.
+    prefix: str | None = None  # Every path under this one is its own.
 
     def error_body(self, error: ApiError) -> Json:
         return error.body()
@@ -121,6 +124,12 @@ def parse_json(data: bytes) -> Any:
         return text.parse_json(text.decode(data, "it"))
     except (JModelsError, ValueError, RecursionError) as error:
         raise ApiError(f"the request is not valid JSON: {error}") from None
+
+
+def timestamp(seconds: float | None = None) -> str:
+    """Writes a time since the epoch, or else the present, as RFC 3339 has it."""
+    since = timedelta(seconds=time.time() if seconds is None else seconds)
+    return (datetime(1970, 1, 1, tzinfo=timezone.utc) + since).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def encode_json(value: object) -> bytes:

@@ -1,5 +1,6 @@
 """The fields that choose tokens, under OpenAI's names and those of llama.cpp, vLLM and Ollama."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -10,7 +11,10 @@ from jmodels_cli.generation.sampling import PENALTY_WINDOW
 from jmodels_cli.options import CONSTRAINTS, Options
 from jmodels_cli.serving.protocol import ApiError, Fields
 
-MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_TOP_LOGPROBS = 20
+MOST_TEMPERATURE = 2
 
 # Few templates know of levels, so each one is a budget of thinking tokens too.
 EFFORTS = {"minimal": 128, "low": 512, "medium": 2048, "high": None, "xhigh": None, "max": None}
@@ -47,10 +51,14 @@ CONSTRAINT_FIELDS = {
 
 
 def sampling(
-    fields: Fields, model: LoadedModel, max_tokens: int, seed: int | None, stop_field: str
+    fields: Fields,
+    model: LoadedModel,
+    usual: Options,
+    max_tokens: int,
+    seed: int | None,
+    stop_field: str,
 ) -> Options:
-    """Fields that are unset come from the model's file. A limit below 0 is the whole context."""
-    usual = model.recommended
+    """Fields that are unset come from the `usual`. A limit below 0 is the whole context."""
     max_tokens = fields.integer("n_predict", max_tokens, -1)
     penalty = fields.number("repetition_penalty", usual.get("repeat_penalty", 1), 0.01, 100)
     penalty = fields.number("repeat_penalty", penalty, 0.01, 100)
@@ -65,15 +73,19 @@ def sampling(
     return {
         "max_tokens": model.context.size if max_tokens < 0 else max_tokens,
         "min_tokens": fields.integer("min_tokens", 0, 0),
-        "stop": _stops(fields, stop_field),
+        "stop": stops(fields, stop_field, usual.get("stop", ())),
         "stop_token_ids": _stop_ids(fields, len(model.tokenizer.vocabulary)),
-        "temp": fields.number("temperature", usual.get("temp", 1), 0, 2),
+        "temp": fields.number("temperature", usual.get("temp", 1), 0, MOST_TEMPERATURE),
         "top_p": fields.number("top_p", usual.get("top_p", 1), 0, 1),
         "top_k": max(0, fields.integer("top_k", usual.get("top_k", 0), -1)),
         "min_p": fields.number("min_p", usual.get("min_p", 0), 0, 1),
         "repeat_penalty": penalty if window else 1,
-        "presence_penalty": fields.number("presence_penalty", 0, -2, 2),
-        "frequency_penalty": fields.number("frequency_penalty", 0, -2, 2),
+        "presence_penalty": fields.number(
+            "presence_penalty", usual.get("presence_penalty", 0), -2, 2
+        ),
+        "frequency_penalty": fields.number(
+            "frequency_penalty", usual.get("frequency_penalty", 0), -2, 2
+        ),
         "logit_bias": _logit_bias(fields, len(model.tokenizer.vocabulary)),
         "ignore_eos": fields.flag("ignore_eos", False),
         "skip_special_tokens": fields.flag("skip_special_tokens", True),
@@ -146,13 +158,14 @@ def _stop_ids(fields: Fields, size: int) -> list[int]:
     return ids
 
 
-def _stops(fields: Fields, name: str) -> list[str]:
-    stop = fields.take(name, [])
-    stops = stop if isinstance(stop, list) else [stop]
-    if len(stops) > MAX_STOPS or not all(
-        isinstance(text, str) and 0 < len(text) <= MAX_STOP_CHARACTERS for text in stops
+def stops(fields: Fields, name: str, usual: Sequence[str]) -> list[str]:
+    if (given := fields.take(name)) is None:
+        return list(usual)
+    texts = given if isinstance(given, list) else [given]
+    if len(texts) > MAX_STOPS or not all(
+        isinstance(text, str) and 0 < len(text) <= MAX_STOP_CHARACTERS for text in texts
     ):
         raise fields.error(
             name, f"must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters"
         )
-    return stops
+    return texts

@@ -37,9 +37,8 @@ class ResponsesJob(Job):
         limit = fields.integer("max_output_tokens", None, -1)
         text, reasoning = fields.within("text"), fields.within("reasoning")
         # Codex gives no limit, and takes a reply that meets one for an error.
-        options = self._options(
-            fields, -1 if limit is None else limit, _schema(text.within("format"))
-        )
+        most_tokens = self._usual.get("max_tokens", -1) if limit is None else limit
+        options = self._options(fields, most_tokens, _schema(text.within("format")))
 
         instructions, given_tools = fields.text("instructions", ""), fields.array("tools")
         conversation = Conversation(fields, given_tools, self._attachments)

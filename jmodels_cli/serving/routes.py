@@ -5,7 +5,7 @@ from collections.abc import Container
 from contextlib import suppress
 
 from jmodels_cli.chat.templates import ALWAYS_RENDERED
-from jmodels_cli.serving import anthropic_api
+from jmodels_cli.serving import anthropic_api, ollama_api
 from jmodels_cli.serving.embeddings_api import EmbeddingsJob, RerankJob
 from jmodels_cli.serving.job import Job, Service
 from jmodels_cli.serving.openai_api import MAX_CHOICES, TOO_MANY_CHOICES, ChatJob, CompletionJob
@@ -83,6 +83,10 @@ ROUTES: dict[str, type[Job]] = {
     **BATCH_ROUTES,
     "/v1/messages": anthropic_api.MessagesJob,
     "/v1/messages/count_tokens": anthropic_api.CountTokensJob,
+    "/api/chat": ollama_api.ChatJob,
+    "/api/generate": ollama_api.GenerateJob,
+    "/api/embed": ollama_api.EmbedJob,
+    "/api/embeddings": ollama_api.OldEmbedJob,
     "/tokenize": TokenizeJob,
     "/detokenize": DetokenizeJob,
 }
@@ -93,6 +97,8 @@ def protocol_of(path: str, headers: Container[str]) -> Protocol:
     for route, job in ROUTES.items():
         protocol = job.PROTOCOL
         if protocol.header and (path.startswith(route) or protocol.header in headers):
+            return protocol
+        if protocol.prefix and path.startswith(protocol.prefix):
             return protocol
     return ROUTES.get(path, Job).PROTOCOL
 

@@ -4,9 +4,8 @@ import asyncio
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -15,44 +14,33 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from jmodels_cli.architectures.layers.network import require_task
+from jmodels_cli import __version__
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log_line
+from jmodels_cli.serving import cards, metrics, ollama_api, site
 from jmodels_cli.serving.access import AccessLog, Guards, error_response, host_name, is_loopback
-from jmodels_cli.serving.catalog import Catalog, Entry
-from jmodels_cli.serving.job import Job
-from jmodels_cli.serving.outbox import Outbox, encoded
-from jmodels_cli.serving.protocol import (
-    MAX_BODY_BYTES,
-    MAX_PICTURES_BODY_BYTES,
-    ApiError,
-    Cancellation,
-    Fields,
-    Json,
-    as_api_errors,
-    encode_json,
+from jmodels_cli.serving.catalog import Catalog
+from jmodels_cli.serving.endpoint import (
+    FAULT,
+    SEND_BUFFER_BYTES,
+    SHOW_ROUTE,
+    Endpoint,
+    EndpointOptions,
 )
-from jmodels_cli.serving.routes import ROUTES, parse_body, prepare
+from jmodels_cli.serving.protocol import ApiError, Json, encode_json
+from jmodels_cli.serving.routes import ROUTES
 from jmodels_cli.system.resources import allow_open_files
 
-# A client has this long to send its headers, to send its body, and to make room for more response.
-HEADER_SECONDS, BODY_SECONDS, SEND_SECONDS = 20, 60, 60
+HEADER_SECONDS = 20  # A client has this long to send its headers,
+SEND_SECONDS = 60  # and this long to make room for more of a response.
 # Running requests have this long to finish after a signal. Kubernetes kills a process after 30.
 STOP_SECONDS = 20
-# A larger buffer in the system would hide for many minutes that a client has stopped reading.
-SEND_BUFFER_BYTES = 128 << 10
-# Bodies that are still arriving take no place in the queue, so they have a limit of their own.
-MAX_ARRIVING_BYTES = 1 << 30
-# Proxies and clients give up on a stream that is silent, some after only a minute.
-KEEP_ALIVE_SECONDS = 5
-# Agents count only events, so a stream that has had none for this long gets one that adds nothing.
-PROGRESS_SECONDS = 60
 # There may be this many connections beyond those of the running and the waiting requests.
 SPARE_CONNECTIONS = 4096
 # Connections leave this many open files to models, caches and the sandbox, or half of a low limit.
@@ -61,16 +49,12 @@ RESERVED_FILES = 256
 IDLE_SECONDS = 0.5
 BACKLOG = 2048
 
-FAULT = "the server has a fault"
-
 
 @dataclass(frozen=True)
-class ServerOptions:
-    parallel: int
-    queue: int
-    api_key: str | None
-    origins: tuple[str, ...]
-    hosts: tuple[str, ...]  # A server on loopback accepts these Host headers too.
+class Access:
+    api_key: str | None = None
+    origins: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()  # A server on loopback accepts these Host headers too.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -83,10 +67,12 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(catalog: Catalog, options: ServerOptions, listener: socket.socket) -> None:
+def serve(
+    catalog: Catalog, options: EndpointOptions, access: Access, listener: socket.socket
+) -> None:
     """Answers requests until SIGTERM or Ctrl-C."""
     with closing(Endpoint(catalog, options)) as endpoint:
-        app = _app(endpoint, options, is_loopback(listener.getsockname()[0]))
+        app = _app(endpoint, access, is_loopback(listener.getsockname()[0]))
         wanted = options.parallel + options.queue + SPARE_CONNECTIONS
         files = allow_open_files(wanted + RESERVED_FILES)
         most_connections = min(wanted, max(files - RESERVED_FILES, files // 2))
@@ -96,225 +82,67 @@ def serve(catalog: Catalog, options: ServerOptions, listener: socket.socket) -> 
         server.run()
 
 
-def _app(endpoint: "Endpoint", options: ServerOptions, is_on_loopback: bool) -> ASGIApp:
-    catalog, created = endpoint.catalog, int(time.time())
+def _app(endpoint: Endpoint, access: Access, is_on_loopback: bool) -> ASGIApp:
+    async def refuse(request: Request, error: Exception) -> Response:
+        if not isinstance(error, ApiError):
+            status = error.status_code if isinstance(error, HTTPException) else 500
+            reason = error.detail if isinstance(error, HTTPException) else FAULT
+            error = ApiError(f"{reason}: {request.method} {request.url.path}", status=status)
+        return error_response(request.scope, error)
 
-    def card(entry: Entry) -> Json:
-        """One card has the keys that the clients of OpenAI, Anthropic and vLLM look for."""
-        return {
-            **{"id": entry.name, "object": "model", "created": created, "owned_by": "jmodels"},
-            **{"type": "model", "display_name": entry.name, "lifecycle": "active"},
-            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
-            **dict.fromkeys(
-                ["context_length", "max_model_len", "max_input_tokens"], entry.ctx_size
-            ),
-        }
+    def report(request: Request) -> Response:
+        return Response(endpoint.metrics.text(), media_type=metrics.CONTENT_TYPE)
 
-    async def describe(request: Request) -> Response:
-        try:
-            body = card(catalog.find(request.path_params["name"]))
-        except ApiError as error:
-            return error_response(request.scope, error)
-        return Response(encode_json(body), media_type="application/json")
+    async def health(request: Request) -> Response:
+        return Response(encode_json({"status": "ok"}), media_type="application/json")
 
-    def constant(path: str, body: Json) -> Route:
+    public = [Route("/health", health), *site.routes()]
+    routes = [
+        *public,
+        *_descriptions(endpoint.catalog),
+        Route("/metrics", report),
+        *(Route(path, endpoint, methods=["POST"]) for path in (*ROUTES, SHOW_ROUTE)),
+        *(_refusal(f"/api/{path}", advice) for path, advice in ollama_api.REFUSED.items()),
+    ]
+    handlers = dict.fromkeys([ApiError, HTTPException, Exception], refuse)
+    routed = Starlette(routes=routes, exception_handlers=handlers)
+    hosts = {host_name(host) for host in access.hosts} - {""}
+    origins = [origin.removesuffix("/") for origin in access.origins]  # An address bar adds one.
+    open_paths = {route.path for route in public}
+    app: ASGIApp = Guards(routed, is_on_loopback, hosts, origins, access.api_key, open_paths)
+    if origins:  # CORS comes before the guards, since a browser's preflight has no key.
+        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"])
+    return AccessLog(app, endpoint.metrics)
+
+
+def _descriptions(catalog: Catalog) -> list[Route]:
+    """These routes may scan folders, so they run on threads."""
+    card = partial(cards.openai_card, catalog, created=int(time.time()))
+
+    def route(path: str, describe: Callable[..., Json]) -> Route:
         async def respond(request: Request) -> Response:
-            return Response(encode_json(body), media_type="application/json")
+            body = await asyncio.to_thread(lambda: encode_json(describe(**request.path_params)))
+            return Response(body, media_type="application/json")
 
         return Route(path, respond)
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        status = error.status_code if isinstance(error, HTTPException) else 500
-        reason = error.detail if isinstance(error, HTTPException) else FAULT
-        message = f"{reason}: {request.method} {request.url.path}"
-        return error_response(request.scope, ApiError(message, status=status))
+    def models() -> Json:
+        return {"object": "list", "data": list(map(card, catalog.listings())), "has_more": False}
 
-    cards = list(map(card, catalog.entries))
-    routes = [
-        constant("/health", {"status": "ok"}),
-        constant("/v1/models", {"object": "list", "data": cards, "has_more": False}),
-        Route("/v1/models/{name:path}", describe),
-        *(Route(path, endpoint, methods=["POST"]) for path in ROUTES),
+    return [
+        route("/v1/models", models),
+        route("/v1/models/{name:path}", lambda name: card(catalog.find(name))),
+        route("/api/tags", partial(cards.tags, catalog)),
+        route("/api/ps", partial(cards.running, catalog)),
+        route("/api/version", lambda: {"version": ollama_api.VERSION, "jmodels": __version__}),
     ]
-    routed = Starlette(routes=routes, exception_handlers={HTTPException: refuse, Exception: refuse})
-    hosts = {host_name(host) for host in options.hosts} - {""}
-    origins = [origin.removesuffix("/") for origin in options.origins]  # An address bar adds one.
-    app: ASGIApp = Guards(routed, is_on_loopback, hosts, origins, options.api_key)
-    if origins:  # CORS comes before the guards, since a browser's preflight has no key.
-        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"])
-    return AccessLog(app)
 
 
-class Endpoint:
-    """The ASGI app of the routes that take a body. Each running request has a thread, and the
-    model's scheduler batches them.
+def _refusal(path: str, advice: str) -> Route:
+    async def refuse(request: Request) -> Response:
+        raise ApiError(advice, status=403)
 
-    A request counts against the queue from when its body has arrived until its answer has been
-    computed. So a client that is slow to send or to read keeps nobody else out.
-    """
-
-    def __init__(self, catalog: Catalog, options: ServerOptions) -> None:
-        self.catalog = catalog
-        self._threads = ThreadPoolExecutor(options.parallel)
-        self._capacity = options.parallel + options.queue
-        self._loaders = ThreadPoolExecutor(self._capacity)  # These may wait long for memory.
-        self._accepted: set[Cancellation] = set()
-        self._arriving_bytes = 0
-
-    def cancel_all(self) -> None:
-        for cancellation in self._accepted:
-            cancellation.cancel()
-
-    def close(self) -> None:
-        self._threads.shutdown()
-        self._loaders.shutdown()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, cancellation = Request(scope, receive), Cancellation()
-        async with _reporting_errors(request, send):
-            try:
-                body = await asyncio.wait_for(self._read_body(request), BODY_SECONDS)
-            except asyncio.TimeoutError:
-                raise ApiError(f"the body took over {BODY_SECONDS} seconds", status=408) from None
-            if len(self._accepted) >= self._capacity:
-                message = "the queue is full; try again soon"
-                raise ApiError(message, status=429, code="rate_limit_exceeded")
-            self._accepted.add(cancellation)
-            answer = asyncio.create_task(self._answer(request, body, cancellation, send))
-            # With the body read, all that can still come is the end of the connection.
-            hang_up = asyncio.ensure_future(receive())
-            try:
-                await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
-                if answer.done():
-                    answer.result()
-            finally:
-                self._accepted.discard(cancellation)
-                cancellation.cancel()
-                answer.cancel()
-                hang_up.cancel()
-
-    async def _read_body(self, request: Request) -> bytes:
-        body, declared = bytearray(), int(request.headers.get("content-length", 0))
-        has_pictures = ROUTES[request.scope["path"]].TAKES_PICTURES and self.catalog.may_see
-        limit = MAX_PICTURES_BODY_BYTES if has_pictures else MAX_BODY_BYTES
-        try:
-            pieces = request.stream()
-            while max(declared, len(body)) <= limit:
-                if (piece := await anext(pieces, None)) is None:
-                    return bytes(body)
-                body += piece
-                self._arriving_bytes += len(piece)
-                if self._arriving_bytes > MAX_ARRIVING_BYTES:
-                    raise ApiError("too many large requests are arriving at once", status=503)
-            raise ApiError(f"the body is over the limit of {limit} bytes", status=413)
-        finally:
-            self._arriving_bytes -= len(body)
-
-    async def _answer(
-        self, request: Request, body: bytes, cancellation: Cancellation, send: Send
-    ) -> None:
-        route, catalog, loop = request.scope["path"], self.catalog, asyncio.get_running_loop()
-        longest = max(entry.ctx_size for entry in catalog.entries)
-        # An error that left this task would keep the request in memory, in a reference cycle.
-        async with _reporting_errors(request, send):
-            parsed = await asyncio.to_thread(parse_body, longest, route, body)
-            entry = catalog.find(Fields(parsed).take("model") or None, ROUTES[route].TASK)
-            with as_api_errors(400):
-                require_task(entry.tasks, ROUTES[route].TASK)
-            with catalog.turn(entry) as turn:
-                with as_api_errors(500):
-                    service = await loop.run_in_executor(
-                        self._loaders, catalog.service, turn, cancellation
-                    )
-                job = await asyncio.to_thread(prepare, service, route, parsed, cancellation)
-                request.scope["job"], parsed = job, None
-                await self._respond(request, job, cancellation, send)
-
-    async def _respond(
-        self, request: Request, job: Job, cancellation: Cancellation, send: Send
-    ) -> None:
-        if not job.computes:  # It need not wait for a thread that a generation holds.
-            await _send_json(send, await asyncio.to_thread(encode_json, job.response()))
-        elif job.is_streamed:
-            await _send_events(request, send, job, self._compute(job, cancellation))
-        else:
-            [response] = [data async for data in self._compute(job, cancellation)]
-            await _send_json(send, response)
-
-    async def _compute(self, job: Job, cancellation: Cancellation) -> AsyncIterator[bytes]:
-        """Generates and encodes the answer on one of the threads, which never waits for a reader.
-        A stream shows that it is alive even while it waits for a thread."""
-        outbox = Outbox(job, KEEP_ALIVE_SECONDS, PROGRESS_SECONDS)
-
-        def work() -> None:
-            with job.reporting(500):
-                if not job.is_streamed:
-                    outbox.put(encode_json(job.response()))
-                for event in job.events() if job.is_streamed else ():
-                    outbox.put_event(event)
-
-        def finish(done: asyncio.Future[None]) -> None:
-            self._accepted.discard(cancellation)
-            outbox.put(None)
-            if not done.cancelled():
-                done.exception()  # Without this, asyncio would log an error that no client awaits.
-
-        working = asyncio.get_running_loop().run_in_executor(self._threads, work)
-        working.add_done_callback(finish)
-        try:
-            while (data := await outbox.get()) is not None:
-                yield data
-            await working
-        finally:
-            working.cancel()
-
-
-@asynccontextmanager
-async def _reporting_errors(request: Request, send: Send) -> AsyncIterator[None]:
-    try:
-        with suppress(ClientDisconnect):
-            yield
-    except ApiError as error:
-        await error_response(request.scope, error)(request.scope, request.receive, send)
-
-
-async def _send_json(send: Send, data: bytes) -> None:
-    headers = [(b"content-length", b"%d" % len(data)), (b"content-type", b"application/json")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await _send_body(send, data)
-    await send({"type": "http.response.body"})
-
-
-async def _send_events(
-    request: Request, send: Send, job: Job, events: AsyncIterator[bytes]
-) -> None:
-    """Sends a stream. One that fails ends with its error, in the place of its usual end."""
-
-    async def end_with(error: ApiError) -> None:
-        request.scope["error"] = error
-        last = encoded(job, job.outgoing(job.failure(error)))
-        await send({"type": "http.response.body", "body": last})
-
-    headers = [(b"content-type", job.PROTOCOL.stream_type), (b"cache-control", b"no-cache")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    try:
-        async for event in events:
-            await _send_body(send, event)
-    except ApiError as error:
-        await end_with(error)
-    except Exception:
-        await end_with(ApiError(FAULT, status=500))
-        raise  # uvicorn logs the traceback.
-    else:
-        await send({"type": "http.response.body", "body": job.PROTOCOL.stream_end})
-
-
-async def _send_body(send: Send, data: bytes) -> None:
-    """Sends in pieces, so that SEND_SECONDS limits a pause in reading, not the whole transfer."""
-    for start in range(0, len(data), SEND_BUFFER_BYTES):
-        piece = data[start : start + SEND_BUFFER_BYTES]
-        await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await asyncio.sleep(0)  # This lets the event loop serve others, and see a hang-up.
+    return Route(path, refuse, methods=["HEAD", "POST", "DELETE"])
 
 
 class Connection(H11Protocol):

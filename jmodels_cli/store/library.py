@@ -1,4 +1,5 @@
-"""Lists and deletes what jmodels has downloaded, converted, packed or cached."""
+"""Lists and deletes what jmodels has downloaded, converted, packed or cached. It also lists
+Ollama's models, which it never deletes."""
 
 import os
 import re
@@ -27,6 +28,7 @@ from jmodels_cli.store.conversions import (
     remove_conversion,
     stored_conversions,
 )
+from jmodels_cli.store.ollama_models import OllamaModel, find_ollama_model, ollama_models
 from jmodels_cli.system.files import partial_files
 
 PROMPT_CACHE = "prompt-cache"
@@ -60,6 +62,7 @@ class Item:
         "packed",
         "prompts",
         "history",
+        "ollama",
     ]
     paths: list[Path]
 
@@ -67,6 +70,13 @@ class Item:
     def name(self) -> str:
         """`rm` takes this name."""
         return f"{self.model.name}:{self.model.quant}" if self.model.quant else self.model.name
+
+    @property
+    def is_named_model(self) -> bool:
+        """Says whether commands take its name as MODEL. A folder's conversion has no such name."""
+        if self.kind in ("gguf", "safetensors", "converted"):
+            return not self.model.folder and names.HubName.parse(self.name) is not None
+        return self.kind == "ollama"
 
     @property
     def size(self) -> int:
@@ -80,9 +90,13 @@ class Removed(NamedTuple):
 
 
 def items() -> list[Item]:
-    """Lists the files that jmodels wrote, and no others."""
+    """Lists the files that jmodels wrote, and Ollama's models."""
     conversions = stored_conversions()
-    found = [*_converted(conversions), *_packed(conversions)]
+    ollamas = ollama_models()
+    found = [*_converted(conversions), *_packed(conversions, ollamas)]
+    for model in ollamas:
+        blobs = [path for path in model.layers.values() if path.is_file()]
+        found.append(Item(Model(model.name), "ollama", [*blobs, model.manifest]))
     for folder in hub_cache.hub_folder().glob("models--*--*"):
         repository = folder.name.removeprefix("models--").replace("--", "/", 1)
         found += _downloaded(repository)
@@ -94,21 +108,24 @@ def items() -> list[Item]:
 
 
 def model_names() -> list[str]:
-    """Returns the listed names that commands take as MODEL. A folder's conversion has none."""
-    usable = (item for item in items() if item.kind in ("gguf", "safetensors", "converted"))
-    found = dict.fromkeys(item.name for item in usable if not item.model.folder)
-    return [name for name in found if names.HubName.parse(name)]
+    usable = (item for item in items() if item.is_named_model)
+    return list(dict.fromkeys(item.name for item in usable))
 
 
 def remove(name: str, only_packed: bool = False) -> Removed:
     """Deletes the items that have this name."""
     if Path(name).is_dir():
         _record_conversions(Path(name))
-    found = items()
+    found = [item for item in items() if item.kind != "ollama"]
+    ollamas = None if Path(name).exists() else find_ollama_model(name)
+    if ollamas and not any(_named_paths(item, name) for item in found):
+        name = ollamas.name
     parts = (replace(item, paths=_named_paths(item, name)) for item in found)
     chosen = [item for item in parts if item.paths]
     if only_packed and not (chosen := [item for item in chosen if item.kind == "packed"]):
         raise JModelsError(f"{name} has no packed weights in `jmodels list`")
+    if ollamas and not chosen:
+        raise JModelsError(f"{name} is Ollama's, which jmodels never deletes; `ollama rm` does")
     if not chosen:
         raise JModelsError(f"{name} {_why_it_stays(name, found)}")
     sizes = {path.resolve(): path.stat().st_size for item in chosen for path in item.paths}
@@ -116,7 +133,9 @@ def remove(name: str, only_packed: bool = False) -> Removed:
         _delete(item)
     kept = sum(size for path, size in sizes.items() if path.exists())
     what = name
-    if only_packed or (Path(name).is_file() and chosen[0].kind == "packed"):
+    if only_packed or (
+        (ollamas or Path(name).is_file()) and chosen[-1].kind == chosen[0].kind == "packed"
+    ):
         what = f"the packed weights of {name}"
     elif Path(name).is_dir() and chosen[0].model.folder:
         what = f"the conversions of {name}"
@@ -220,12 +239,14 @@ def _converted_model(conversion: Conversion, conversions: list[Conversion]) -> M
     return Model(name, conversion.type_name, conversion.folder)
 
 
-def _packed(conversions: list[Conversion]) -> Iterator[Item]:
+def _packed(conversions: list[Conversion], ollamas: list[OllamaModel]) -> Iterator[Item]:
     """Packed weights go by the name of their model, so that they are deleted with it."""
     by_model = defaultdict(list)
+    blobs = {model.weights.resolve(): Model(model.name) for model in reversed(ollamas)}
     for path in packed_files():
         source = _source_of(path)
-        by_model[_model_of(source, conversions) if source else Model(path.stem)].append(path)
+        model = blobs.get(source) or _model_of(source, conversions) if source else Model(path.stem)
+        by_model[model].append(path)
     if parts := partial_files(packed_folder()):
         by_model[Model(UNFINISHED)] = parts
     return (Item(model, "packed", paths) for model, paths in by_model.items())

@@ -84,9 +84,9 @@ def _source_folder(name: Path | HubName) -> Path | None:
 
 
 def _here(name: Path | HubName, file: GGUFFile, check: Check) -> GGUFFile | None:
-    if within := file.projector():
-        check(within)
-        return within
+    if own := GGUFFile(file.setup.projector) if file.setup.projector else file.projector():
+        check(own := own.projector() or own)
+        return own
     if isinstance(name, Path):
         return _beside(file, check)
     paths = hub_cache.repository_folder(name.repository).glob("snapshots/*/**/*.gguf")

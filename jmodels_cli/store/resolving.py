@@ -18,6 +18,7 @@ from jmodels_cli.store.cache_folder import converted_folder, packed_folder
 from jmodels_cli.store.hub import HubError, Repository
 from jmodels_cli.store.names import DEFAULT_QUANTS, HubName
 from jmodels_cli.store.offers import Offer, SafetensorsOffer, choose
+from jmodels_cli.store.ollama_models import OllamaModel, find_ollama_model
 from jmodels_cli.system.files import free_space
 from jmodels_cli.system.resources import free_memory
 from jmodels_cli.tokenizer import Tokenizer
@@ -33,6 +34,8 @@ def open_model(
     overrides: Overrides = NO_OVERRIDES,
 ) -> GGUFFile:
     """Opens a model, which is first downloaded and converted if need be."""
+    if ollamas := _from_ollama(model):
+        return ollamas.open(overrides)
     path, name, quant = find_source(model, purpose, task, overrides)
     if path.is_dir():
         from jmodels_cli.store.convert.cached import converted
@@ -59,10 +62,26 @@ def parse_name(model: ModelName) -> Path | HubName:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises on an unknown ~user)
     if os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
         return path
+    if ollamas := _from_ollama(model):
+        return ollamas.weights
     if isinstance(model, str) and (name := HubName.parse(model)):
         return name
     advice = _guess(model) or "; name a GGUF file, a model's folder or owner/repo on Hugging Face"
     raise JModelsError(f"{path} does not exist{advice}")
+
+
+def is_here(model: ModelName) -> bool:
+    name = parse_name(model)
+    return isinstance(name, Path) or find_pulled(name) is not None
+
+
+def _from_ollama(model: ModelName) -> OllamaModel | None:
+    """A path comes first, and then a download of our own."""
+    if not isinstance(model, str) or os.path.exists(os.path.expanduser(model)):  # noqa: PTH110, PTH111
+        return None
+    found = find_ollama_model(model)
+    name = found and HubName.parse(model)
+    return None if name and find_pulled(name) else found
 
 
 def open_repository(name: HubName) -> Repository:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from ctypes import addressof, c_char
+from ctypes import CDLL, addressof, c_char
 from pathlib import Path
 
 from jmodels_cli.errors import OutOfMemoryError, mebibytes
@@ -19,6 +19,7 @@ else:
     import resource
 
 HUGE_PAGE = 2 << 20
+_M_ARENA_MAX = -8
 # A forked child must not share it. Windows has no fork, and would charge for a copy.
 _PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
 # A core counts as big from this share of the fastest one's capacity. Phones have three tiers, and
@@ -47,6 +48,19 @@ def map_zeros(size: int) -> memoryview:
         with suppress(OSError):  # A kernel may be built without huge pages.
             mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memoryview(mapping)[start : start + size]
+
+
+def use_one_heap() -> None:
+    """glibc gives threads heaps of their own, whose free ends it cannot be made to return. Under
+    Python's global lock, they would hardly contend for one."""
+    if sys.platform == "linux" and (set_option := getattr(CDLL(None), "mallopt", None)):
+        set_option(_M_ARENA_MAX, 1)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a program has freed, in case it asks again."""
+    if sys.platform == "linux" and (trim := getattr(CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def physical_memory() -> int:

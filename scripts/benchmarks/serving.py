@@ -13,11 +13,15 @@ from typing import Any
 
 START = """import os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The command sets this before NumPy loads.
+if size := {}:
+    from jmodels_cli.engine import memory
+    memory.HEADROOM = memory.RESERVE = 0
+    memory.physical_memory = lambda: size
 from jmodels_cli.commands import main
-from jmodels_cli.serving import server
+from jmodels_cli.serving import endpoint, server
 for name, value in {}.items():
-    assert hasattr(server, name), name
-    setattr(server, name, value)
+    [module] = [module for module in (endpoint, server) if hasattr(module, name)]
+    setattr(module, name, value)
 main()"""
 
 
@@ -61,9 +65,10 @@ def _read(stream: Iterator[str], lines: list[str]) -> None:
 
 
 @contextmanager
-def serving(model: object, *options: object, **limits: float) -> Iterator[Server]:
-    """Runs a server until the block ends. `limits` replace constants of its module, by name."""
-    command = [sys.executable, "-c", START.format(limits), "serve", model, "--port", 0, *options]
+def serving(*arguments: object, memory: int = 0, **limits: float) -> Iterator[Server]:
+    """Runs a server until the block ends. `limits` replace constants of its modules, by name.
+    With `memory`, it takes that many bytes for all that weights and caches can have."""
+    command = [sys.executable, "-c", START.format(memory, limits), "serve", "--port", 0, *arguments]
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         try:
             notices = ""

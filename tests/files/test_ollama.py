@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from jmodels_cli import JModelsError, Model
-from jmodels_cli.files.ollama import GEMMA3_TEMPLATE, GEMMA4_TEMPLATE, standardize
-from jmodels_cli.system.sandbox import Sandbox
+from jmodels_cli.files.ollama import standardize
 from random_model import as_type, write_model
 from support import assert_same_bits
 from tiny import PROMPT, TINY
@@ -161,26 +160,3 @@ def test_mislabelled_tokenizers():
     table = "tokenizer.ggml.precompiled_charsmap"
     standardize(keys := {"general.architecture": "bert", table: [b"A", b"Q", b"I", b"="]}, {})
     assert keys[table].tolist() == [1, 2]
-
-
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        (
-            GEMMA3_TEMPLATE,
-            "<bos><start_of_turn>user\nS\n\nU<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>\n"
-            "<start_of_turn>user\nV<end_of_turn>\n<start_of_turn>model\n",
-        ),
-        (
-            GEMMA4_TEMPLATE,
-            "<bos><|turn>system\nS<turn|>\n<|turn>user\nU<turn|>\n<|turn>model\nA<turn|>\n"
-            "<|turn>user\nV<turn|>\n<|turn>model\n",
-        ),
-    ],
-    ids=["gemma3", "gemma4"],
-)
-def test_the_templates_that_the_files_lack(template, expected):
-    turns = ("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "V")
-    messages = [{"role": role, "content": content} for role, content in turns]
-    variables = {"messages": messages, "bos_token": "<bos>"}
-    assert Sandbox("templates").run(template, variables, None) == {"text": expected}

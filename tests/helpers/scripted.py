@@ -1,5 +1,7 @@
 """Tiny models with a chosen chat template, whose replies are either random or a script."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from jmodels_cli.chat.families import FORMS, THINKING_STYLES
@@ -19,7 +21,7 @@ def published(name):
 def model_with(path, template=CHAT_TEMPLATE, specials=(), scripts=None, keys=None):
     """`specials` maps spellings to their types. `scripts` maps the spelling of a control token to
     the pieces that follow it, each of which is one token. Any other token is followed by the end
-    of the turn. A piece that is among the specials is that token."""
+    of the turn. A piece that is among the specials is that token, and may close a loop."""
     specials = dict(specials) | dict.fromkeys(scripts or (), CONTROL)
 
     def edit(found, tensors):
@@ -39,7 +41,7 @@ def model_with(path, template=CHAT_TEMPLATE, specials=(), scripts=None, keys=Non
                 ids[trigger],
                 *(ids.get(piece) or add(piece, USER_DEFINED) for piece in pieces),
             ]
-            followers |= dict(zip(chain, [*chain[1:], END], strict=True))
+            followers |= {chain[-1]: END} | dict(pairwise(chain))
         merges = found["tokenizer.ggml.merges"]
         found["tokenizer.ggml.merges"] = [m for m in merges if m.replace(" ", "") in tokens]
         found |= {"tokenizer.chat_template": template, **(keys or {})}

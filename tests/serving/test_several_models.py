@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import openai
@@ -17,6 +18,7 @@ from jmodels_cli.errors import OutOfMemoryError
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.loop import Generation
 from jmodels_cli.serving.catalog import Catalog
+from jmodels_cli.serving.listings import Library, Listing
 from jmodels_cli.serving.protocol import ApiError, Cancellation
 from serving import serving
 from support import assert_refused, assert_same_bits, invoke
@@ -100,9 +102,16 @@ def test_any_name_goes_to_the_only_model_that_can_answer(server, tiny):
         assert reply["model"] == tiny().name
 
 
+def catalog_of(names, path):
+    """Each name has options of its own, and so its own copy of the model."""
+    options = LoadOptions()
+    listings = [Listing.named(name, str(path), replace(options, date=name), 300) for name in names]
+    return closing(Catalog(Library(listings, options)))
+
+
 def test_a_hub_name_is_known_with_its_type_or_without(tiny):
     names = "a/b", "c/d:Q4_0", "c/d:Q8_0", "e/f:Q8_0"
-    with closing(Catalog(dict.fromkeys(names, tiny()), False, LoadOptions())) as catalog:
+    with catalog_of(names, tiny()) as catalog:
         for given, found in ("a/b:Q8_0", "a/b"), ("c/d:q8_0", "c/d:Q8_0"), ("e/f", "e/f:Q8_0"):
             assert catalog.find(given, "generate").name == found
         for given in "c/d", "e/f:F16", "any":
@@ -187,14 +196,15 @@ def catalog(tiny, monkeypatch):
     monkeypatch.setattr(memory, "HEADROOM", 0)
     monkeypatch.setattr(memory, "RESERVE", 0)
     monkeypatch.setattr(memory, "physical_memory", lambda: size * 5 // 2)
-    with closing(Catalog(dict.fromkeys("abc", tiny("bert")), False, LoadOptions())) as models:
+    with catalog_of("abc", tiny("bert")) as models:
         yield models
 
 
 @contextmanager
 def using(catalog, name, cancellation=None):
-    with catalog.turn(catalog.find(name)) as turn:
-        yield catalog.service(turn, cancellation or Cancellation()).model
+    listing = catalog.find(name)
+    with catalog.turn(listing, catalog.entry(listing)) as turn:
+        yield catalog.model(turn, cancellation or Cancellation())
 
 
 def use(catalog, name, cancellation=None):
@@ -203,7 +213,7 @@ def use(catalog, name, cancellation=None):
 
 
 def loaded(catalog):
-    return "".join(entry.name for entry in catalog.entries if entry.model)
+    return "".join(sorted(entry.listing.name for entry, _ in catalog.loaded()))
 
 
 def test_the_model_that_was_idle_longest_goes(catalog):
@@ -231,7 +241,7 @@ def test_a_model_waits_for_those_in_use(catalog):
 
 
 def test_clients_that_loop_on_one_model_do_not_starve_another(catalog, monkeypatch):
-    size, done, served = catalog.entries[0].weight_bytes, threading.Event(), []
+    size, done, served = catalog.facts_of(catalog.find("a")).weight_bytes, threading.Event(), []
     monkeypatch.setattr(memory, "physical_memory", lambda: size * 3 // 2)
 
     def loop():
@@ -259,8 +269,8 @@ def test_a_model_that_only_just_fits_waits_for_a_reply(tiny, monkeypatch):
         options = {"max_tokens": 140, "ignore_eos": True, "speculate": False}
         return Generation(model, model.plain_prompt([5] * 122), options)
 
-    with closing(Catalog(dict.fromkeys("ab", tiny()), False, LoadOptions())) as catalog:
-        size = catalog.entries[0].weight_bytes
+    with catalog_of("ab", tiny()) as catalog:
+        size = catalog.facts_of(catalog.find("a")).weight_bytes
         context = use(catalog, "a").generator.kv_layout.size(122 + 140)
         total = memory.RESERVE + size + 2 * context
         monkeypatch.setattr(memory, "physical_memory", lambda: total)

@@ -7,15 +7,18 @@ import asyncio
 import importlib
 import json
 import re
+import shutil
+import subprocess
 from typing import Literal
 
+import pexpect
 import pydantic
 import pytest
 
 from random_model import CHAT_TEMPLATE
 from scripted import USER_DEFINED, model_with
 from serving import serving
-from support import PROJECT, require
+from support import PROJECT, eventually, require
 
 TEMPLATE = CHAT_TEMPLATE + (
     "{% if 'raining in Oslo' in messages[-1].content %}<|answer|>"
@@ -206,3 +209,42 @@ def test_the_snippets_in_the_docs(package, address, capsys, module, printed):
     # With one city, the script has no choice to make under a grammar.
     exec((shared + snippet).replace(', "Lima"', ""), {"__name__": __name__})
     assert printed in capsys.readouterr().out
+
+
+def test_langchain_ollama(package, address, tiny):
+    module = package("langchain_ollama")
+    chat = module.ChatOllama(model="m", base_url=address, validate_model_on_init=True)
+    assert chat.invoke("Hi").content == "".join(c.content for c in chat.stream("Hi")) == HELLO
+    agent = chat.bind_tools([get_weather])
+    called = agent.invoke(HI)
+    [call] = called.tool_calls
+    result = {"role": "tool", "content": get_weather(**call["args"]), "tool_call_id": call["id"]}
+    assert agent.invoke([*HI, called, result]).content == ANSWER
+    assert chat.with_structured_output(City).invoke("Hi").name == "Oslo"
+    assert module.OllamaLLM(model="m", base_url=address).invoke("Hi") == HELLO
+    with serving(tiny("bert")) as server:
+        embeddings = module.OllamaEmbeddings(model="m", base_url=f"http://127.0.0.1:{server.port}")
+        assert embeddings.embed_documents(["a", "b"])[1] == embeddings.embed_query("b")
+
+
+def test_ollamas_command_line(address, tmp_path):
+    def ollama(*arguments):
+        done = subprocess.run(
+            [command, *arguments], env=env, input="", capture_output=True, text=True
+        )
+        return done.stdout + done.stderr * bool(done.returncode)
+
+    require(command := shutil.which("ollama"), "ollama is not on the PATH")
+    env = {"HOME": str(tmp_path), "OLLAMA_HOST": address, "TERM": "xterm"}
+    assert ollama("list").splitlines()[1].startswith("m ")
+    assert re.search(r"architecture +llama.*tools", ollama("show", "m"), re.DOTALL)
+    assert ollama("run", "m", "Hi").strip() == HELLO
+    assert "100% CPU" in ollama("ps")
+    with pexpect.spawn(command, ["run", "m"], env=env, encoding="utf-8") as terminal:
+        terminal.expect(">>> ")
+        terminal.send("Hi\r")
+        terminal.expect(" there.")
+    ollama("stop", "m")
+    eventually(lambda: "CPU" not in ollama("ps"))
+    assert "jmodels pull" in ollama("pull", "gemma3")
+    assert "jmodels rm" in ollama("rm", "m")

@@ -6,7 +6,6 @@ ten, where the default is the quickest two.
 
 import os
 
-import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
@@ -35,12 +34,16 @@ WORDS = [
 CHOSEN = range(int(os.environ.get("JMODELS_TEST_PICTURES", 2)))
 
 
-def page(index):
-    """A word, and on every other page a table below it."""
+def page(index, name=SMOLVLM):
+    """A word, and on every other page a table below it. docling takes a large word for a logo, so
+    it gets a line of print."""
     width, height = SIZES[index]
     image = Image.new("RGB", (width, height), ("white", "ivory", "lightblue")[index % 3])
     pen, unit = ImageDraw.Draw(image), min(width // 6, height // 3)
-    pen.text((unit // 2, unit // 4), WORDS[index], "black", ImageFont.load_default(unit))
+    line, size = WORDS[index], unit
+    if name == DOCLING:
+        line, size = f"{line} is the first word.", max(8, min(unit // 3, width // 16))
+    pen.text((unit // 2, unit // 4), line, "black", ImageFont.load_default(size))
     for at, cell in enumerate(["Item", "Price", "Tea", "42"] * (index % 2)):
         left, top = unit // 2 + at % 2 * 2 * unit, 3 * unit // 2 + at // 2 * 2 * unit // 3
         pen.rectangle((left, top, left + 2 * unit, top + 2 * unit // 3), outline="black", width=2)
@@ -67,7 +70,7 @@ def test_against_transformers(transformers, monkeypatch, name):
     text = processor.apply_chat_template([message], add_generation_prompt=True)
     with Model.load(f"{name}:F16") as model, Model.load(f"{name}:Q8_0") as quantized:
         for index in CHOSEN:
-            images = [page(index)]
+            images = [page(index, name)]
             inputs = processor(text=text, images=images, return_tensors="pt")
             ids = inputs["input_ids"][0].tolist()
             rows = [-1 if token == theirs.config.image_token_id else token for token in ids]
@@ -78,7 +81,7 @@ def test_against_transformers(transformers, monkeypatch, name):
             whole = torch.tensor([ids + result.token_ids[: len(found) - 1]])
             with torch.no_grad():
                 logits = theirs(input_ids=whole, pixel_values=inputs["pixel_values"]).logits
-            distance = mean_kl(np.array(logits[0, -len(found) :]), found)
+            distance = mean_kl(logits[0, -len(found) :].numpy(), found)
             reading = quantized.chat(question, **settings).result().text
             print(name, SIZES[index], len(ids), f"{distance:.1e}", ascii([result.text, reading]))
             assert distance < 1e-4

@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jmodels_cli.chat.messages import Message, checked_message, text_part
+from jmodels_cli.chat.messages import (
+    SYSTEM_ROLES,
+    Message,
+    checked_message,
+    text_part,
+    turn_starts,
+    without_turns,
+)
 from jmodels_cli.commands.helpers.options import NEED_TEMP, number_type
 from jmodels_cli.commands.helpers.terminal import ReplyPrinter, show_ending
 from jmodels_cli.errors import JModelsError, did_you_mean, one_line
@@ -49,7 +56,6 @@ COMMANDS = {
 }
 SYNONYMS = {"bye": "exit", "quit": "exit", "?": "help"}
 SETTABLE = [name for name in NUMBERS if name in Options.__optional_keys__ - {"logprobs"}]
-SYSTEM_ROLES = "system", "developer"
 # A reply gets this share of the context, unless --max-tokens is less.
 REPLY_SHARE = 1 / 4
 # After a drop the whole prompt is computed again, so it makes room for several turns.
@@ -111,7 +117,7 @@ class Conversation:
 
     def _answer(self, messages: list[Message], options: dict[str, Any]) -> Result:
         dropped = self._turns_to_drop(messages, options["max_tokens"])
-        stream = self._model.chat(_without_turns(messages, dropped), **options)
+        stream = self._model.chat(without_turns(messages, dropped), **options)
         if dropped > self._dropped:
             count = dropped - self._dropped
             oldest = f"{count} oldest turns were" if count > 1 else "oldest turn was"
@@ -138,11 +144,11 @@ class Conversation:
 
     def _turns_to_drop(self, messages: list[Message], max_tokens: int) -> int:
         """The last message always stays, and the turn before it stays if it can."""
-        last = len(_turn_starts(messages)) - 1
+        last = len(turn_starts(messages)) - 1
         room = self._model.ctx_size - max(
             1, min(max_tokens, int(self._model.ctx_size * REPLY_SHARE))
         )
-        length = cache(lambda count: self._length(_without_turns(messages, count)))
+        length = cache(lambda count: self._length(without_turns(messages, count)))
 
         def fewest(least: int, most: int, tokens: float) -> int:
             return bisect_left(range(most), True, least, key=lambda count: length(count) <= tokens)
@@ -222,7 +228,7 @@ class Conversation:
         self._options["think"] = switch == "on"
 
     def _retry(self, _: str) -> None:
-        if not (asked := _turn_starts(self._messages)):
+        if not (asked := turn_starts(self._messages)):
             raise JModelsError("there is no message to answer again")
         # The same settings would give the same reply.
         self._retries += 1
@@ -236,7 +242,7 @@ class Conversation:
             self._attached.pop()
             _confirm("took back the last file")
             return
-        if not (asked := _turn_starts(self._messages)):
+        if not (asked := turn_starts(self._messages)):
             raise JModelsError("there is no message to take back")
         later = [m for m in self._messages[asked[-1] :] if m["role"] in SYSTEM_ROLES]
         self._messages = self._messages[: asked[-1]] + later
@@ -302,15 +308,6 @@ def _help(_: str) -> None:
 
 def _confirm(text: str) -> None:
     click.echo(one_line(text), err=True)
-
-
-def _turn_starts(messages: list[Message]) -> list[int]:
-    return [index for index, message in enumerate(messages) if message["role"] == "user"]
-
-
-def _without_turns(messages: list[Message], count: int) -> list[Message]:
-    first = _turn_starts(messages)[count] if count else 0
-    return [m for m in messages[:first] if m["role"] in SYSTEM_ROLES] + messages[first:]
 
 
 def _expanded(name: str) -> str:

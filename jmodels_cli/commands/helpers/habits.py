@@ -8,7 +8,7 @@ _HINTS = {
     "download": "use `jmodels pull`",
     "quantize create": "use `jmodels convert`",
     "server": "use `jmodels serve`",
-    "ps stop": "jmodels has no background service; each command loads its own model",
+    "ps stop": "only `jmodels serve` keeps models loaded; Ollama's `ps` and `stop` work against it",
     "-m --model -hf --hf-repo": "give the model as the first argument, with no option",
     "-ngl --n-gpu-layers --gpu-layers": "leave it out, since jmodels runs on the CPU alone",
     "-fa --flash-attn --jinja --mmap --verbose": "leave it out, since it is always on",
