@@ -73,10 +73,14 @@ __attribute__((constructor)) static void list_isas(void) {
 #ifdef BUILDS_AVX2
     const cpu_features cpu = probe();
     offer("avx2", &jm_avx2_kernels, cpu.avx2);
+#endif
+#ifdef BUILDS_AVX512
     offer("avx512", &jm_avx512_kernels, cpu.avx512);
 #endif
-#ifdef BUILDS_VNNI
+#ifdef BUILDS_AVX_VNNI
     offer("avx-vnni", &jm_avx_vnni_kernels, cpu.avx_vnni);
+#endif
+#ifdef BUILDS_AVX512_VNNI
     offer("avx512-vnni", &jm_avx512_vnni_kernels, cpu.avx512_vnni);
 #endif
 #ifdef BUILDS_NEON

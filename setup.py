@@ -3,12 +3,14 @@
 import importlib.util
 import os
 import platform
+import runpy
 import shutil
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,15 @@ from setuptools.errors import CompileError, PlatformError
 # scripts/build_windows_wheel sets it to the folder of a Python for Windows.
 WINDOWS_PYTHON = os.environ.get("JMODELS_WINDOWS_PYTHON")
 FOR_WINDOWS = bool(WINDOWS_PYTHON) or platform.system() == "Windows"
+OBJECTS = Path("build/objects")  # pip's own folder is gone after each build.
 SME_SOURCE = "native/isa/sme/streaming.c"
 
 
 def on_all_cores(compile_one: Callable[[str], str], sources: list[str]) -> list[str]:
-    """Each instruction set takes most of a minute, and setuptools would compile them in turn."""
+    """setuptools would compile them in turn. The instruction sets take longest, so they start."""
+    in_order = sorted(sources, key=lambda source: "isa" not in Path(source).parts)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        return list(threads.map(compile_one, sources))
+        return list(threads.map(compile_one, in_order))
 
 
 class Build(build_ext):
@@ -43,15 +47,22 @@ class Build(build_ext):
                 f"jmodels needs a C compiler, and {name} is not there. Install one with "
                 "`apt install build-essential`, `dnf install gcc` or `xcode-select --install`."
             )
-        compile_in_turn = compiler.compile
         try:
-            compile_in_turn([SME_SOURCE], self.build_temp)
+            compiler.compile([SME_SOURCE], self.build_temp)
         except CompileError:
             self.warn("this assembler does not know Arm's SME, so jmodels is built without it")
             extension.define_macros.append(("JM_WITHOUT_SME", "1"))
-        compiler.compile = lambda sources, **options: on_all_cores(
-            lambda source: compile_in_turn([source], **options)[0], sources
-        )
+        recipe = runpy.run_path("native/build.py")
+        if self.editable_mode and os.environ.get("JMODELS_BUILD") != "all":
+            for left_out in recipe["outranked_sets"](compiler.compiler_so):
+                extension.define_macros.append((f"JM_WITHOUT_{left_out.upper()}", "1"))
+        command = [*compiler.compiler_so, *extension.extra_compile_args]
+        command += [f"-I{path}" for path in (*extension.include_dirs, *compiler.include_dirs)]
+        command += [
+            f"-D{name}" + f"={value}" * bool(value) for name, value in extension.define_macros
+        ]
+        compile_one = partial(recipe["compile_once"], command, folder=OBJECTS)
+        compiler.compile = lambda sources, **_: on_all_cores(compile_one, sources)
         super().build_extension(extension)
 
     def _build_with_zig(self, extension: Extension) -> None:

@@ -27,6 +27,24 @@
 #define UNROLL_4 _Pragma("GCC unroll 4")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
+/* Calls tile(..., n) with the constant n that equals `size`, which is from 1 to `most`. An unrolled
+ * loop over the sizes would take half as long again to compile, since it copies the general tile.
+ */
+#define CALL_IF_SIZE(n, size, most, tile, ...)                                                     \
+    if (n <= (most) && n == (size))                                                                \
+    tile(__VA_ARGS__, n)
+#define CALL_WITH_SIZE(...)                                                                        \
+    do {                                                                                           \
+        CALL_IF_SIZE(1, __VA_ARGS__);                                                              \
+        CALL_IF_SIZE(2, __VA_ARGS__);                                                              \
+        CALL_IF_SIZE(3, __VA_ARGS__);                                                              \
+        CALL_IF_SIZE(4, __VA_ARGS__);                                                              \
+        CALL_IF_SIZE(5, __VA_ARGS__);                                                              \
+        CALL_IF_SIZE(6, __VA_ARGS__);                                                              \
+        CALL_IF_SIZE(7, __VA_ARGS__);                                                              \
+        CALL_IF_SIZE(8, __VA_ARGS__);                                                              \
+    } while (0)
+
 enum {
     CHUNK_BLOCKS = JM_CHUNK / JM_BLOCK,
     BLOCK_QUADS = JM_BLOCK / 4, /* a quad is four columns: one 32-bit lane of codes */

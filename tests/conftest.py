@@ -13,8 +13,8 @@ from jmodels_cli.engine.native import KERNELS
 from jmodels_cli.generation.drafters import DraftModel
 from jmodels_cli.generation.pass_costs import PassCosts
 from jmodels_cli.store.resolving import find_source
-from make_models import GPT2, SMOLLM2
 from random_model import as_type, write_model
+from reference import GPT2, SMOLLM2
 from support import require
 from tiny import DRAFTING, TINY, mixed_types
 from tiny_encoders import ENCODERS, write_encoder

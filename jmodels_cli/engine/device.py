@@ -10,7 +10,7 @@ from typing import Any
 
 from jmodels_cli import options
 from jmodels_cli.engine.memory import MemoryAccount
-from jmodels_cli.engine.native import KERNELS, allocate, ffi, lib, pointer
+from jmodels_cli.engine.native import BUILT_ISAS, KERNELS, allocate, ffi, lib, pointer
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.reporting import log
 from jmodels_cli.system import forks
@@ -156,6 +156,11 @@ def choose_isa(
     if name not in options.ISAS:
         raise JModelsError(
             f"unknown instruction set {name!r}; choose from {', '.join(options.ISAS)}"
+        )
+    if name.startswith("avx") and "avx2" in KERNELS and name not in BUILT_ISAS:
+        raise JModelsError(
+            f"this install has no {name} kernels, and runs {', '.join(KERNELS)}; "
+            "`JMODELS_BUILD=all pip install -e .` builds every set"
         )
     if name not in ("auto", *KERNELS):
         raise JModelsError(f"this CPU cannot run {name} kernels; it runs {', '.join(KERNELS)}")

@@ -68,6 +68,7 @@ def _format(index: int, entry: Any) -> Format:
 
 FORMATS = {f.name: f for f in map(_format, count(), _entries(lib.jm_format_at))}
 
+BUILT_ISAS = [ffi.string(entry.name).decode() for entry in _entries(lib.jm_isa_at)]
 # The instruction sets that this CPU runs, from slowest to fastest.
 KERNELS: dict[str, Any] = {
     ffi.string(entry.name).decode(): entry.kernels

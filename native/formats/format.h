@@ -44,7 +44,7 @@ typedef struct {
     int level_bits;
     int zero_point; /* 0, 1, or 2^(code_bits - 1) */
     bool has_minimum, has_half_scales, has_second_scale;
-    bool has_few_tiles; /* Each shape of tile takes long to compile, so rarer formats have two. */
+    bool has_few_tiles; /* Each shape of tile takes long to compile, so rarer formats have fewer. */
 
     /* Copies a stored block's scales to `row` of the packed headers, and gives its codes. */
     void (*repack)(const uint8_t *stored, int block, int row, uint8_t *header,

@@ -18,6 +18,7 @@ static const quant_format IQ4_NL = {
     .bits = 4,
     .levels = IQ4_LEVELS,
     .level_bits = 8,
+    .has_few_tiles = true,
     .repack = q4_0_repack,
     .scales = scale_only,
 };

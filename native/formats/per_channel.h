@@ -12,4 +12,5 @@ INLINE block_scales unit_scale(const uint8_t *header, const uint8_t *block_heade
     return (block_scales){.scale = vf_splat(1)};
 }
 
-static const quant_format PER_CHANNEL = {.blocks = 1, .bits = 8, .scales = unit_scale};
+static const quant_format PER_CHANNEL = {
+    .blocks = 1, .bits = 8, .has_few_tiles = true, .scales = unit_scale};

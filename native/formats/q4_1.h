@@ -21,6 +21,7 @@ static const quant_format Q4_1 = {
     .header_bytes = 2 * HALF_FIELD,
     .bits = 4,
     .has_minimum = true,
+    .has_few_tiles = true,
     .repack = q4_1_repack,
     .scales = scale_and_minimum,
 };

@@ -21,11 +21,18 @@
 #pragma clang diagnostic ignored "-Winitializer-overrides"
 #endif
 
-/* Older compilers build without the instruction sets that they do not know. */
+/* Older compilers build without the instruction sets that they do not know. An editable install
+ * leaves out those that its CPU would not pick. */
 #ifdef __x86_64__
 #define BUILDS_AVX2
-#if __has_include(<avxvnniintrin.h>)
-#define BUILDS_VNNI
+#ifndef JM_WITHOUT_AVX512
+#define BUILDS_AVX512
+#endif
+#if __has_include(<avxvnniintrin.h>) && !defined(JM_WITHOUT_AVX_VNNI)
+#define BUILDS_AVX_VNNI
+#endif
+#if __has_include(<avxvnniintrin.h>) && !defined(JM_WITHOUT_AVX512_VNNI)
+#define BUILDS_AVX512_VNNI
 #endif
 #endif
 

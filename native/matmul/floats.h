@@ -108,10 +108,8 @@ INLINE void float_tiles(float_format format, const float_product *product, int f
                         int panels) {
     for (int token = 0; token < product->tokens; token += FLOAT_TILE_TOKENS) {
         const int left = min_int(FLOAT_TILE_TOKENS, product->tokens - token);
-        UNROLL for (int tokens = 1; tokens <= FLOAT_TILE_TOKENS; tokens++) {
-            if (tokens == left)
-                float_tile(format, product, first_panel, panels, token, tokens);
-        }
+        CALL_WITH_SIZE(left, FLOAT_TILE_TOKENS, float_tile, format, product, first_panel, panels,
+                       token);
     }
 }
 

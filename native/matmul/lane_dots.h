@@ -18,12 +18,18 @@ INLINE void add_run(const quant_format *format, bool staged, const packed_block 
     }
     UNROLL for (int step = 0; step < length; step++) {
         const int quad = run * length + step;
-        UNROLL for (int i = 0; i < tokens * vectors; i++) {
+        const bool few_tokens = tokens < vectors;
+        vbytes codes[MOST_VECTORS];
+        /* The first token's loop unpacks, so the compiler has no copies of that to merge. */
+        UNROLL for (int v = 0; v < vectors; v++) {
+            codes[v] = staged ? unpack_quad(8, blocks[v].planes, quad)
+                              : as_operand(format, read_quad(format, blocks[v], quad));
+            sums[0][v] = add_quad(format, sums[0][v], codes[v], inputs, quad, few_tokens);
+        }
+        UNROLL for (int i = vectors; i < tokens * vectors; i++) {
             const int t = i / vectors, v = i % vectors;
-            vbytes codes = staged ? unpack_quad(8, blocks[v].planes, quad)
-                                  : as_operand(format, read_quad(format, blocks[v], quad));
-            sums[t][v] = add_quad(format, sums[t][v], codes, &inputs[t * CHUNK_BLOCKS], quad,
-                                  tokens < vectors);
+            sums[t][v] =
+                add_quad(format, sums[t][v], codes[v], &inputs[t * CHUNK_BLOCKS], quad, few_tokens);
         }
     }
 }

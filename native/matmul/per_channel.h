@@ -34,30 +34,17 @@ INLINE void add_staged_chunk(const strip_chunk *chunk, int tokens, staged_block 
 }
 
 #ifdef HAS_LANE_DOTS
-INLINE void add_direct_tile(const strip_chunk *chunk, int token, int tokens) {
-    const int vectors = tokens == 1 ? STRIP_VECTORS : direct_vectors(&PER_CHANNEL, tokens);
-    for (unsigned first = 0; first < STRIP_VECTORS; first += vectors) {
-        tile_dots dots;
-        clear_tile(dots, vectors, tokens);
-        NO_UNROLL for (int b = 0; b < chunk->blocks; b++) {
-            packed_block blocks[STRIP_VECTORS];
-            block_scales unused[STRIP_VECTORS];
-            open_block(&PER_CHANNEL, chunk, b, first, vectors, blocks, unused);
-            add_run(&PER_CHANNEL, false, blocks, vectors, chunk->inputs + token * CHUNK_BLOCKS + b,
-                    tokens, 0, dots);
-        }
-        add_to_totals(dots, vectors, tokens, &chunk->out[token][first * LANES]);
+INLINE void add_direct_token(const strip_chunk *chunk, int token) {
+    tile_dots dots;
+    clear_tile(dots, STRIP_VECTORS, 1);
+    NO_UNROLL for (int b = 0; b < chunk->blocks; b++) {
+        packed_block blocks[STRIP_VECTORS];
+        block_scales unused[STRIP_VECTORS];
+        open_block(&PER_CHANNEL, chunk, b, 0, STRIP_VECTORS, blocks, unused);
+        add_run(&PER_CHANNEL, false, blocks, STRIP_VECTORS,
+                chunk->inputs + token * CHUNK_BLOCKS + b, 1, 0, dots);
     }
-}
-
-INLINE void add_direct_chunk(const strip_chunk *chunk, int first, int end) {
-    for (int token = first; token < end; token += DIRECT_TILE_TOKENS) {
-        const int left = min_int(DIRECT_TILE_TOKENS, end - token);
-        UNROLL for (int tokens = 1; tokens <= DIRECT_TILE_TOKENS; tokens++) {
-            if (tokens == left)
-                add_direct_tile(chunk, token, tokens);
-        }
-    }
+    add_to_totals(dots, STRIP_VECTORS, 1, chunk->out[token]);
 }
 #endif
 
@@ -81,7 +68,8 @@ static void multiply_per_channel(const strip_product *product) {
             if (staged)
                 add_staged_chunk(&chunk, staged, product->stage);
 #ifdef HAS_LANE_DOTS
-            add_direct_chunk(&chunk, staged, product->tokens);
+            for (int token = staged; token < product->tokens; token++)
+                add_direct_token(&chunk, token);
 #endif
         }
         scale_totals(product, &product->strips[s]);

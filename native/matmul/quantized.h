@@ -216,19 +216,20 @@ INLINE void direct_tile(const quant_format *format, const strip_chunk *chunk, in
     }
 }
 
+/* A rare format has one direct tile, for a lone token, and two tokens take it in turn. */
 INLINE int at_most_few(const quant_format *format, int tokens) {
     return format->has_few_tiles ? min_int(tokens, 2) : tokens;
 }
 
-/* clang unrolls the loop over the sizes only if its bound does not depend on the format. */
+INLINE int largest_tile(const quant_format *format) {
+    return format->has_few_tiles ? 1 : DIRECT_TILE_TOKENS;
+}
+
 INLINE void multiply_direct(const quant_format *format, const strip_chunk *chunk, int first,
                             int end) {
-    for (int token = first; token < end; token += DIRECT_TILE_TOKENS) {
-        const int left = min_int(DIRECT_TILE_TOKENS, end - token);
-        UNROLL for (int tokens = 1; tokens <= DIRECT_TILE_TOKENS; tokens++) {
-            if (tokens == left && tokens == at_most_few(format, tokens))
-                direct_tile(format, chunk, token, tokens);
-        }
+    for (int token = first; token < end; token += largest_tile(format)) {
+        const int left = min_int(largest_tile(format), end - token);
+        CALL_WITH_SIZE(left, largest_tile(format), direct_tile, format, chunk, token);
     }
 }
 

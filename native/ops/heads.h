@@ -66,8 +66,8 @@ INLINE void load_head(const float *from, int size, float head[JM_MAX_HEAD]) {
         head[i] = 0;
 }
 
-INLINE void turn_head(const jm_heads *heads, int row, const float *from, const float *norm,
-                      float head[JM_MAX_HEAD]) {
+OUTLINE void turn_head(const jm_heads *heads, int row, const float *from, const float *norm,
+                       float head[JM_MAX_HEAD]) {
     const int size = heads->cache.key_size;
     load_head(from, size, head);
     if (norm) {

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import click
 
+from fixtures import GPT2, SMOLLM2, llama_cpp_logits, mean_kl
 from jmodels_cli import Model
-from make_models import GPT2, SMOLLM2
-from reference import llama_cpp_logits, mean_kl
 
 TYPES = "Q8_0,Q6_K,Q5_K_M,Q5_1,Q5_0,Q4_K_M,Q4_1,Q4_0,IQ4_NL,IQ4_XS,MXFP4,Q3_K_M,Q2_K"
 

@@ -2,34 +2,11 @@
 
 import argparse
 import json
-import os
-import sys
 import time
 
 import llama_cpp
 import numpy as np
 from llama_cpp import Llama
-
-
-def logits(arguments: argparse.Namespace) -> None:
-    """Reads token ids as JSON, and writes each one's logits as float32."""
-    tokens = json.load(sys.stdin)
-    adapter = {"lora_path": arguments.lora, "lora_scale": arguments.lora_scale}
-    model = Llama(arguments.model, n_ctx=len(tokens) + 1, logits_all=True, verbose=False, **adapter)
-    model.eval(tokens)
-    sys.stdout.buffer.write(model.scores[: len(tokens)].astype(np.float32).tobytes())
-    sys.stdout.flush()
-    os._exit(0)  # The binding crashes as it frees a model that has an adapter.
-
-
-def pooled(arguments: argparse.Namespace) -> None:
-    """Reads lists of token ids as JSON, and prints each one's vector or first score."""
-    model, rows = Llama(arguments.model, embedding=True, flash_attn=False, verbose=False), []
-    is_reranker = model.pooling_type() == llama_cpp.LLAMA_POOLING_TYPE_RANK
-    for tokens in json.load(sys.stdin):
-        model.tokenize = lambda *_, tokens=tokens: tokens
-        rows.append(model.embed("")[: 1 if is_reranker else None])
-    print(json.dumps(rows))
 
 
 def bench(arguments: argparse.Namespace) -> None:
@@ -85,34 +62,13 @@ def first_token(arguments: argparse.Namespace) -> None:
     print(next(model.generate(model.tokenize(arguments.text.encode()), temp=0)), flush=True)
 
 
-def mapped(arguments: argparse.Namespace) -> None:
-    """Runs a prompt and then single tokens, with no repacking, which would read every weight."""
-    settings, threads = llama_cpp.llama_model_default_params(), arguments.threads
-    settings.use_extra_bufts = False
-    llama_cpp.llama_cpp.llama_model_default_params = lambda: settings
-    model = Llama(arguments.model, n_threads=threads, n_threads_batch=threads, verbose=False)
-    for count in arguments.prompt, *[1] * arguments.generate:
-        model.eval(np.random.default_rng().integers(model.n_vocab(), size=count).tolist())
-    print("done", flush=True)
-
-
-def to_floats(arguments: argparse.Namespace) -> None:
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype, settings.allow_requantize = llama_cpp.LLAMA_FTYPE_ALL_F32, True
-    paths = map(os.fsencode, (arguments.model, arguments.out))
-    sys.exit(llama_cpp.llama_model_quantize(*paths, settings))
-
-
 def main() -> None:
-    functions = logits, pooled, bench, batched, first_token, mapped, to_floats
+    functions = bench, batched, first_token
     tasks = {task.__name__: task for task in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model")
     parser.add_argument("--text")
-    parser.add_argument("--out")
-    parser.add_argument("--lora")
-    parser.add_argument("--lora-scale", type=float, default=1)
     for name in "threads", "prompt", "generate", "after-prompt", "flash-attention", "sequences":
         parser.add_argument(f"--{name}", type=int)
     arguments = parser.parse_args()

@@ -1,10 +1,9 @@
-"""Makes the benchmark files with llama.cpp's llama-quantize.
+"""Makes the benchmark files with llama.cpp's llama-quantize, which must be on the PATH.
 
 SmolLM2 has its real weights. The others are shapes: random weights in files with the sizes and
 types of the real ones, which is right for speed, memory and load time, and for nothing else.
 """
 
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,11 +11,7 @@ from pathlib import Path
 
 import click
 
-from random_model import as_type, random_blocks, stream_model, write_model
-from shapes import Shape
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPT2 = "openai-community/gpt2"
+from fixtures import SMOLLM2, Shape, as_type, random_blocks, stream_model, write_model
 
 GEMMA_KEYS = {"attention.sliding_window": 512, "rope.freq_base": 1e6}
 GEMMA_1B = Shape("gemma3", 26, 1152, 6912, 4, 1, 256, 262144, context=32768, keys=GEMMA_KEYS)
@@ -81,8 +76,6 @@ EXPERT_KEYS = {"expert_count": 64, "expert_used_count": 8, "expert_feed_forward_
 SMALL_MOE = replace(
     QWEN3_06B, architecture="qwen3moe", layers=12, kv_heads=4, keys=QWEN3_06B.keys | EXPERT_KEYS
 )
-
-QWEN35_08B_MTP = replace(QWEN35_08B, layers=25, keys=QWEN35_KEYS | {"nextn_predict_layers": 1})
 
 # These two have the real models' layers, but fewer of them.
 GPT_OSS_KEYS = {
@@ -169,8 +162,6 @@ LOW_BITS = [
 ]
 LLAMA_LAYERS = replace(LLAMA_1B, layers=8, vocabulary=8192)
 
-LLAMA_8B = replace(LLAMA_1B, layers=32, width=4096, feed_forward=14336, head_size=128, tied=False)
-
 MODELS: dict[str, tuple[Shape | str, tuple[str, ...]]] = {
     "smollm2-135m": (SMOLLM2, ("Q8_0", "Q4_K_M", "Q4_0")),
     "smollm2-1.7b": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", ("Q4_K_M",)),
@@ -179,7 +170,6 @@ MODELS: dict[str, tuple[Shape | str, tuple[str, ...]]] = {
     "llama-3.2-1b-shape": (LLAMA_1B, ("Q4_K_M", "Q4_0", "Q8_0", "IQ4_XS")),
     "qwen3-0.6b-shape": (QWEN3_06B, ("Q4_K_M",)),
     "qwen3.5-0.8b-shape": (QWEN35_08B, ("Q4_K_M",)),
-    "qwen3.5-0.8b-mtp-shape": (QWEN35_08B_MTP, ("Q4_K_M",)),
     "qwen3moe-1.4b-shape": (SMALL_MOE, ("Q4_K_M",)),
     "gemma-4-e2b-shape": (GEMMA4_E2B, ("Q4_K_M",)),
     "granite-4-h-20-layers-shape": (GRANITE_HYBRID, ("Q4_K_M",)),
@@ -193,14 +183,6 @@ RANDOM_BLOCKS = {
 }
 
 
-# These take 4, 11 and 24 GiB, and are made only if --only asks for them.
-LARGE = {
-    "llama-8b-shape-Q4_K": (LLAMA_8B, "blk", "Q4_K", "Q6_K"),
-    "gpt-oss-20b-shape-MXFP4": (replace(GPT_OSS, layers=24), "_exps", "MXFP4", "Q8_0"),
-    "gpt-oss-56-deep-shape-MXFP4": (replace(GPT_OSS, layers=56), "_exps", "MXFP4", "Q8_0"),
-}
-
-
 def write_random_blocks(path: Path, shape: Shape, pattern: str, matching: str, other: str) -> None:
     encoders = {kind: random_blocks(kind) for kind in (matching, other)}
     stream_model(
@@ -210,32 +192,39 @@ def write_random_blocks(path: Path, shape: Shape, pattern: str, matching: str, o
     )
 
 
+def model_file(folder: Path, name: str) -> Path:
+    """Makes the file if it is not there yet."""
+    file, partial = folder / f"{name}.gguf", folder / "partial.gguf"
+    if file.exists():
+        return file
+    folder.mkdir(parents=True, exist_ok=True)
+    if name in RANDOM_BLOCKS:
+        write_random_blocks(partial, *RANDOM_BLOCKS[name])
+        return partial.replace(file)
+    model, _, kind = name.rpartition("-")
+    shape, _ = MODELS[model]
+    source = folder / "source.gguf"
+    if isinstance(shape, Shape):
+        write_model(source, shape, as_type("F16"))
+    else:
+        convert = [sys.executable, "-m", "jmodels_cli", "convert", shape, str(source)]
+        subprocess.run([*convert, "--type", "F16", "--force"], check=True)
+    subprocess.run(["llama-quantize", source, partial, kind], check=True, capture_output=True)
+    source.unlink()
+    return partial.replace(file)
+
+
+NAMES = [f"{name}-{kind}" for name, (_, kinds) in MODELS.items() for kind in kinds] + [
+    *RANDOM_BLOCKS
+]
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--llama-quantize", default="llama-quantize", help="The program's path.")
-@click.option("--only", default="", help="Only the files whose names match this pattern.")
-def main(folder: Path, llama_quantize: str, only: str) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, recipe in (RANDOM_BLOCKS | (LARGE if only else {})).items():
-        if re.search(only, name) and not (folder / f"{name}.gguf").exists():
-            write_random_blocks(partial := folder / "partial.gguf", *recipe)
-            click.echo(partial.rename(folder / f"{name}.gguf"))
-    for name, (shape, types) in MODELS.items():
-        wanted = (kind for kind in types if re.search(only, f"{name}-{kind}"))
-        missing = [kind for kind in wanted if not (folder / f"{name}-{kind}.gguf").exists()]
-        if not missing:
-            continue
-        source = folder / f"{name}-source.gguf"
-        if isinstance(shape, Shape):
-            write_model(source, shape, as_type("F16"))
-        else:
-            convert = [sys.executable, "-m", "jmodels_cli", "convert", shape, str(source)]
-            subprocess.run([*convert, "--type", "F16", "--force"], check=True)
-        for kind in missing:
-            partial = folder / "partial.gguf"
-            subprocess.run([llama_quantize, source, partial, kind], check=True, capture_output=True)
-            click.echo(partial.rename(folder / f"{name}-{kind}.gguf"))
-        source.unlink()
+@click.argument("names", nargs=-1, required=True, type=click.Choice(NAMES), metavar="NAME...")
+def main(folder: Path, names: tuple[str, ...]) -> None:
+    for name in names:
+        click.echo(model_file(folder, name))
 
 
 if __name__ == "__main__":

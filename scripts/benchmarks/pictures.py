@@ -1,15 +1,13 @@
 """Seconds from a picture to the first token, beside llama.cpp and transformers.
 
-FOLDER has make_models.py's files. The engines take turns with their models loaded. The first round
-warms them up and picks each peer's better variant, and does not count. Run nothing else meanwhile.
+The engines take turns with their models loaded. The first round tries both variants of each peer,
+and keeps the better.
 """
 
 import json
-import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +15,10 @@ from pathlib import Path
 import click
 from PIL import Image, ImageDraw, ImageFont
 
-from random_model import as_type
-from random_projector import TowerShape, write_projector
+from fixtures import TowerShape, as_type, write_projector
+from measuring import JMODELS, THREADS, Setup, markdown, median_ratio
 
+ROUNDS = 3
 ENGINES = Path(__file__).with_name("picture_engines.py")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN = {
@@ -116,55 +115,45 @@ class Worker:
         return str(self._process.stdout.readline()).strip()
 
 
-def prepared(folder: Path, case: Case) -> tuple[Path, Path, Path]:
+def prepared(setup: Setup, case: Case) -> tuple[Path, Path, Path]:
     """Returns the model, its projector and the picture."""
-    model, projector = folder / case.model, folder / f"mmproj-{case.model}"
+    folder = setup.folder
+    model = setup.model(Path(case.model).stem) if case.tower else folder / case.model
+    projector = folder / f"mmproj-{case.model}"
     if case.tower and not projector.exists():
         write_projector(projector, case.tower, as_type("F16"))
     elif not projector.exists():
-        subprocess.run([sys.executable, "-m", "jmodels_cli", "convert", SMOLVLM, model], check=True)
+        subprocess.run([*JMODELS, "convert", SMOLVLM, model], check=True)
     image = Image.radial_gradient("L").resize(case.size).convert("RGB")
     ImageDraw.Draw(image).text((60, 80), "OPEN DAILY", "red", ImageFont.load_default(90))
     image.save(picture := folder / "picture.png")
     return model, projector, picture
 
 
-def table(folder: Path, llama_cpp_python: str, rounds: int, only: str = "") -> Iterator[str]:
-    yield "| Model | Tokens | jmodels, s | Over llama.cpp | Over transformers, float32 | bfloat16 |"
-    yield "|---|--:|--:|--:|--:|--:|"
-    for case in filter(lambda case: re.search(only, case.name), CASES):
-        model, projector, picture = prepared(folder, case)
-        with ExitStack() as stack:
-            ours = Worker(stack, sys.executable, "jmodels", model, projector, "auto", 2)
-            ours.seconds(picture)
-            variants = [
-                Worker(stack, llama_cpp_python, "llama_cpp", model, projector, flash, 2)
-                for flash in "01"
-            ]
-            peers = [min(variants, key=lambda worker: worker.seconds(picture))]
-            for dtype in "float32", "bfloat16":
-                peers.append(
-                    Worker(stack, sys.executable, "transformers", case.theirs, "", dtype, 2)
-                )
-                peers[-1].seconds(picture)
-            times = [[worker.seconds(picture) for worker in (ours, *peers)] for _ in range(rounds)]
-        ratios = [statistics.median(row[n] / row[0] for row in times) for n in range(1, 4)]
-        figures = [statistics.median(row[0] for row in times), *ratios]
-        click.echo(f"{case.name}: {[worker.tokens for worker in (ours, *peers)]} tokens", err=True)
-        yield f"| {case.name} | {ours.tokens} | {' | '.join(f'{x:.2f}' for x in figures)} |"
+def table(setup: Setup) -> str:
+    header = "Model", "Tokens", "jmodels", "Over llama.cpp", "Over transformers"
+    return markdown(header, (_row(setup, case) for case in CASES))
 
 
-@click.command(help=__doc__)
-@click.argument("folder", type=click.Path(exists=True, path_type=Path))
-@click.option(
-    "--llama-cpp-python", required=True, help="A Python with llama-cpp-python and Pillow."
-)
-@click.option("--rounds", default=3, show_default=True)
-@click.option("--only", default="", help="Only the models whose names match this pattern.")
-def main(folder: Path, llama_cpp_python: str, rounds: int, only: str) -> None:
-    for line in table(folder, llama_cpp_python, rounds, only):
-        click.echo(line)
-
-
-if __name__ == "__main__":
-    main()
+def _row(setup: Setup, case: Case) -> list[str]:
+    model, projector, picture = prepared(setup, case)
+    engines = [
+        ((sys.executable, "jmodels", model, projector), ["auto"]),
+        ((setup.llama_cpp_python, "llama_cpp", model, projector), ["0", "1"]),
+        ((sys.executable, "transformers", case.theirs, ""), ["float32", "bfloat16"]),
+    ]
+    times: dict[Worker, list[float]] = {}
+    with ExitStack() as stack:
+        for arguments, settings in engines:
+            workers = [Worker(stack, *arguments, setting, THREADS) for setting in settings]
+            firsts = {worker: worker.seconds(picture) for worker in workers}
+            best = min(firsts, key=firsts.__getitem__)
+            times[best] = [firsts[best]]
+        for _ in range(1, ROUNDS):
+            for worker, seconds in times.items():
+                seconds.append(worker.seconds(picture))
+    counts = [worker.tokens for worker in times]
+    click.echo(f"{case.name}: {counts} tokens, and {list(times.values())} s", err=True)
+    ours, *theirs = times.values()
+    ratios = (f"{median_ratio(side, ours):.2f}" for side in theirs)
+    return [case.name, str(counts[0]), f"{statistics.median(ours):.1f} s", *ratios]

@@ -17,7 +17,7 @@ from typing import Any
 
 import click
 
-from serving import Server, serving
+from fixtures import Server, serving
 
 PHASES = 4
 WORDS = "the", "rain", "in", "Spain", "stays", "é", "\n", "<|im_end|>", "12"

@@ -10,12 +10,12 @@ Examples:
   python scripts/benchmarks/time_kernels.py attend --heads 32,32,64 --depth 2048 --rows 1
 """
 
-import hashlib
 import os
 import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -31,15 +31,6 @@ OPERATION_SLOTS = (
     "route scatter mix select"
 )
 ISAS = "avx2,avx512,avx-vnni,avx512-vnni,neon,neon-i8mm,sme"
-
-
-def compile_once(command: list[str], source: str, folder: Path) -> Path:
-    """The object is named after the preprocessed source, so an edit rebuilds only what it must."""
-    text = subprocess.check_output([*command, "-E", "-P", source])
-    target = folder / f"{hashlib.sha256(repr(command).encode() + text).hexdigest()[:16]}.o"
-    if not target.exists():
-        subprocess.check_call([*command, "-c", source, "-o", target])
-    return target
 
 
 def build(compiler: str, isas: list[str]) -> Path:
@@ -58,7 +49,9 @@ def build(compiler: str, isas: list[str]) -> Path:
     sources += ["scripts/benchmarks/time_kernels.c", str(stubs)]
     command = [*compiler.split(), *recipe["FLAGS"], "-fPIC"]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        objects = list(threads.map(lambda source: compile_once(command, source, folder), sources))
+        objects = list(
+            threads.map(partial(recipe["compile_once"], command, folder=folder), sources)
+        )
     program = folder / "time_kernels"
     subprocess.check_call([*compiler.split(), *objects, "-pthread", "-lm", "-o", program])
     return program

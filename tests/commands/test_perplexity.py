@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from jmodels_cli import Model
-from make_models import GPT2
-from reference import mean_kl
+from reference import GPT2, mean_kl
 from support import assert_refused, invoke, llama_cpp, shared_file
 
 TEXT = "the quick brown fox jumps over the lazy dog " * 6

@@ -1,6 +1,6 @@
 """Stores llama.cpp's logits for the tiny models. Run it again whenever one of them changes:
 
-PYTHONPATH=scripts/benchmarks python tests/helpers/make_references.py PYTHON_WITH_LLAMA_CPP
+python tests/helpers/make_references.py PYTHON_WITH_LLAMA_CPP
 """
 
 import json

@@ -22,7 +22,7 @@ import click
 from fuzzing import sanitizers
 from jmodels_cli import JModelsError
 
-sys.path += [str(sanitizers.PROJECT / folder) for folder in ("scripts/benchmarks", "tests/helpers")]
+sys.path.append(str(sanitizers.PROJECT / "tests/helpers"))
 
 TARGETS = {
     "metadata": "gguf_files",

@@ -30,7 +30,7 @@ from jmodels_cli.files import source
 
 PROJECT = Path(__file__).parents[2]
 PACKAGE = Path(jmodels_cli.__file__).parent
-sys.path += [str(PROJECT / folder) for folder in ("scripts/benchmarks", "tests/helpers")]
+sys.path.append(str(PROJECT / "tests/helpers"))
 
 MOST_BYTES = 1 << 30
 # The order of sets must not change between runs, and a process that forks must have no threads.

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jmodels_cli import Model
-from make_models import SMOLLM2
+from reference import SMOLLM2
 from serving import serving
 from support import eventually, invoke
 

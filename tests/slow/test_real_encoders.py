@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jmodels_cli import Model
-from make_models import SMOLLM2
+from reference import SMOLLM2
 from serving import serving
 from support import PROJECT, require
 

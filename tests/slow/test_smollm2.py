@@ -7,7 +7,7 @@ import numpy as np
 from jmodels_cli import Model
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.store.resolving import open_model
-from make_models import SMOLLM2
+from reference import SMOLLM2
 from support import assert_same_bits, jmodels, llama_cpp, python_examples
 
 

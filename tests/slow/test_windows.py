@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from make_models import SMOLLM2
 from random_model import as_type, write_model
+from reference import SMOLLM2
 from support import PROJECT, assert_refused, invoke, require
 from tiny import TINY
 

@@ -2,7 +2,7 @@
 #include "../../internal.h"
 #include "../target.h"
 
-#ifdef BUILDS_AVX2
+#ifdef BUILDS_AVX512
 #include <immintrin.h>
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl")

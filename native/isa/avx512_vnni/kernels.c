@@ -1,7 +1,7 @@
 #include "../../internal.h"
 #include "../target.h"
 
-#ifdef BUILDS_VNNI
+#ifdef BUILDS_AVX512_VNNI
 #include <immintrin.h>
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")

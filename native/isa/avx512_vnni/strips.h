@@ -136,14 +136,16 @@ INLINE void multiply_avx512(const quant_format *format, const strip_product *pro
         multiply_wide(format, product);
         return;
     }
+    /* Few strips come here with many tokens, so a rare format does without a tile for them. */
+    const bool holds_any = format->has_few_tiles && !format->has_half_scales;
     const int most_held = format->has_half_scales ? MOST_HELD_WITH_HALF_SCALES : MOST_HELD_TOKENS;
     for (int s = 0; s < product->strip_count; s++) {
         clear_sums(product, s);
         for (int first = 0; first < product->columns / JM_BLOCK; first += CHUNK_BLOCKS) {
             const strip_chunk chunk = find_chunk(format, product, s, first);
-            if (tokens <= at_most_few(format, DIRECT_TILE_TOKENS))
+            if (tokens <= largest_tile(format))
                 multiply_direct(format, &chunk, 0, tokens);
-            else if (tokens <= most_held)
+            else if (tokens <= most_held || holds_any)
                 multiply_held(format, &chunk, tokens);
             else
                 multiply_staged(format, &chunk, tokens, product->stage);

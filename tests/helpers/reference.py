@@ -1,4 +1,4 @@
-"""llama.cpp's logits, and how far other logits are from them."""
+"""The real models that tests use, llama.cpp's logits, and how far others are from those."""
 
 import json
 import subprocess
@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-PEER_SCRIPT = Path(__file__).with_name("llama_cpp_peer.py")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+PEER_SCRIPT = Path(__file__).with_name("llama_cpp_reference.py")
 
 
 def llama_cpp_logits(
