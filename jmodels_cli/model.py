@@ -98,7 +98,9 @@ class Stream(Iterator[str]):
 class Model:
     """A model in memory, from `Model.load`. Threads may share one."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: LoadedModel | None = None, **unknown: NoReturn) -> None:
+        if not isinstance(loaded, LoadedModel):
+            raise JModelsError('a model comes from Model.load, as in Model.load("model.gguf")')
         self._if_open: LoadedModel | None = loaded
 
     @classmethod
@@ -156,7 +158,8 @@ class Model:
 
     def close(self) -> None:
         """Stops the threads and frees the weights."""
-        loaded, self._if_open = self._if_open, None
+        loaded = self._if_open
+        self._if_open = None
         if loaded:
             loaded.close()
 
@@ -260,7 +263,8 @@ class Model:
     ) -> list[Result]:
         """Returns what `chat` would for each prompt, in their order, or with `raw` what `generate`
         would. Up to `parallel` of them share each pass. All are checked before any is computed."""
-        loaded, width = self._generator, check_integer("parallel", parallel, 1, MOST_PARALLEL)
+        loaded = self._generator
+        width = check_integer("parallel", parallel, 1, MOST_PARALLEL)
         if check_flag("raw", raw) and (tools, tool_choice, think) != (None, None, None):
             raise JModelsError("tools and think need the chat template, which raw turns off")
         if check_flag("parse_special", parse_special) and not raw:
@@ -294,7 +298,8 @@ class Model:
         one of the prefixes that the model declares, in place of its default."""
         if isinstance(texts, str):
             return np.asarray(self.embed([texts], truncate=truncate, prompt_name=prompt_name)[0])
-        loaded, cuts = self._loaded.require("embed"), check_flag("truncate", truncate)
+        loaded = self._loaded.require("embed")
+        cuts = check_flag("truncate", truncate)
         prefix = loaded.text_format.prefix(prompt_name)
         framed = [loaded.text_format.single(*item, cuts, prefix) for item in _named("texts", texts)]
         row = np.dtype((np.float32, (loaded.embedder.width,)))
@@ -304,7 +309,8 @@ class Model:
         self, query: str, documents: Iterable[str], *, truncate: bool = False
     ) -> NDArray[np.float32]:
         """Returns a logit for each document, in their order. A higher one is a better answer."""
-        loaded, cuts = self._loaded.require("rerank"), check_flag("truncate", truncate)
+        loaded = self._loaded.require("rerank")
+        cuts = check_flag("truncate", truncate)
         pairs = [loaded.text_format.pair(query, *d, cuts) for d in _named("documents", documents)]
         return np.fromiter(loaded.embedder.scores(pairs), np.float32, len(pairs))
 

@@ -39,7 +39,8 @@ CONVERT_TYPES = (
 DEFAULT_CONVERT_TYPE = "Q8_0"
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_MAX_TOKENS = 4096
-DEFAULT_PARALLEL, MOST_PARALLEL = 8, 256
+DEFAULT_PARALLEL = 8
+MOST_PARALLEL = 256
 DEFAULT_KEEP_ALIVE = 300  # Seconds.
 MOST_CHOICES = 1024
 # Each of these says what the answer must be, so only one can be given.
@@ -112,6 +113,18 @@ OTHER_RUNNERS_NAMES = {
     "choice": "choices",
     "format": "json_schema",
     "response_format": "json_schema",
+    "n_threads": "threads",
+    "lora_path": "lora",
+    "clip_model_path": "mmproj",
+}
+# These are other libraries' arguments that have no namesake here.
+ADVICE = {
+    "system": 'start the messages with {"role": "system", "content": ...}',
+    "stream": "a reply is always a stream; its result() gives the whole",
+    "n_gpu_layers": "leave it out, since jmodels runs on the CPU alone",
+    "verbose": "leave it out, since jmodels logs through the logging module",
+    "embedding": "leave it out; a model's file says whether it embeds",
+    "chat_format": "the file's template is used, unless chat_template gives another",
 }
 
 
@@ -153,6 +166,8 @@ def checked(name: str, value: object) -> Any:
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
     for name in sorted({*given} - {*known}):
+        if name in ADVICE:
+            raise JModelsError(f"unknown option {name!r}; {ADVICE[name]}")
         meant = OTHER_RUNNERS_NAMES.get(name, name)
         raise JModelsError(f"unknown option {name!r}{did_you_mean(meant, known)}")
 

@@ -11,7 +11,8 @@ from jmodels_cli.errors import one_line
 
 
 def _as_one_line(record: logging.LogRecord) -> bool:
-    record.msg, record.args = one_line(record.getMessage()), ()
+    record.msg = one_line(record.getMessage())
+    record.args = ()
     return True
 
 
@@ -24,7 +25,8 @@ class _Notices(logging.Handler):
 
     def __init__(self, show: Callable[[str], None]) -> None:
         super().__init__()
-        self._show, self._shown = show, set[str]()
+        self._show = show
+        self._shown = set[str]()
 
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) not in self._shown:

@@ -40,6 +40,14 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=slow)
 
 
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--slow"):
+        terminalreporter.write_line(
+            "Left out, unless --slow is given: real models, torch, llama.cpp, Arm and Windows "
+            "under emulation, fuzzing, Ray, the clients' packages and the browser."
+        )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def clean_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -2,7 +2,9 @@
 
 import ast
 import re
+import sys
 from graphlib import TopologicalSorter
+from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 
 import jmodels_cli
@@ -12,7 +14,8 @@ ROOT = Path(jmodels_cli.__file__).parent
 LAYERS = [
     ["__main__"],
     ["commands"],
-    ["serving", "model", "measure"],
+    ["serving", "model"],
+    ["measure"],
     ["generation"],
     ["store"],
     ["vision"],
@@ -78,3 +81,15 @@ def test_only_the_system_package_depends_on_the_operating_system():
         module for module, path in MODULES.items() if re.search(posix, path.read_text("utf-8"))
     }
     assert set(map(layer, users)) == {"system"}
+
+
+def test_every_package_is_declared():
+    owners = packages_distributions()
+    declared = {re.match(r"[\w-]+", line)[0].replace("_", "-") for line in requires("jmodels-cli")}
+    for module, path in MODULES.items():
+        for name in re.findall(
+            r"(?m)^\s*(?:import|from(?= \S+ import)) (\w+)", path.read_text("utf-8")
+        ):
+            if name not in {*sys.stdlib_module_names, "jmodels_cli", "tomllib"}:
+                packages = {owner.lower().replace("_", "-") for owner in owners.get(name, [name])}
+                assert packages & declared, f"{module} imports {name}"

@@ -11,14 +11,16 @@ from jmodels_cli.engine.ops import Value
 
 
 def build(network: Network) -> None:
-    graph, weights, width = network.graph, network.weights, network.width
+    graph = network.graph
+    weights = network.weights
+    width = network.width
     is_nomic = network.architecture != "bert"
     attention = Attention(declared_rotation(network) if is_nomic else None, bidirectional=True)
     network.keys.skip("attention.causal")
 
     types = None
     if (name := "token_types.weight") in weights:
-        *_, count, _ = 1, *weights.shape(name)
+        count = weights.rows_of(name)
         network.token_types = weights.floats(name, count, width)
         types = graph.input(TOKEN_TYPES, width)
     x = graph.embed(weights.matrix("token_embd.weight", network.vocabulary_size, width), 1, types)
@@ -41,5 +43,6 @@ def _feed_forward(layer: Layer, x: Value) -> Value:
         return feed_forward.dense(layer, x, "silu", x)
     if layer.index % layer.size("moe_every_n_layers") != 1:
         return feed_forward.dense(layer, x, "exact_gelu", x, gated=False)
-    hidden, router = layer.size("feed_forward_length"), feed_forward.Router(normalizes=False)
+    hidden = layer.size("feed_forward_length")
+    router = feed_forward.Router(normalizes=False)
     return feed_forward.experts(layer, x, "exact_gelu", x, hidden, router=router, gated=False)

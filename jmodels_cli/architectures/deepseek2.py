@@ -14,7 +14,8 @@ GLM_FLASH_VOCABULARY = 154880
 
 
 def build(network: Network) -> None:
-    attention, router = _attention(network), _router(network)
+    attention = _attention(network)
+    router = _router(network)
     dense_blocks = network.keys.integer("leading_dense_block_count", 0, least=0)
 
     x = network.embed()
@@ -33,7 +34,7 @@ def build(network: Network) -> None:
 
 def _attention(network: Network) -> LatentAttention:
     keys = network.keys.section("attention")
-    keys.skip("head_count_kv", "q_lora_rank")  # The first is 1 or the number of heads, by age.
+    keys.skip("head_count_kv", "q_lora_rank")  # Old files have every head there, and new ones 1.
     # The plain keys of a newer file have the latent's sizes.
     key_size = keys.integer("key_length_mla", network.head_size())
     value_size = keys.integer("value_length_mla", network.head_size("value"))

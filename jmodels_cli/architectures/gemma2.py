@@ -12,7 +12,8 @@ LAYERS_OF_27B = 46
 
 
 def build(network: Network) -> None:
-    keys, layers = network.keys, network.layers
+    keys = network.keys
+    layers = network.layers
     # No key gives the scale, and the largest model alone departs from the usual one.
     implied_size = max(1, network.width // layers[0].size("attention.head_count"))
     scale = 1 / math.sqrt(implied_size) if len(layers) == LAYERS_OF_27B else None

@@ -16,7 +16,8 @@ from jmodels_cli.engine.ops import Attend, Value
 
 
 def build(network: Network) -> None:
-    layers, attentions = network.layers, _attentions(network)
+    layers = network.layers
+    attentions = _attentions(network)
     owners = len(layers) - network.keys.integer("attention.shared_kv_layers", 0, least=0)
     x = network.embed(scale=math.sqrt(network.width))
     has_embeddings = network.keys.integer("embedding_length_per_layer_input", 0, least=0) > 0
@@ -52,7 +53,8 @@ def build_draft_head(network: Network, target: Network) -> Join:
     The token that it goes on from has no keys there yet. So its row stands one position back, with
     a window that is one shorter, and is rotated ahead.
     """
-    graph, width = network.graph, target.width
+    graph = network.graph
+    width = target.width
     graph.cache = target.graph.cache
     caches = {bool(op.cache.window): op.cache for op in target.graph.ops if isinstance(op, Attend)}
     attentions = _attentions(network)
@@ -99,10 +101,12 @@ def _block(
 ) -> None:
     y = attention(layer, layer.norm(x, "attn_norm"), reuses_cache=reuses_cache)
     layer.norm(y, "post_attention_norm", add_to=x)
-    y, last_norm = _feed_forward(layer, x), "post_ffw_norm"
+    y = _feed_forward(layer, x)
+    last_norm = "post_ffw_norm"
     if embeddings:
         layer.norm(y, last_norm, add_to=x)
-        y, last_norm = embeddings.mix(layer, x), "post_norm"
+        y = embeddings.mix(layer, x)
+        last_norm = "post_norm"
     scale = layer.optional_vector("layer_output_scale.weight", 1)
     layer.norm(y, last_norm, add_to=x, sum_scale=1 if scale is None else float(scale[0]))
 
@@ -123,7 +127,8 @@ class _LayerEmbeddings:
     """Each layer has a part of a projection of the token, and of a table that stays in the file."""
 
     def __init__(self, network: Network, x: Value, has_table: bool = True) -> None:
-        size, count = network.keys.integer("embedding_length_per_layer_input"), len(network.layers)
+        size = network.keys.integer("embedding_length_per_layer_input")
+        count = len(network.layers)
         self._norm = network.top.vector("per_layer_proj_norm.weight", size)
         self._rows: list[Value] = []
         if has_table:

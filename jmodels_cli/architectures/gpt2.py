@@ -6,7 +6,8 @@ from jmodels_cli.architectures.layers.network import Network
 
 
 def build(network: Network) -> None:
-    graph, attention = network.graph, Attention(None)
+    graph = network.graph
+    attention = Attention(None)
     positions = network.weights.matrix(
         "position_embd.weight", network.context_length, network.width
     )

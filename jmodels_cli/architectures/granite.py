@@ -8,7 +8,8 @@ from jmodels_cli.architectures.layers.rope import declared_rotation
 
 
 def build(network: Network) -> None:
-    keys, is_hybrid = network.keys, network.architecture == "granitehybrid"
+    keys = network.keys
+    is_hybrid = network.architecture == "granitehybrid"
     # Converters use this key to say whether there is any rotation.
     rotates = keys.flag("rope.scaling.finetuned", True)
     rotation = declared_rotation(network, adjacent=True) if rotates else None

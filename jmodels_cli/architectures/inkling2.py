@@ -36,7 +36,8 @@ class _Stream:
 
 
 def build(network: Network) -> None:
-    top, layers = network.top, network.layers
+    top = network.top
+    layers = network.layers
     network.keys.skip("vocab_size_unpadded", "attention.key_length_swa")  # The tensors check it.
     network.keys.integer("rope.dimension_count", 0, least=0, most=0)
     start, end, passes = _loop(network)
@@ -55,7 +56,8 @@ def build(network: Network) -> None:
 def _loop(network: Network) -> tuple[int, int, int]:
     if network.architecture == "inkling2":
         return 0, 0, 1
-    keys, block = network.keys.section("loop"), network.keys.integer("attn_res.block_size")
+    keys = network.keys.section("loop")
+    block = network.keys.integer("attn_res.block_size")
     keys.flag("varying", False)  # Such a model may also run fewer passes.
     end = keys.integer("end", least=2, most=len(network.layers))
     start = keys.integer("start", most=end - 1)
@@ -85,7 +87,8 @@ def _layer(layer: Layer, stream: _Stream, last_pass: list[Value]) -> _Stream:
     def received(x: Value, reader: str) -> Value:
         return _receive(layer, reader, x, messages[reader]) if messages else x
 
-    states, inputs = stream.states(layer), [stream.x]
+    states = stream.states(layer)
+    inputs = [stream.x]
     if layer.index > 0:
         inputs = _blends(layer, "attn_res_query", states, 1 if is_sliding else 3)
     if is_sliding and not messages:
@@ -114,7 +117,9 @@ def _blends(layer: Layer, name: str, states: list[Value], count: int) -> list[Va
 
 def _receive(layer: Layer, reader: str, x: Value, message: Value) -> Value:
     """Returns (1 - forget) * x + gain * message, where both gates depend on both."""
-    graph, name, rank = layer.graph, f"loop_{reader}_ctrl", layer.size("loop.gate_rank")
+    graph = layer.graph
+    name = f"loop_{reader}_ctrl"
+    rank = layer.size("loop.gate_rank")
     both = graph.join(layer.bare_norm(x, BLEND_EPSILON), layer.bare_norm(message, BLEND_EPSILON))
     [low] = graph.matmul(both, layer.linear(f"{name}_down", rank, both.width), label="loop_ctrl")
     gates = (layer.linear(f"{name}_{gate}", x.width, rank) for gate in ("gain", "forget"))
@@ -124,16 +129,18 @@ def _receive(layer: Layer, reader: str, x: Value, message: Value) -> Value:
 
 
 def _attention(layer: Layer, inputs: list[Value], is_sliding: bool) -> Value:
-    graph, network = layer.graph, layer.network
-    keys, size = network.keys.section("attention"), network.head_size()
-    count, features = (
-        layer.size("attention.head_count"),
-        keys.integer("relative_length", most=MAX_HEAD),
-    )
-    window, extent = keys.integer("sliding_window"), keys.integer("relative_extent")
+    graph = layer.graph
+    network = layer.network
+    keys = network.keys.section("attention")
+    size = network.head_size()
+    count = layer.size("attention.head_count")
+    features = keys.integer("relative_length", most=MAX_HEAD)
+    window = keys.integer("sliding_window")
+    extent = keys.integer("relative_extent")
     growth = Growth(keys.number("log_scale_alpha"), keys.integer("log_scale_floor"))
     if is_sliding:
-        extent, growth = window, NO_GROWTH
+        extent = window
+        growth = NO_GROWTH
     kv_count = layer.size("attention.head_count_kv", count)
     cache = graph.cache.add(Heads(count, kv_count, size, size, window if is_sliding else 0))
 

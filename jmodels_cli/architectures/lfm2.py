@@ -34,7 +34,8 @@ def build(network: Network) -> None:
 
 
 def convolution(layer: Layer, x: Value, add_to: Value | None = None) -> Value:
-    graph, width = layer.graph, x.width
+    graph = layer.graph
+    width = x.width
     linears = layer.fused_linears("shortconv.in_proj", [width] * 3, width)
     gate_in, gate_out, y = graph.matmul(x, *linears, label="shortconv.in_proj")
     kernels = layer.floats("shortconv.conv.weight", width, layer.size("shortconv.l_cache"))

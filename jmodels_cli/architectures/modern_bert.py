@@ -18,7 +18,8 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 def build(network: Network) -> None:
-    keys, top = network.keys, network.top
+    keys = network.keys
+    top = network.top
     keys.skip("attention.causal")
     whole = Attention(declared_rotation(network), bidirectional=True)
     window = half_window(keys.integer("attention.sliding_window", 0, least=0))

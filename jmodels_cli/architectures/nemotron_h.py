@@ -10,7 +10,8 @@ from jmodels_cli.engine.ops import Value
 
 
 def build(network: Network) -> None:
-    keys, attention = network.keys, Attention(None)
+    keys = network.keys
+    attention = Attention(None)
     if "attention.layer_norm_rms_epsilon" not in keys:
         network.epsilon = keys.number("attention.layer_norm_epsilon")
     keys.skip("rope.", "attention.layer_norm_epsilon", "expert_gating_func")

@@ -30,7 +30,9 @@ def build(network: Network) -> None:
 def build_draft_head(network: Network, target: Network) -> Join:
     """The block for multi-token prediction. It is a layer of attention with a cache of its own, and
     what it lacks of an embedding, a last norm and a head is the target's."""
-    layer, width, epsilon = network.layers[0], target.width, network.epsilon
+    layer = network.layers[0]
+    width = target.width
+    epsilon = network.epsilon
     table = target.vocabulary_size, width
     x = layer.project(network.graph.input(JOINED, 2 * width), "nextn.eh_proj")
     _block(layer, x, _attention(network))
@@ -80,7 +82,8 @@ def _is_recurrent(layer: Layer) -> bool:
 
 
 def _delta_net(layer: Layer, x: Value, add_to: Value) -> Value:
-    graph, keys = layer.graph, layer.network.keys.section("ssm")
+    graph = layer.graph
+    keys = layer.network.keys.section("ssm")
     sizes = [keys.integer(name) for name in ("group_count", "time_step_rank", "state_size")]
     heads = DeltaHeads(sizes[0], sizes[1], sizes[2], layer.network.architecture == "qwen3next")
     count = heads.value_heads
@@ -96,14 +99,16 @@ def _delta_net(layer: Layer, x: Value, add_to: Value) -> Value:
         label="ssm_in",
     )
     y = graph.convolve(y, kernels, "silu")
-    log_decays, norm = layer.vector("ssm_a", count), layer.vector("ssm_norm.weight", heads.size)
+    log_decays = layer.vector("ssm_a", count)
+    norm = layer.vector("ssm_norm.weight", heads.size)
     y = graph.delta(heads, [y, *controls], log_decays, norm, layer.network.epsilon)
     return layer.project(y, "ssm_out", add_to)
 
 
 def _merged_forms(heads: DeltaHeads) -> list[dict[str, Source]]:
     """Qwen3-Next keeps all that belongs to one key head together."""
-    count, size = heads.value_heads, heads.size
+    count = heads.value_heads
+    size = heads.size
     if not heads.grouped:
         inputs = in_turn({"attn_qkv": heads.channels, "attn_gate": count * size})
         return [inputs, in_turn({"ssm_beta": count, "ssm_alpha": count})]

@@ -76,7 +76,10 @@ class Calls:
     def __init__(
         self, scanner: Scanner, parts: list[Part], schemas: Mapping[str, Schema], salt: str
     ) -> None:
-        self.scanner, self._parts, self.schemas, self._salt = scanner, parts, schemas, salt
+        self.scanner = scanner
+        self._parts = parts
+        self.schemas = schemas
+        self._salt = salt
         self.begun: list[Call] = []
         self.most: int | None = None
         self.settled = 0  # The text up to here is accounted for, whatever follows.
@@ -112,7 +115,8 @@ class Calls:
 
     def end(self) -> None:
         self.write("}" if self.begun[-1].pieces else "{}")
-        self.begun[-1].is_whole, self.settled = True, self.scanner.at
+        self.begun[-1].is_whole = True
+        self.settled = self.scanner.at
 
     def give_up(self) -> None:
         """Goes back to the end of the last whole call. A call that nobody has seen is forgotten."""
@@ -210,9 +214,11 @@ def end_call(calls: Calls) -> Parsing[None]:
 
 def read_argument(calls: Calls, values: Values, key: str) -> Parsing[None]:
     """Models often quote a number, or leave a postal code unquoted. The schema says which it is."""
-    scanner, types = calls.scanner, calls.write_key(key)
+    scanner = calls.scanner
+    types = calls.write_key(key)
     yield from scanner.skip_spaces()
-    is_quoted, start = (yield from scanner.sees(*values.quotes)), scanner.at
+    is_quoted = yield from scanner.sees(*values.quotes)
+    start = scanner.at
     if is_quoted and "string" not in types:
         calls.write(_typed((yield from values.text()), types))
     elif is_quoted or "string" not in types or (yield from scanner.sees("{", "[", "(")):
@@ -226,7 +232,8 @@ def read_argument(calls: Calls, values: Values, key: str) -> Parsing[None]:
 def _typed(text: str, types: set[str]) -> str:
     """Returns the JSON for an unquoted text: what it spells if that has one of the types other
     than string, and else the text itself."""
-    scanner, pieces = Scanner(text.strip(), ended=True), list[str]()
+    scanner = Scanner(text.strip(), ended=True)
+    pieces = list[str]()
     with suppress(MalformedError):
         parsed(Values(scanner).value(pieces.append))
         value = "".join(pieces)
@@ -270,7 +277,8 @@ def read_tagged_arguments(calls: Calls, tags: Tags, tag: str) -> Parsing[None]:
 
 def _read_tag_value(calls: Calls, tags: Tags, types: set[str], seen: set[str]) -> Parsing[None]:
     """Reads a value and its closing tag. Strings are not quoted, so the schema gives the type."""
-    scanner, start = calls.scanner, calls.scanner.at
+    scanner = calls.scanner
+    start = calls.scanner.at
     if "string" not in types:
         yield from scanner.skip_spaces()
         if (yield from scanner.sees("{", "[")):
@@ -286,10 +294,11 @@ def _read_tag_value(calls: Calls, tags: Tags, types: set[str], seen: set[str]) -
             return calls.write(escaped(piece))
         held.append(piece)
         if "string" in types and not _may_be_other("".join(held).strip(), types):
-            text, held = "".join(held), None
+            text = "".join(held)
+            held = None
             calls.write(f'"{escaped(text)}')
 
-    ends = (f"\n{tags.value_end}",) * tags.has_lines + (tags.value_end,)
+    ends = (f"\n{tags.value_end}", tags.value_end) if tags.has_lines else (tags.value_end,)
     while mark := (yield from scanner.until(ends, write)):
         scanner.at += len(mark)
         if (yield from _ends_value(calls, tags, seen, is_as_taught=mark == ends[0])):
@@ -307,7 +316,8 @@ def _may_be_other(start: str, types: set[str]) -> bool:
 
 def _ends_value(calls: Calls, tags: Tags, seen: set[str], is_as_taught: bool) -> Parsing[bool]:
     """Nothing escapes a closing tag within a value, so only what follows shows that it is real."""
-    scanner, start = calls.scanner, calls.scanner.at
+    scanner = calls.scanner
+    start = calls.scanner.at
     tag = yield from scanner.take_spaced(tags.key, tags.call_end)
     if tag == tags.key:
         key = yield from read_tag_name(scanner, tags)

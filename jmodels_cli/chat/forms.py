@@ -124,7 +124,7 @@ def objects_of(schema: Schema) -> list[dict[str, Any]]:
 
 
 def tagged_arguments(grammar: Grammar, schema: Schema, tags: Tags, after_each: str) -> str:
-    edge = "\n" * tags.has_lines
+    edge = "\n" if tags.has_lines else ""
     end = edge + tags.value_end + after_each
 
     def option(branch: dict[str, Any]) -> str:

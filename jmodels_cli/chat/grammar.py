@@ -134,7 +134,8 @@ class Grammar:
             return self._value(part, root, quote)
 
         def body() -> str:
-            options, constants = [], []
+            options = []
+            constants = []
             for branch in branches(schema, root):
                 if "const" not in branch:
                     options.append(self._option(branch, inner, quote))
@@ -179,7 +180,8 @@ class Grammar:
             return self.rule(f"%json {json.dumps(branch | {'x-guidance': JSON_LAYOUT})}")
         if "range" not in branch:
             return self.terminal(f"/{ANY_NUMBER}/")
-        (low, high), places = branch["range"], branch["places"]
+        (low, high) = branch["range"]
+        places = branch["places"]
         ending = branch.get("ending")
         options = [_magnitudes(max(low, 0), high, places, ending)] if high >= 0 else []
         if low < 0:
@@ -231,27 +233,31 @@ class Grammar:
                     options.append(first)
             return self.rule(either(filter(None, options))) if any(options) else None
 
-        least, size = schema.get("minProperties", 0), len(members) + bool(others)
+        least = schema.get("minProperties", 0)
+        size = len(members) + bool(others)
         found = some(0, size, least, schema.get("maxProperties")) if size else None
-        return f"({found})" + "?" * (not least and not any(is_required)) if found else ""
+        return _group(found, is_optional=not least and not any(is_required)) if found else ""
 
     def _items(self, schema: Branch, value: Value, separator: str) -> str:
         def item(part: Schema) -> str:
             return self._distinct(value(part)) if schema["uniqueItems"] else value(part)
 
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
-        prefix, comma, rest = schema["prefixItems"][:most], literal(separator), ""
+        least = schema.get("minItems", 0)
+        most = schema.get("maxItems")
+        prefix = schema["prefixItems"][:most]
+        comma = literal(separator)
+        rest = ""
         if schema["items"]:
             left = None if most is None else most - len(prefix)
             rest = _repeated(item(schema["items"]), comma, least - len(prefix), left, not prefix)
         for index, part in reversed(list(enumerate(prefix))):
-            rest = self.rule(
-                f"({comma * bool(index)} {item(part)} {rest})" + "?" * (index >= least)
-            )
+            lead = comma if index else ""
+            rest = self.rule(_group(f"{lead} {item(part)} {rest}", is_optional=index >= least))
         return rest
 
     def _enclosed(self, opener: str, contents: str, closer: str) -> str:
-        opened, closed = self._probe(Probe.OPENED), self._probe(Probe.CLOSED)
+        opened = self._probe(Probe.OPENED)
+        closed = self._probe(Probe.CLOSED)
         return f"{literal(opener)} {opened} {contents} {literal(closer)} {closed}"
 
     def _distinct(self, item: str) -> str:
@@ -278,13 +284,17 @@ def _counts_other_keys(branch: Branch) -> bool:
     )
 
 
+def _group(rule: str, is_optional: bool) -> str:
+    return f"({rule})?" if is_optional else f"({rule})"
+
+
 def _repeated(item: str, comma: str, least: int, most: int | None, is_first: bool) -> str:
     """Matches items that each have a comma before them, but for the very first."""
     if most == 0:
         return ""
     if is_first:
         rest = _repeated(item, comma, least - 1, None if most is None else most - 1, False)
-        return f"({item} {rest})" + "?" * (least <= 0)
+        return _group(f"{item} {rest}", is_optional=least <= 0)
     return f"({comma} {item}){_count(max(least, 0), most)}"
 
 

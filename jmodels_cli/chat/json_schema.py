@@ -116,7 +116,8 @@ def _types(schema: dict[str, Any]) -> list[str]:
     types = [name.lower() for name in ([named] if isinstance(named, str) else named)]
     if not set(types) <= set(TYPES):
         raise ValueError
-    return types + ["null"] * (schema.get("nullable") is True and "null" not in types)
+    adds_null = schema.get("nullable") is True and "null" not in types
+    return [*types, "null"] if adds_null else types
 
 
 def _resolved(reference: str, root: Schema) -> Schema:
@@ -133,7 +134,8 @@ def _merged(first: dict[str, Any], second: dict[str, Any]) -> Schema:
     """Joins the keywords that bear on types. Of any other keyword, it keeps the second's."""
     result = first | second
     if "type" in first and "type" in second:
-        ours, theirs = set(_types(first)), set(_types(second))
+        ours = set(_types(first))
+        theirs = set(_types(second))
         shared = ours & theirs
         if "integer" in ours | theirs and has_type(0, ours) and has_type(0, theirs):
             shared.add("integer")

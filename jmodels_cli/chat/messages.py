@@ -39,7 +39,9 @@ def checked_message(message: object) -> Message:
     has a picture stays a list, of texts and pictures."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise JModelsError("each message must be a dict with a 'role' and a 'content'")
-    role, content, calls = message["role"], message.get("content"), message.get("tool_calls")
+    role = message["role"]
+    content = message.get("content")
+    calls = message.get("tool_calls")
     if isinstance(content, list):
         content = _joined_texts(list(map(_checked_part, content)))
     # Llama 3's template takes any message that has this key for a call, even if it is empty.
@@ -207,7 +209,8 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
     waiting: list[Message] = []
     for message in messages:
         if message["role"] != "tool":
-            result, waiting = result + waiting, []
+            result = result + waiting
+            waiting = []
         if len(calls := message.get("tool_calls", ())) > 1:
             later = {"role": message["role"], "content": ""}
             waiting = [

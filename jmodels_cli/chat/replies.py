@@ -89,13 +89,12 @@ class Reply:
         spellings: Iterable[str] = (),
         is_constrained: bool = False,
     ) -> None:
-        self._syntax, self._strips_space, self._is_constrained = (
-            syntax,
-            syntax.strips_space,
-            is_constrained,
-        )
+        self._syntax = syntax
+        self._strips_space = syntax.strips_space
+        self._is_constrained = is_constrained
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._scanner, self._parts = Scanner(), list[Part]()
+        self._scanner = Scanner()
+        self._parts = list[Part]()
         schemas = syntax.tools.schemas if syntax.tools else {}
         self._calls = Calls(self._scanner, self._parts, schemas, syntax.salt)
         self._calls.most = syntax.tools.most_calls if syntax.tools else None
@@ -140,8 +139,10 @@ class Reply:
     def push(self, piece: bytes, last: bool = False, is_cut_short: bool = False) -> list[Part]:
         """Returns the parts that are now certain, in whole characters and with no stop string."""
         if self._strips_space and piece:
-            piece, self._strips_space = piece.removeprefix(b" "), False
-        self._scanner.ended, self._was_cut_short = last, is_cut_short
+            piece = piece.removeprefix(b" ")
+            self._strips_space = False
+        self._scanner.ended = last
+        self._was_cut_short = is_cut_short
         return self._parse(self._decoder.decode(piece, last))
 
     def push_control(self, spelling: str) -> list[Part]:
@@ -170,10 +171,12 @@ class Reply:
         self._parts.append(("text", self._stops.push(text)))
 
     def _read(self) -> Parsing[None]:
-        scanner, style = self._scanner, self._syntax.thinking
+        scanner = self._scanner
+        style = self._syntax.thinking
         if style and not self.thinking and not self._syntax.continues:
             self.thinking = bool((yield from scanner.take_spaced(style.opening)))
-            scanner.at *= self.thinking
+            if not self.thinking:  # The spaces that were skipped belong to the answer.
+                scanner.at = 0
         try:
             if self.thinking:
                 yield from self._read_thinking(self._syntax.continues)
@@ -197,14 +200,16 @@ class Reply:
             if kind != "call":
                 if self.thinking in written and (yield from self._has_text_before(ends)):
                     write("\n\n")
-                start, is_constrained = scanner.at, self._is_constrained and kind == "answer"
+                start = scanner.at
+                is_constrained = self._is_constrained and kind == "answer"
                 if not (yield from scanner.until(() if is_constrained else ends, write)):
                     return
                 written |= {self.thinking} if scanner.at > start else set()
             self._has_handed_over |= kind in envelope.final_kinds
             if not self._has_handed_over:
                 yield from scanner.take(envelope.end)
-            self.thinking, kind = False, None
+            self.thinking = False
+            kind = None
 
     def _has_text_before(self, ends: tuple[str, ...]) -> Parsing[bool]:
         scanner = self._scanner
@@ -212,7 +217,9 @@ class Reply:
 
     def _read_header_or_call(self, envelope: Envelope) -> Parsing[Kind]:
         """Text that has no header is taken for the answer, and a broken call is shown as text."""
-        scanner, tools, start = self._scanner, self._syntax.tools, self._scanner.at
+        scanner = self._scanner
+        tools = self._syntax.tools
+        start = self._scanner.at
         has_header = yield from scanner.take_spaced(*envelope.header_starts)
         scanner.at = start
         if not has_header:
@@ -227,14 +234,17 @@ class Reply:
             scanner.at = start
             try:
                 if not (yield from self._read_calls()):
-                    kind, scanner.at = "preamble", body
+                    kind = "preamble"
+                    scanner.at = body
             except TooManyCallsError:
                 self._has_handed_over = True
         return kind
 
     def _read_thinking(self, continues: bool = False) -> Parsing[None]:
         """Drops the line breaks around the thinking, which a template puts back next turn."""
-        scanner, style, tools = self._scanner, self._syntax.thinking, self._syntax.tools
+        scanner = self._scanner
+        style = self._syntax.thinking
+        tools = self._syntax.tools
         assert style
         openers = tools.form.openers if tools else ()
         self.thinking = self._has_thought = True
@@ -262,7 +272,9 @@ class Reply:
         return len(text)
 
     def _read_answer(self) -> Parsing[None]:
-        scanner, style, tools = self._scanner, self._syntax.thinking, self._syntax.tools
+        scanner = self._scanner
+        style = self._syntax.thinking
+        tools = self._syntax.tools
         openers = (tools.form.opener, *tools.form.other_openers) if tools else ()
         marks: tuple[str, ...] = (style.opener, style.closer) if style and style.label else ()
         marks += style.answer_tags if style and self._has_thought else ()
@@ -273,7 +285,7 @@ class Reply:
                 scanner.at = start
                 yield from self._skip_opener(openers)
             if not tools.form.is_bare:
-                marks += openers + (tools.form.ending,) * bool(tools.form.ending)
+                marks += (*openers, tools.form.ending) if tools.form.ending else openers
             # A small model may copy these into its answer, and its user has never seen them.
             marks += RESULT_TAGS if tools.form is GENERIC else ()
         while mark := (
@@ -302,7 +314,9 @@ class Reply:
 
     def _read_calls(self) -> Parsing[bool]:
         """Reads calls up to the next text, and says whether there were any."""
-        scanner, calls, tools = self._scanner, self._calls, self._syntax.tools
+        scanner = self._scanner
+        calls = self._calls
+        tools = self._syntax.tools
         assert tools
         if scanner.at < self._broken_until:  # An opener within a broken call is a quotation.
             return False

@@ -17,8 +17,10 @@ Parsing = Generator[None, None, T]
 Write = Callable[[str], object]
 
 MAX_DEPTH = 64
-_SPACES, _BARE_KEY = re.compile(r"\s*"), re.compile(r"[^:,{}\[\]]*")
-_WORD, _NUMBER = re.compile(r"[\w.+-]*"), re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.A)
+_SPACES = re.compile(r"\s*")
+_BARE_KEY = re.compile(r"[^:,{}\[\]]*")
+_WORD = re.compile(r"[\w.+-]*")
+_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.A)
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _QUOTES = '"""', "'''", '"', "'"
 _ESCAPES = dict(zip("bfnrt\\/\"'", "\b\f\n\r\t\\/\"'", strict=True))
@@ -31,7 +33,9 @@ class MalformedError(Exception):
 
 class Scanner:
     def __init__(self, text: str = "", ended: bool = False) -> None:
-        self.text, self.at, self.ended = text, 0, ended
+        self.text = text
+        self.at = 0
+        self.ended = ended
 
     def sees(self, *marks: str) -> Parsing[str]:
         """Returns the first of the marks that comes next, or else an empty string."""
@@ -88,7 +92,8 @@ class Scanner:
             end = found.start() if found else len(self.text)
             certain = end if self.ended else partial_mark(self.text, marks, self.at)
             if (stop := min(end, certain)) > self.at:
-                piece, self.at = self.text[self.at : stop], stop
+                piece = self.text[self.at : stop]
+                self.at = stop
                 write(piece)
             if self.ended or (found and end <= certain):
                 return found[0] if found else ""
@@ -132,7 +137,8 @@ class Values:
     """
 
     def __init__(self, scanner: Scanner, quote: str = "") -> None:
-        self._scanner, self._raw_quote = scanner, quote
+        self._scanner = scanner
+        self._raw_quote = quote
         self.quotes = (quote, *_QUOTES) if quote else _QUOTES
 
     def value(self, write: Write, depth: int = 0) -> Parsing[None]:
@@ -145,7 +151,8 @@ class Values:
         elif bracket := (yield from scanner.take("{", "[", "(")):
             if depth == MAX_DEPTH:
                 raise MalformedError
-            is_object, is_first = bracket == "{", True
+            is_object = bracket == "{"
+            is_first = True
             write("{" if is_object else "[")
             while (yield from self.has_item({"{": "}", "[": "]", "(": ")"}[bracket], is_first)):
                 key = f'"{escaped((yield from self.key()))}": ' if is_object else ""

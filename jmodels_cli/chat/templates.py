@@ -116,7 +116,7 @@ class Context:
         if not tokens:
             raise JModelsError("the prompt is empty")
         if len(tokens) + needs_reply > self.size:
-            raise too_long(len(tokens), self.size, " with room for a reply" * needs_reply)
+            raise too_long(len(tokens), self.size, " with room for a reply" if needs_reply else "")
         return self.size - len(tokens)
 
 
@@ -211,7 +211,9 @@ class ChatFormat:
         # A reply that follows a schema cannot open its thinking itself, so it thinks only if asked.
         think = bool(chat.think) if chat.constrains_answer else chat.think
         is_constrained = chat.constrains_answer or bool(tools and tools.needs_grammar)
-        style, thought, said = self._style, "", ""
+        style = self._style
+        thought = ""
+        said = ""
         if chat.continues:
             thought, said = self._begun_reply(messages.pop(), messages)
             if said and (chat.constrains_answer or (tools and tools.must_call)):
@@ -226,15 +228,18 @@ class ChatFormat:
         if style.envelope and think is not False:  # The model always thinks.
             think = True
         if is_open and think is False:  # Some templates have no switch for thinking.
-            text, is_open = f"{text}\n{style.closer}\n\n", False
+            text = f"{text}\n{style.closer}\n\n"
+            is_open = False
         elif not is_open and (thought or (self.can_think and think and is_constrained)):
-            text, is_open = f"{text}{style.opening}{style.edge}", True
+            text = f"{text}{style.opening}{style.edge}"
+            is_open = True
         elif style.envelope and not think and tools and not said:
             text += style.opening + style.closer + style.padding
         if thought and said:
-            thought, is_open = f"{thought.strip()}{style.edge}{style.closer}{style.padding}", False
+            thought = f"{thought.strip()}{style.edge}{style.closer}{style.padding}"
+            is_open = False
         is_answering = bool(style.answer_opener and (said or not (think or tools)))
-        text += thought + style.answer_opener * is_answering + said
+        text += thought + (style.answer_opener if is_answering else "") + said
         ids = [call.get("id") for message in messages for call in message.get("tool_calls", ())]
         is_closed = text.rstrip().endswith(style.closer)
         syntax = Syntax(
@@ -303,10 +308,12 @@ class ChatFormat:
             raise JModelsError(
                 "only an assistant's message that follows others and has no calls can be continued"
             )
-        thought, said = last.get("reasoning_content") or "", last["content"]
+        thought = last.get("reasoning_content") or ""
+        said = last["content"]
         if not thought and said.lstrip().startswith(self._style.opening):
             thought, _, said = said.partition(self._style.opening)[2].partition(self._style.closer)
-            thought, said = thought.lstrip() or "\n", said.lstrip()
+            thought = thought.lstrip() or "\n"
+            said = said.lstrip()
         return str(thought), said
 
     def _render_fitted(
@@ -316,7 +323,8 @@ class ChatFormat:
         messages = reshaping.with_one_leading_system(messages)
         has_calls = any("tool_calls" in m or m["role"] == "tool" for m in messages)
         if tools and self._form is GENERIC:
-            messages, tools = reshaping.with_tools_listed(messages, tools), None
+            messages = reshaping.with_tools_listed(messages, tools)
+            tools = None
         if has_calls and not self._writes_calls:
             messages = reshaping.with_calls_written(messages, self._form)
         elif has_calls and self._form.is_single:
@@ -398,7 +406,8 @@ class ChatFormat:
     @cached_property
     def _placeholder(self) -> str:
         """The special tokens that the template writes for a picture, if it knows of pictures."""
-        before, after = _USER["content"], _LATER_USER["content"]
+        before = _USER["content"]
+        after = _LATER_USER["content"]
         text = self._probe({"role": "user", "content": as_parts(before + mark(0) + after)})
         between = text.partition(before)[2].rpartition(after)[0].strip()
         return between if re.fullmatch(r"[<\[]\S+[>\]]", between) else ""

@@ -9,7 +9,8 @@ from jmodels_cli.errors import JModelsError
 MAX_CHARACTERS = 1 << 20
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
-_STRING, _CLASS = r'"(?:\\.|[^"\\\n])*"', r"\[(?:\\.|[^\]\\\n])*\]"
+_STRING = r'"(?:\\.|[^"\\\n])*"'
+_CLASS = r"\[(?:\\.|[^\]\\\n])*\]"
 _GBNF_LAYOUT = re.compile(rf"({_STRING}|{_CLASS})|#[^\n]*")
 _FLAGS = re.compile(r"\^?(\(\?[isu]+\))")
 _RULE_NAME = re.compile(r"^[a-z_]\w*:", re.MULTILINE)

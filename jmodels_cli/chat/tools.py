@@ -46,7 +46,8 @@ class Tools:
     @staticmethod
     def of(form: Form, tools: Sequence[Tool], choice: ToolChoice, parallel: bool = True) -> "Tools":
         """Checks tools and a `tool_choice` other than "none", in OpenAI's forms."""
-        schemas, strict = {}, set()
+        schemas = {}
+        strict = set()
         for tool in tools:
             function = tool.get("function") if isinstance(tool, Mapping) else None
             if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
@@ -58,9 +59,12 @@ class Tools:
         most = None if parallel and not form.is_single else 1
         match choice:
             case {"type": "function", "function": {"name": str(name)}}:
-                choice, allowed, most = "required", (name,), 1
+                choice = "required"
+                allowed = (name,)
+                most = 1
             case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [*listed]}}:
-                choice, allowed = mode, tuple(Tools.of(form, listed, None).schemas)
+                choice = mode
+                allowed = tuple(Tools.of(form, listed, None).schemas)
         if choice not in (None, "auto", "required") or allowed == ():
             raise ToolChoiceError(
                 'tool_choice must be "auto", "none", "required", or '

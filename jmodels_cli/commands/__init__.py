@@ -48,7 +48,13 @@ class _Commands(click.Group):
             context.meta["hint"] = hint((word for word in args if word.startswith("-")), own)
         name, command, rest = super().resolve_command(context, args)
         if command and not context.resilient_parsing:
-            _note_repeats(click.Context(command, context, name), rest)
+            parser = command.make_parser(click.Context(command, context, name))
+            values, _, given = parser.parse_args(list(rest))
+            # click reads -hf as -h, and would print the help.
+            if context.meta["hint"] and _asks_for_help(given) and not {"-h", "--help"} & {*rest}:
+                raise click.UsageError(context.meta["hint"])
+            if not values.get("quiet"):
+                _note_repeats(given)
         return name, command, rest
 
     def invoke(self, context: click.Context) -> Any:
@@ -75,13 +81,16 @@ class _Commands(click.Group):
             sys.exit(INTERRUPTED)
 
 
-def _note_repeats(context: click.Context, args: list[str]) -> None:
+def _asks_for_help(given: list[click.Parameter]) -> bool:
+    return any("--help" in option.opts for option in given)
+
+
+def _note_repeats(given: list[click.Parameter]) -> None:
     """Of an option that is given twice, click keeps the last value in silence. Scripts rely on that
     to override a setting, so it is no error, but nobody should lose a text unawares."""
-    values, _, given = context.command.make_parser(context).parse_args(list(args))
     for option, count in Counter(given).items():
         takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
-        if count > 1 and takes_one and not values.get("quiet"):
+        if count > 1 and takes_one:
             name = next((flag for flag in option.opts if flag.startswith("--")), option.opts[0])
             note(f"{name} was given {count} times, and only the last value is used")
 
@@ -112,8 +121,8 @@ def _note_repeats(context: click.Context, args: list[str]) -> None:
 def main() -> None:
     """Run GGUF language models on the CPU, with the same logits on every machine.
 
-    MODEL is a GGUF file, a folder with a safetensors model, or a Hugging Face name such as
-    owner/repo or owner/repo:Q8_0.
+    MODEL is a GGUF file, a folder with a safetensors model, a Hugging Face name such as
+    owner/repo or owner/repo:Q8_0, or the name of a model that Ollama has downloaded.
 
     \b
     Example:

@@ -75,7 +75,9 @@ def batch(
     summary = (
         f"{output} has {done.rows} rows, {done.new_rows} of them new; {done.errors} are errors"
     )
-    click.echo(summary + ", which the same command tries again" * bool(done.errors), err=True)
+    if done.errors:
+        summary += ", which the same command tries again"
+    click.echo(summary, err=True)
 
 
 def _location(model: str) -> str:

@@ -167,7 +167,8 @@ def _print_markdown(rows: Iterable[Row], widths: dict[str, int]) -> None:
 
 
 def _label(row: Row) -> str:
-    name, quantization = row["model_name"], row["model_quantization"]
+    name = row["model_name"]
+    quantization = row["model_quantization"]
     return one_line(name if quantization in name.upper() else f"{name} {quantization}")
 
 

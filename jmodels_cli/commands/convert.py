@@ -111,7 +111,8 @@ def _report(out: Path, type_name: str) -> None:
 
 def _type_in_name(out: Path) -> str:
     """The last one counts, since a new type is often added to the source's name."""
-    *_, named = DEFAULT_CONVERT_TYPE, *quants_in(out.name)
+    types = quants_in(out.name)
+    named = types[-1] if types else DEFAULT_CONVERT_TYPE
     if named not in CONVERT_TYPES:
         raise click.UsageError(
             f"{out.name} names the type {named}, which jmodels cannot write; "

@@ -99,7 +99,10 @@ def _offer_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         return f"{row['name']:{width}}  {size:>13}  {verdict}"
 
     free = f"with {mebibytes(facts['free_bytes'])} of memory free"
-    return [("Quantizations", f"{len(rows)}, {free}"), *(("", line(row)) for row in rows)]
+    lines = [("Quantizations", f"{len(rows)}, {free}"), *(("", line(row)) for row in rows)]
+    if facts["converts_to"]:
+        lines.append(("Converts to", f"{', '.join(facts['converts_to'])}; add one after a colon"))
+    return lines
 
 
 def _fit(facts: dict[str, Any]) -> str:

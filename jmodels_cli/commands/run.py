@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping
@@ -43,7 +44,7 @@ class Said(NamedTuple):
 
 @click.command()
 @model_argument()
-@click.argument("text", type=TEXT, metavar="[PROMPT]", required=False)
+@click.argument("words", type=TEXT, metavar="[PROMPT]...", nargs=-1)
 @click.option("-p", "--prompt", type=TEXT, help="The prompt, instead of PROMPT.")
 @file_option
 @click.option(
@@ -74,7 +75,7 @@ class Said(NamedTuple):
 @compute_options()
 def run(
     model: str,
-    text: str | None,
+    words: tuple[str, ...],
     prompt: str | None,
     files: tuple[str, ...],
     images: tuple[str, ...],
@@ -105,6 +106,7 @@ def run(
     if sum(options[name] is not None for name in CONSTRAINTS) > 1:
         raise click.UsageError("give only one of --json-schema, --choice, --regex and --grammar")
     constraint_is_piped = is_stdin(options["json_schema"] or options["grammar"] or "")
+    text = _joined(words, has_files=bool(files or images))
     pictures, files = gather_pictures(images, files)
     uses_stdin = not (constraint_is_piped or any(map(is_stdin, images)))
     if pictures and text is None and prompt is None:
@@ -154,6 +156,13 @@ def run(
     if as_json:
         click.echo(json.dumps(asdict(result)))
     show_ending(result, chosen, loaded.context.size, quiet)
+
+
+def _joined(words: tuple[str, ...], has_files: bool) -> str | None:
+    """A prompt needs no quotes. But after `-f *.txt`, the other files would pass for its words."""
+    if has_files and len(words) > 1 and (names := list(filter(os.path.isfile, words))):
+        raise click.UsageError(f"give {names[0]} its own --file or --image, or quote the prompt")
+    return " ".join(words) if words else None
 
 
 def _chat(

@@ -71,7 +71,8 @@ class Device:
     """Programs that share a device take turns on its threads."""
 
     def __init__(self, settings: Settings, memory: MemoryAccount | None = None) -> None:
-        self.settings, self.kernels = settings, KERNELS[settings.isa]
+        self.settings = settings
+        self.kernels = KERNELS[settings.isa]
         self.memory = memory or MemoryAccount()
         self.most_threads = max(settings.threads, settings.decode_threads)
         self._is_closed = False
@@ -81,11 +82,13 @@ class Device:
 
     def after_fork(self) -> None:
         """A forked child has none of its parent's workers, and starts its own on first use."""
-        self._lock, self._pool = threading.Lock(), None
+        self._lock = threading.Lock()
+        self._pool = None
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed, self._pool = True, None
+            self._is_closed = True
+            self._pool = None
 
     def threads_for(self, rows: int) -> int:
         return self.settings.decode_threads if rows <= DECODE_ROWS else self.settings.threads
@@ -132,7 +135,8 @@ class Device:
 
 def _start_pool(threads: int) -> Any:
     """Returns a jm_pool, whose workers stop when this process drops it."""
-    pool, owner = lib.jm_pool_create(threads), os.getpid()
+    pool = lib.jm_pool_create(threads)
+    owner = os.getpid()
     if not pool:
         raise JModelsError(f"the system refused to start {threads} threads; ask for fewer")
     return ffi.gc(pool, lambda pool: os.getpid() == owner and lib.jm_pool_destroy(pool))

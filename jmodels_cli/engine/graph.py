@@ -113,15 +113,18 @@ class Graph(OpList):
 
     def matmul_by_head(self, x: Value, stack: Projection, label: str) -> Value:
         """Multiplies each head of `x` by its own matrix of the stack. `join` takes the result."""
-        heads, size = stack.matrix.stack, stack.matrix.columns
+        heads = stack.matrix.stack
+        size = stack.matrix.columns
         assert x.width == heads * size and size % STRIP == 0 and heads <= lib.JM_MAX_EXPERTS
-        routes, slots = Routes(heads), Value(size, heads)
+        routes = Routes(heads)
+        slots = Value(size, heads)
         self.add(ops.Split(self.read(x), slots, routes, heads))
         return self.matmul(slots, stack, label=label, routes=routes)[0]
 
     def join(self, front: Value | None, back: Value) -> Value:
         """Puts two values end to end, or if `back` has a slot for each head, each head of both."""
-        heads, front_width = back.copies, front.width if front else 0
+        heads = back.copies
+        front_width = front.width if front else 0
         assert front_width % heads == 0 and (not front or front.copies == 1)
         out = Value(front_width + heads * back.width)
         self.add(ops.Join(front and self.read(front), self.read(back), out, heads))
@@ -154,7 +157,8 @@ class Graph(OpList):
             )
         gate, up = self._adapted(self.feed(x, gate, up), (gate, up), routes)
         if basis := up.basis:
-            gate, up = replace(gate, basis=None), replace(up, basis=None)
+            gate = replace(gate, basis=None)
+            up = replace(up, basis=None)
             x = self.feed(self.hadamard(x, basis, routes=routes), gate, up)
         out = Value(up.matrix.rows, x.copies)
         self.add(ops.Gated(x, out, gate, up, activation, routes, *caps), label)
@@ -255,7 +259,8 @@ class Graph(OpList):
             covered = len(rotation.position_scales) * rotation.period
             self.position_limit = min(self.position_limit, covered)
         self.is_causal &= not cache.bidirectional
-        keys, values, *_ = *stored, None, None
+        keys = stored[0] if stored else None
+        values = stored[1] if len(stored) > 1 else None
         steps = vars(norms) | (vars(rotation) if rotation else {})
         self.cache.partial_floats = max(self.cache.partial_floats, cache.partial_floats)
         out = Value(cache.heads * cache.value_size)
@@ -290,7 +295,8 @@ class Graph(OpList):
         assert channels == x.width and (bias is None or len(bias) == padded(channels))
         weights = np.zeros((taps, padded(channels)), np.float32)
         weights[:, :channels] = kernels.T
-        out, state = Value(channels), self.cache.add_state(weights[1:].size)
+        out = Value(channels)
+        state = self.cache.add_state(weights[1:].size)
         if row_weights:
             heads, rest = divmod(self.read(row_weights).width, taps)
             assert rest == channels % (heads * STRIP) == 0
@@ -308,11 +314,13 @@ class Graph(OpList):
         epsilon: float,
     ) -> Value:
         """`projections` are jm_delta's `in`, `gate`, `steps` and `rates`."""
-        count, size = heads.value_heads, heads.size
+        count = heads.value_heads
+        size = heads.size
         assert [x.width for x in projections] == [heads.channels, count * size, count, count]
         assert len(log_decays) >= count and len(norm) == size
         x, gate, steps, rates = map(self.read, projections)
-        out, state = Value(count * size), self.cache.add_state(count * size * size)
+        out = Value(count * size)
+        state = self.cache.add_state(count * size * size)
         self.add(
             ops.Delta(x, gate, steps, rates, out, log_decays, norm, epsilon, state, **vars(heads))
         )
@@ -325,7 +333,8 @@ class Graph(OpList):
         assert [x.width for x in projections] == [shape.channels, shape.width, shape.heads]
         assert min(len(log_decays), len(skips)) >= shape.heads
         x, gate, steps = map(self.read, projections)
-        out, state = Value(shape.width), self.cache.add_state(shape.width * shape.state_size)
+        out = Value(shape.width)
+        state = self.cache.add_state(shape.width * shape.state_size)
         sizes = shape.heads, shape.groups, shape.state_size
         self.add(ops.Scan(x, gate, steps, out, log_decays, skips, *sizes, state))
         return out
@@ -339,13 +348,17 @@ class Graph(OpList):
         add_to: Value | None = None,
     ) -> Value:
         """`shared` is the result of an expert for all rows, and its gate before the sigmoid."""
-        gate, up, down, activation = experts.gate, experts.up, experts.down, experts.activation
+        gate = experts.gate
+        up = experts.up
+        down = experts.down
+        activation = experts.activation
         first = [gate, up] if gate else [up]
         assert 0 < experts.used <= scores.width <= lib.JM_MAX_EXPERTS
         assert {part.matrix.stack for part in (*first, down)} == {scores.width}
         assert experts.scales is None or len(experts.scales) >= scores.width
         assert experts.biases is None or len(experts.biases) == padded(scores.width)
-        routes, slots = Routes(experts.used), Value(x.width, experts.used)
+        routes = Routes(experts.used)
+        slots = Value(x.width, experts.used)
         sigmoid = experts.biases, experts.unnormalized, experts.least_total
         self.add(ops.Route(self.read(scores), experts.scales, experts.used, routes, *sigmoid))
         self.add(ops.Scatter(self.feed(x, *first), slots, routes))

@@ -166,7 +166,8 @@ class Sequence:
 
     def commit(self, count: int, of_draft: bool = False) -> None:
         """Keeps the tokens of a finished forward pass. Until then, the next one overwrites them."""
-        start, states = self.length, self.states.copy()
+        start = self.length
+        states = self.states.copy()
         last = count if of_draft and self.layout.state_bytes else 1
         states[0], states[last] = states[last], states[0]
         self._committed = start + count, states
@@ -180,7 +181,8 @@ class Sequence:
         pages never change, so they are shared."""
         length = self.length if length is None else length
         assert self.layout.reusable(self.length, length) == length
-        twin, full = Sequence(self.layout), length // PAGE
+        twin = Sequence(self.layout)
+        full = length // PAGE
         twin._committed = length, twin.states
         twin.states[0][:] = self.states[0]
         twin.addresses = self.addresses[:full].copy()
@@ -194,8 +196,10 @@ class Sequence:
     def branch(self, back: int = 0) -> "Sequence":
         """Returns a twin that shares every page, and may go on for as long as this one stands
         still. One that starts `back` slots earlier must only read, and keeps its position."""
-        twin, states = copy.copy(self), self.states
-        twin.addresses, twin.pages = self.addresses.copy(), self.pages.copy()
+        twin = copy.copy(self)
+        states = self.states
+        twin.addresses = self.addresses.copy()
+        twin.pages = self.pages.copy()
         if self.layout.state_bytes:
             states = [allocate(self.layout.state_bytes) for _ in range(2)]
             states[0][:] = self.states[0]

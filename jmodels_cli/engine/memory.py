@@ -158,7 +158,8 @@ class MemoryAccount:
             return
         with suppress(OutOfMemoryError):  # Loading will say so, once it knows the real size.
             memory = map_zeros(expected)
-            size, flag = min(file_size // 2, MOST_PREFAULTED), ffi.new("int32_t *")
+            size = min(file_size // 2, MOST_PREFAULTED)
+            flag = ffi.new("int32_t *")
             arguments = ffi.from_buffer("uint8_t[]", memory), size, flag
             thread = threading.Thread(target=lib.jm_fault_in, args=arguments, daemon=True)
             thread.start()
@@ -172,7 +173,8 @@ class MemoryAccount:
     def _take_prefaulted(self) -> memoryview | None:
         if not self._prefaulted:
             return None
-        (memory, stop), self._prefaulted = self._prefaulted, None
+        (memory, stop) = self._prefaulted
+        self._prefaulted = None
         stop()
         return memory
 

@@ -122,7 +122,8 @@ def read_rate(threads: int) -> float:
     memory = allocate(READ_TEST_BYTES)
     memory[::4096] = 1  # Pages that were never written all share one frame.
     shares = np.array_split(memory, threads)
-    starts, seconds = [pointer(share, "uint8_t") for share in shares], []
+    starts = [pointer(share, "uint8_t") for share in shares]
+    seconds = []
     with ThreadPoolExecutor(threads) as executor:
         for _ in range(5):
             start = time.perf_counter()

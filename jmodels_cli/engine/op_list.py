@@ -77,7 +77,8 @@ class OpList:
         after = {value for op in self.ops[cut:] for value in op.find(Value)}
         carried = [self.read(value) for value in dict.fromkeys(before) if value in after]
         assert carried and {*before} & {*self.outputs.values()} == self.for_every_row
-        self.ops, rest = self.ops[:cut], self.ops[cut:]
+        rest = self.ops[cut:]
+        self.ops = self.ops[:cut]
         for value in carried:
             self.add(ops.Select(value, last=value is carried[-1]))
         # Where a block lies depends on the number of rows, so blocks are made again.
@@ -88,9 +89,11 @@ class OpList:
 
     def up_to(self: Self, name: str) -> Self:
         """Returns a twin of a finished graph that stops at one output, and gives no other."""
-        twin, value = copy.copy(self), self.outputs[name]
+        twin = copy.copy(self)
+        value = self.outputs[name]
         last = max(at for at, op in enumerate(self.ops) if value in op.results())
-        twin.ops, twin.outputs = self.ops[: last + 1], {name: value}
+        twin.ops = self.ops[: last + 1]
+        twin.outputs = {name: value}
         twin.head = None
         return twin
 

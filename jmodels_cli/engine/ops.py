@@ -61,7 +61,8 @@ class Op:
 
 @dataclass(eq=False)
 class Embed(Op):
-    KIND, WRITES = "embed", FLOATS
+    KIND = "embed"
+    WRITES = FLOATS
     table: Matrix
     out: Value
     scale: float = 1
@@ -71,7 +72,8 @@ class Embed(Op):
 
 @dataclass(eq=False)
 class Insert(Op):
-    KIND, WRITES = "insert", FLOATS
+    KIND = "insert"
+    WRITES = FLOATS
     out: Value
     offset: int
     accumulate: bool
@@ -92,7 +94,9 @@ class Norm(Op):
 
 @dataclass(eq=False)
 class QuantizeRows(Op):
-    KIND, WRITES, RESULT = "quantize_rows", frozenset(["row_blocks"]), "value"
+    KIND = "quantize_rows"
+    WRITES = frozenset(["row_blocks"])
+    RESULT = "value"
     value: Value
 
 
@@ -182,7 +186,8 @@ class Split(Op):
 
 @dataclass(eq=False)
 class Join(Op):
-    KIND, WRITES = "join", FLOATS
+    KIND = "join"
+    WRITES = FLOATS
     front: Value | None
     x: Value
     out: Value
@@ -191,7 +196,8 @@ class Join(Op):
 
 @dataclass(eq=False)
 class Clip(Op):
-    KIND, WRITES = "clip", FLOATS
+    KIND = "clip"
+    WRITES = FLOATS
     x: Value
     out: Value
     weights: Floats | None
@@ -212,7 +218,8 @@ class Blend(Op):
 
 @dataclass(eq=False)
 class Angles(Op):
-    KIND, WRITES = "angles", FLOATS
+    KIND = "angles"
+    WRITES = FLOATS
     frequencies: NDArray[np.uint64]
     out: Value
     magnitude: float
@@ -221,7 +228,9 @@ class Angles(Op):
 
 @dataclass(eq=False)
 class PrepareHeads(Op):
-    KIND, WRITES, RESULT = "heads", FLOATS, "queries"
+    KIND = "heads"
+    WRITES = FLOATS
+    RESULT = "queries"
     cache: LayerCache
     queries: Value
     keys: Value | None
@@ -240,7 +249,8 @@ class PrepareHeads(Op):
 
 @dataclass(eq=False)
 class Attend(Op):
-    KIND, WRITES = "attend", FLOATS
+    KIND = "attend"
+    WRITES = FLOATS
     cache: LayerCache
     queries: Value
     out: Value
@@ -252,7 +262,8 @@ class Attend(Op):
 
 
 class Merge(Attend):
-    KIND, WRITES = "merge", FLOATS_AND_BLOCKS
+    KIND = "merge"
+    WRITES = FLOATS_AND_BLOCKS
 
 
 @dataclass(eq=False)
@@ -303,7 +314,9 @@ class Scan(Op):
 
 @dataclass(eq=False)
 class Route(Op):
-    KIND, WRITES, RESULT = "route", frozenset(), "routes"
+    KIND = "route"
+    WRITES = frozenset()
+    RESULT = "routes"
     scores: Value
     scales: Floats | None
     used: int
@@ -335,7 +348,8 @@ class Fetch(Op):
 
 @dataclass(eq=False)
 class Mix(Op):
-    KIND, WRITES = "mix", FLOATS
+    KIND = "mix"
+    WRITES = FLOATS
     x: Value
     out: Value
     routes: Routes
@@ -346,7 +360,8 @@ class Mix(Op):
 
 @dataclass(eq=False)
 class Average(Op):
-    KIND, WRITES = "average", FLOATS
+    KIND = "average"
+    WRITES = FLOATS
     x: Value
     out: Value
 
@@ -356,7 +371,9 @@ class Average(Op):
 
 @dataclass(eq=False)
 class Select(Op):
-    KIND, WRITES, RESULT = "select", FLOATS, "value"
+    KIND = "select"
+    WRITES = FLOATS
+    RESULT = "value"
     value: Value
     last: bool
 

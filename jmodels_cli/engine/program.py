@@ -33,7 +33,8 @@ Buffer = TypeVar("Buffer")
 
 # Two sets of kernels are timed on this many multiply-adds. For one row, they outgrow the caches.
 TRIAL_PRODUCTS = 64 << 20
-TRIAL_ROWS, TRIAL_ROUNDS = 64, 3
+TRIAL_ROWS = 64
+TRIAL_ROUNDS = 3
 
 _C_NAMES = {"merge": "attend", "x": "in"}
 _C_TYPES = {"float32": "float", "int32": "int32_t", "uint8": "uint8_t", "uint64": "uint64_t"}
@@ -46,7 +47,9 @@ class Program:
 
     def __init__(self, device: Device, graph: Graph, store: Store, rows: int = 0) -> None:
         """It has room for `rows` in a pass, or for the device's batch size if that is more."""
-        self.device, self.graph, self.store = device, graph, store
+        self.device = device
+        self.graph = graph
+        self.store = store
         self.profile: NDArray[np.int64] | None = None  # Set it to collect each op's nanoseconds.
         self._make_room(max(rows, device.settings.batch_size))
         self.decode_isa, self.prefill_isa = map(self._faster_isa, (1, min(TRIAL_ROWS, self.rows)))
@@ -83,8 +86,8 @@ class Program:
             tokens += segment.tokens
             skips_head |= not segment.needs_logits
             needs_head |= segment.needs_logits and bool(segment.wanted)
-            for _, vectors in segment.media.vectors if segment.media else ():
-                assert vectors.shape[1] == graph.vector_width
+            if segment.media:
+                assert all(rows.shape[1] == graph.vector_width for _, rows in segment.media.vectors)
         skips_head &= not needs_head
         assert min(tokens) >= 0 and max(tokens) < graph.token_limit
         if len(tokens) > self.rows and any(segment.media for segment in segments):
@@ -126,10 +129,12 @@ class Program:
     def _faster_isa(self, rows: int) -> str:
         """Times the first products that SME has kernels for, with the weights and threads that real
         passes use. The choice is safe to make by the clock, since the bits are the same."""
-        isa, rival = self.device.settings.isa, self.device.settings.rival_isa
+        isa = self.device.settings.isa
+        rival = self.device.settings.rival_isa
         if not rival:
             return isa
-        structs, products = [], 0
+        structs = []
+        products = 0
         for op, struct in zip(self.graph.ops, self._ops, strict=True):
             if isinstance(op, Matmul | Gated) and not op.routes and products < TRIAL_PRODUCTS:
                 matrices = [m for m in op.find(Matrix) if m.per_channel or not m.format.quantized]
@@ -138,7 +143,8 @@ class Program:
                     products += rows * sum(matrix.rows * matrix.columns for matrix in matrices)
         if not structs:
             return rival
-        sequence, ops = Sequence(self.graph.cache), ffi.new("jm_op[]", structs)
+        sequence = Sequence(self.graph.cache)
+        ops = ffi.new("jm_op[]", structs)
         sequence.reserve(rows)
         segment = Segment("prompt", sequence, [0] * rows, [])
         times = []
@@ -158,7 +164,8 @@ class Program:
             given += zip(lookup.outs, parts, strict=True)
         for value, rows in given:
             floats = self._floats(value, len(tokens))
-            floats[:, : value.width], floats[:, value.width :] = rows, 0
+            floats[:, : value.width] = rows
+            floats[:, value.width :] = 0
 
     def _floats(self, value: Value, rows: int) -> Floats:
         """Returns a view of a value's first rows, with their padding."""

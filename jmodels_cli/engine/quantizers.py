@@ -30,7 +30,9 @@ class Guide:
 def quantize(floats: Bytes, source: str, target: str) -> Bytes | None:
     """Takes the bytes of a float type, and returns them as GGUF stores the target type. It returns
     None if a weight is not finite in that type."""
-    index, given, wanted = lib.jm_find_quantizer(target.encode()), FORMATS[source], FORMATS[target]
+    index = lib.jm_find_quantizer(target.encode())
+    given = FORMATS[source]
+    wanted = FORMATS[target]
     count, rest = divmod(floats.size, given.stored_bytes)
     assert index >= 0 and not given.quantized and rest == count % wanted.columns == 0
     whole = padded(count)
@@ -50,7 +52,8 @@ def takes_guide(target: str) -> bool:
 
 def quantize_guided(rows: Bytes, source: str, target: str, guide: Guide) -> Bytes | None:
     """Does as `quantize` does, for whole rows."""
-    given, wanted = FORMATS[source], FORMATS[target]
+    given = FORMATS[source]
+    wanted = FORMATS[target]
     columns = rows.shape[1] // given.stored_bytes
     whole = round_up(columns, CHUNK)
     assert takes_guide(target) and not given.quantized and columns % wanted.columns == 0

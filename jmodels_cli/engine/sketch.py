@@ -116,7 +116,8 @@ class Sketch:
         return Footprint.of([copy.memory] if copy else [])
 
     def evict(self) -> bool:
-        copy, self._copy = self._copy, None
+        copy = self._copy
+        self._copy = None
         return copy is not None
 
     def make(self) -> bool:
@@ -170,7 +171,8 @@ class _Copy:
     def shortlist(
         self, x: Floats, panels: int, allowed: Mask | None, favoured: Iterable[int]
     ) -> Shortlist:
-        device, isa = self._head.device, self._head.isa
+        device = self._head.device
+        isa = self._head.isa
         self._x[:] = x
         device.run(isa, self._scoring, self._call)
 
@@ -196,7 +198,8 @@ class _Copy:
         return bits.view(np.uint16)
 
     def _lower(self) -> None:
-        head, matrix = self._head, self._head.matrix
+        head = self._head
+        matrix = self._head.matrix
         graph = Graph(head.int8_activations)
         x = graph.input("x", matrix.columns)
         deviations = graph.input("deviations", matrix.columns)

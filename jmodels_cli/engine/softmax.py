@@ -19,7 +19,8 @@ def softmax_weights(kernels: Any, logits: Floats, temperature: float = 1) -> Flo
     """Returns weights in proportion to the probabilities. The largest is 1."""
     assert logits.dtype == np.float32 and logits.ndim == 1
     weights = np.empty_like(logits)
-    source, target = pointer(logits, "float"), pointer(weights, "float")
+    source = pointer(logits, "float")
+    target = pointer(weights, "float")
     lib.jm_softmax_weights(kernels, source, len(logits), logits.max(), temperature, target)
     return weights
 

@@ -157,8 +157,10 @@ class Piece:
 
     def spans(self) -> list[tuple[int, int]]:
         """Returns the offset and size in the store of its panels, and of any scales."""
-        matrix, start = self.matrix, self.source.offset
-        first, rows = self.expert * padded(matrix.rows) + self.strips.start, padded(self.alone.rows)
+        matrix = self.matrix
+        start = self.source.offset
+        first = self.expert * padded(matrix.rows) + self.strips.start
+        rows = padded(self.alone.rows)
         panels = start + first // PANEL * matrix.panel_bytes, rows // PANEL * matrix.panel_bytes
         scales = start + matrix.size - 4 * (padded(matrix.rows) - first), 4 * rows
         return [panels, scales] if matrix.per_channel else [panels]
@@ -174,7 +176,8 @@ class Piece:
 
     def pack(self, memory: Bytes, is_alone: bool = False) -> int:
         """Fills its place in the matrix's zeroed memory, or in its own. Returns its size."""
-        tensor, rows = self.source.tensor, self.source.rows[self.strips]
+        tensor = self.source.tensor
+        rows = self.source.rows[self.strips]
         stored = tensor.rows[self.run]
         if not isinstance(rows, range):
             stored = stored[rows - rows.min()]
@@ -253,6 +256,11 @@ class Weights(Layout):
             hint = "" if self._tensors else "; it holds only a vocabulary"
             raise JModelsError(f"the model file lacks the tensor {name}{hint}")
         return self._tensors[name].shape
+
+    def rows_of(self, name: str) -> int:
+        """A vector counts as one row."""
+        shape = self.shape(name)
+        return shape[-2] if len(shape) > 1 else 1
 
     def mapped(self, name: str, *shape: int) -> Tensor:
         """Returns a tensor as it lies in the file."""

@@ -30,7 +30,8 @@ from jmodels_cli.files.parts import read_json
 from jmodels_cli.files.safetensors import MALFORMED, SourceTensor, neighbouring_pairs, read_file
 from jmodels_cli.options import checked
 
-PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PEFT_CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
 
 # Each of these settings makes an adapter more than a low-rank update at every position.
 _PEFT_VARIANTS = (
@@ -115,7 +116,8 @@ def _read_gguf(path: Path, base: GGUFFile) -> Adapter:
         raise JModelsError(f"the adapter is for a {theirs} model, and this one is {ours}")
     if "adapter.alora.invocation_tokens" in file.metadata:
         raise JModelsError(f"{path} is an activated LoRA, which jmodels cannot apply")
-    alpha, scales = file.metadata.number("adapter.lora.alpha", 0), {}
+    alpha = file.metadata.number("adapter.lora.alpha", 0)
+    scales = {}
     for name in file.tensors:
         stem = name.rpartition(".")[0]
         factors = f"{stem}.lora_a", f"{stem}.lora_b"
@@ -126,7 +128,8 @@ def _read_gguf(path: Path, base: GGUFFile) -> Adapter:
 
 
 def _read_peft(folder: Path, base: GGUFFile) -> Adapter:
-    config, layout = _peft_config(folder), _Layout(base)
+    config = _peft_config(folder)
+    layout = _Layout(base)
     modules: dict[str, dict[str, Floats]] = {}
     for source in read_file(folder / PEFT_WEIGHTS):
         if _LEFT_OUT.search(source.name):
@@ -135,7 +138,8 @@ def _read_peft(folder: Path, base: GGUFFile) -> Adapter:
             modules.setdefault(match[1], {})[match[2] or match[3]] = _matrix(source)
         elif not is_copy_of_table(source, base):
             raise JModelsError(f"the adapter replaces all of {source.name!r}; {MERGE_FIRST}")
-    tensors, scales = {}, {}
+    tensors = {}
+    scales = {}
     for module, factors in modules.items():
         if len(factors) < 2:
             raise JModelsError(f"the adapter has only one of the two factors for {module!r}")
@@ -210,7 +214,8 @@ class _Layout:
 
     def __init__(self, base: GGUFFile) -> None:
         self._architecture = base.metadata.text("general.architecture")
-        self._keys, self._tensors = base.metadata.section(self._architecture), base.tensors
+        self._keys = base.metadata.section(self._architecture)
+        self._tensors = base.tensors
         known = {name: key for key, name in MODEL_ARCH_NAMES.items()}
         if self._architecture not in known:
             raise JModelsError(f"unknown architecture {self._architecture!r}")

@@ -109,7 +109,8 @@ class GGUFFile:
     def __init__(self, path: Path, overrides: Overrides = NO_OVERRIDES) -> None:
         self.path = path
         self.overrides = overrides
-        paths, readers = [path], [_read(path)]
+        paths = [path]
+        readers = [_read(path)]
         shard_count = Metadata(readers[0].values()).integer("split.count", 1, least=0)
         if shard_count > 1:
             paths = _find_shards(path)
@@ -169,7 +170,9 @@ class Preview(GGUFFile):
     def __init__(self, path: Path, headers: Sequence["HeaderReader"]) -> None:
         self.path = path
         self.overrides = NO_OVERRIDES
-        self.paths, self.sources, self.identity = [], [], []
+        self.paths = []
+        self.sources = []
+        self.identity = []
         self._join(headers)
 
 
@@ -319,14 +322,16 @@ class BulkReader(GGUFReader):
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         item_type = GGUFValueType(int(self._get(orig_offs, np.uint32)[0]))
-        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        count = int(self._get(orig_offs + 4, np.uint64)[0])
+        start = orig_offs + 12
         if item_type == GGUFValueType.ARRAY:
             raise ValueError("it holds an array of arrays")
         if item_type == GGUFValueType.STRING:
             self._arrays[orig_offs], end = self._strings(start, count)
         else:
             numbers = self._get(start, self.gguf_scalar_to_np[item_type], count)
-            self._arrays[orig_offs], end = numbers.copy(), start + numbers.nbytes
+            self._arrays[orig_offs] = numbers.copy()
+            end = start + numbers.nbytes
         return end - orig_offs, [], [], [GGUFValueType.ARRAY, item_type]
 
     def _strings(self, offset: int, count: int) -> tuple[list[bytes], int]:
@@ -336,7 +341,8 @@ class BulkReader(GGUFReader):
         _limited(count, MAX_STRINGS, "strings in one array")
         while len(strings) < count:
             self._bytes(offset, 8 + read_length(self._bytes(offset, 8))[0])
-            window, size = self._window, len(self._window)
+            window = self._window
+            size = len(self._window)
             at = offset - self._window_start
             with suppress(struct.error):  # The window ends within a length.
                 for _ in range(count - len(strings)):

@@ -18,7 +18,8 @@ class Metadata:
     def __init__(
         self, values: dict[str, Any], prefix: str = "", read: set[str] | None = None
     ) -> None:
-        self._values, self.prefix = values, prefix
+        self._values = values
+        self.prefix = prefix
         self._read = set() if read is None else read
 
     def section(self, name: str) -> "Metadata":

@@ -70,7 +70,8 @@ class Picture:
         else:
             with _decoder.decoding(name):
                 self._source = _upright_rgb(_within_limit(source, name).copy())
-                self.size, self.digest = self._source.size, _digest_of(self._source)
+                self.size = self._source.size
+                self.digest = _digest_of(self._source)
 
     @staticmethod
     def of(given: object, name: str = "the picture") -> "Picture":

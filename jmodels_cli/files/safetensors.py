@@ -54,7 +54,8 @@ class SourceTensor:
             columns = self.data[:].reshape(self.shape[1], self.shape[0], -1)
             return columns[:, rows].swapaxes(0, 1).reshape(len(rows), -1)
         size = len(self.data) // self.shape[0]
-        first, last = int(rows.min()), int(rows.max())
+        first = int(rows.min())
+        last = int(rows.max())
         return self.data[first * size : (last + 1) * size].reshape(-1, size)[rows - first]
 
     def floats(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
@@ -89,7 +90,8 @@ def read_file(path: Path, size: int | None = None) -> list[SourceTensor]:
             raise ValueError("it has no header; if it is a Git LFS pointer, run `git lfs pull`")
         header = json.loads(content[8:start].tobytes())
         header.pop("__metadata__", None)
-        tensors, taken = {}, start
+        tensors = {}
+        taken = start
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             first, end = (start + offset for offset in entry["data_offsets"])
             if not taken <= first <= end:

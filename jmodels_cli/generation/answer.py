@@ -65,7 +65,7 @@ class Answer:
         """Picks the next token, and says why the reply ends there, if it does."""
         if self.choices and self.guide.awaits_choice():
             if len(self.tokens) + self.choices.longest > self._context_size:
-                return "length"  # The thinking has taken the room.
+                return "length"  # Thinking has left no room for a choice.
             chosen = self.choices.pick(self._kernels, logits, attempt, self.sampler, self.tokens)
             self.guide.choose(chosen)
         token = self._pick(logits)

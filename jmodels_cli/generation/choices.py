@@ -86,7 +86,7 @@ class Choices:
         return score.exp()
 
     def _take_off_longer(self, weights: dict[str, Decimal]) -> None:
-        """Leaves each choice the weight that no longer one takes by going on from its tokens."""
+        """Subtracts from each choice the probability of the longer choices that extend it."""
         texts = {tuple(tokens): text for text, tokens in self._tokens.items()}
         whole = dict(weights)
         ancestors: list[tuple[int, ...]] = []

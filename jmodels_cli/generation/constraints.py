@@ -39,7 +39,8 @@ class Compiled:
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self._sandbox = tokenizer, Sandbox("schemas")
+        self.tokenizer = tokenizer
+        self._sandbox = Sandbox("schemas")
         self._gbnf_sandbox = Sandbox("gbnf")
         self._tried = deque[bytes](maxlen=1024)  # It holds the hashes of grammars that are sound.
         self._vocabularies: dict[tuple[str, ...], LLTokenizer] = {}
@@ -102,7 +103,8 @@ class GrammarCompiler:
     def _compiled(
         self, start: Callable[[Grammar], str], form: Form | None, forces_tokens: bool = True
     ) -> Compiled:
-        grammar, marks = Grammar(forces_tokens), form.tokens if form else ()
+        grammar = Grammar(forces_tokens)
+        marks = form.tokens if form else ()
         matcher = self._matcher(grammar.text(start(grammar)), marks)
         if not grammar.forbids_repeats:
             return Compiled(matcher)
@@ -247,7 +249,8 @@ class _Pieces:
     def __init__(self, tokenizer: Tokenizer, marks: tuple[str, ...]) -> None:
         self._tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
-        self.eos_token_id, self.bos_token_id = min(vocabulary.ends), None
+        self.eos_token_id = min(vocabulary.ends)
+        self.bos_token_id = None
         self.tokens = [tokenizer.piece(t) or _NOT_TEXT + p for t, p in enumerate(vocabulary.pieces)]
         ids = {
             mark: vocabulary.ids[mark.encode()] for mark in marks if mark.encode() in vocabulary.ids

@@ -200,7 +200,8 @@ class ServerCache(MemoryCache):
 
 def _work(keys: Tokens) -> int:
     """Counts tokens. A picture of any size takes long enough to be worth a file."""
-    return len(keys) + LEAST_FRESH_TOKENS * bool((keys < 0).any())
+    has_picture = (keys < 0).any()
+    return len(keys) + LEAST_FRESH_TOKENS if has_picture else len(keys)
 
 
 def _members(sequence: Sequence, length: int) -> dict[str, Bytes]:

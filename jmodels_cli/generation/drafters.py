@@ -80,7 +80,8 @@ class PromptLookup:
             match, end = max((_match_length(tokens, end), end) for end in ends[-CANDIDATES:])
             for index in count():
                 # A match that overlaps the end is a text that repeats.
-                token, length = tokens[end + index % (len(tokens) - end)], match + index
+                token = tokens[end + index % (len(tokens) - end)]
+                length = match + index
                 if token == PICTURE_ROW:
                     return
                 yield token, (length - 1) / (length + 2)
@@ -159,14 +160,15 @@ class DraftModel:
         self, sequence: Sequence, tokens: list[int], hidden: list[Floats], sampler: Sampler
     ) -> "Step":
         """Returns what follows the last token. Each token was picked from a row of `hidden`."""
-        limit, size = self.program.graph.token_limit, self.program.device.settings.batch_size
+        limit = self.program.graph.token_limit
+        size = self.program.device.settings.batch_size
         with self._lock, np.errstate(all="ignore"):
             sketch = self.sketch if self.sketch and self.sketch.make() else None
             start = time.perf_counter()
             for at in range(0, len(tokens), size):
                 part = [token if 0 <= token < limit else 0 for token in tokens[at : at + size]]
                 inputs = self.join and {JOINED: self.join(part, np.array(hidden[at : at + size]))}
-                wanted = [len(part) - 1] * (at + size >= len(tokens))
+                wanted = [len(part) - 1] if at + size >= len(tokens) else []
                 segment = Segment("prompt", sequence, part, wanted, needs_logits=not sketch)
                 outputs = self.program.run([segment], inputs=inputs)
                 if not self.shares_cache:
@@ -186,7 +188,7 @@ class DraftModel:
             panels = shortlist_panels(sketch, sampler)
             if shortlist := sketch.shortlist(x, panels, favoured=sampler.favoured):
                 return shortlist
-            [logits] = sketch.logits([x])  # The copy has just been evicted.
+            [logits] = sketch.logits([x])  # The sketch has just been evicted.
         logits = logits[: self.vocabulary_size]
         return Shortlist(logits, np.arange(len(logits)))
 
@@ -211,7 +213,9 @@ class ModelDrafter:
     guesses go on a branch of it."""
 
     def __init__(self, model: DraftModel, request: Request, sampler: Sampler) -> None:
-        self.model, self._request, self._sampler = model, request, sampler
+        self.model = model
+        self._request = request
+        self._sampler = sampler
         self._layout = model.program.graph.cache
         self._sequence: Sequence | None = None
         self._seen = 0  # The sequence goes up to this many of the generation's tokens.
@@ -244,19 +248,23 @@ class ModelDrafter:
 
     def _settled_sequence(self, tokens: list[int]) -> Sequence | None:
         """Keeps the guesses that were right, or starts afresh where that is cheaper."""
-        model, sequence = self.model, self._sequence
-        written, self._written = self._written, []
+        model = self.model
+        sequence = self._sequence
+        written = self._written
+        self._written = []
         # A head's guesses came from its own hidden states, and a recurrent state is the branch's.
         if sequence and not (model.join or self._layout.state_bytes):
             right = shared_length(np.array(written), np.array(tokens[self._seen : -1]))
             sequence.commit(right)
             self._seen += right
         reach = min(model.window, len(self._request.hidden) if model.join else len(tokens))
-        unseen, room = len(tokens) - self._seen, model.context - MOST_MODEL_GUESSES
+        unseen = len(tokens) - self._seen
+        room = model.context - MOST_MODEL_GUESSES
         if not sequence or unseen > reach or sequence.length + unseen > room:
             self._sequence = sequence = None
             if model.program.device.memory.has_spare(self._layout.size(model.context)):
-                self._sequence, self._seen = Sequence(self._layout), len(tokens) - reach
+                self._sequence = Sequence(self._layout)
+                self._seen = len(tokens) - reach
         return self._sequence
 
     def _catch_up(self, sequence: Sequence, tokens: list[int]) -> Step:

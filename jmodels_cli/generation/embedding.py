@@ -44,9 +44,11 @@ class TextFormat:
     error that it is too long."""
 
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer, limit: int) -> None:
-        self._tokenizer, self._limit = tokenizer, limit
+        self._tokenizer = tokenizer
+        self._limit = limit
         self._template = metadata.text("tokenizer.chat_template.rerank", "")
-        self._opener, self._closer = tokenizer.opener, tokenizer.closer
+        self._opener = tokenizer.opener
+        self._closer = tokenizer.closer
         keys = metadata.section("embedding")
         names, texts = (keys.strings(k) if k in keys else [] for k in ("prompt_names", "prompts"))
         self._prefixes = {
@@ -98,8 +100,10 @@ class TextFormat:
             raise JModelsError(f"{name} must be a string or token ids, not {type(text).__name__}")
         else:
             tokens = self._tokenizer.checked(text)
-            tokens = tokens[len(self._opener) * (tokens[:1] == self._opener) :]
-            tokens = tokens[: len(tokens) - len(self._closer) * (tokens[-1:] == self._closer)]
+            if tokens[:1] == self._opener:
+                tokens = tokens[1:]
+            if tokens[-1:] == self._closer:
+                tokens = tokens[:-1]
         return Text(self._fitted(self._opener + tokens, self._closer, name, truncate))
 
     def pair(
@@ -131,7 +135,7 @@ class TextFormat:
         return Text(self._fitted(first + second, self._closer, name, truncate), len(first))
 
     def _templated(self, texts: dict[str, str], name: str, truncate: bool) -> Text:
-        """A decoder is asked in words. What follows the document is never cut."""
+        """Fills in a decoder's reranking template. What follows the document is never cut."""
         start, mark, end = self._template.rpartition("{document}")
         prompt = re.sub(
             "{(query|document)}", lambda m: self._tokenizer.protect(texts[m[1]]), start + mark
@@ -188,8 +192,10 @@ class Embedder:
     """Runs a model's graph as far as its pooled output. Threads take turns, a pass at a time."""
 
     def __init__(self, pooled: Pooled, store: Store, device: Device) -> None:
-        self._graph, self._device = pooled.graph, device
-        self.width, self.pooling = pooled.width, pooled.pooling
+        self._graph = pooled.graph
+        self._device = device
+        self.width = pooled.width
+        self.pooling = pooled.pooling
         # Unless this holds, a vector's length may be other than 1.
         self.gives_units = pooled.normalizes and self.width == self._graph.outputs[POOLED].width
         self._normalizes = pooled.normalizes
@@ -204,7 +210,8 @@ class Embedder:
         self._lock = threading.Lock()
 
     def close(self) -> None:
-        self._program, self._sequences = None, []
+        self._program = None
+        self._sequences = []
 
     def vectors(
         self, texts: Iterable[Text], size: int | None = None, cancelled: Callable[[], bool] = never
@@ -228,7 +235,8 @@ class Embedder:
     def _outputs(self, texts: Iterable[Text], cancelled: Callable[[], bool]) -> Iterator[Floats]:
         """Reads only a pass ahead. If a text is refused, those before it still get their rows."""
         batch: list[Text] = []
-        room, waiting = 0, iter(texts)
+        room = 0
+        waiting = iter(texts)
         while True:
             try:
                 text = next(waiting, None)
@@ -237,7 +245,8 @@ class Embedder:
                 raise
             if text is None or len(text.tokens) > room or len(batch) == self._most_texts:
                 yield from self._run(batch, cancelled)
-                batch, room = [], self._device.settings.batch_size
+                batch = []
+                room = self._device.settings.batch_size
             if text is None:
                 return
             batch.append(text)
@@ -246,7 +255,8 @@ class Embedder:
     def _run(self, texts: list[Text], cancelled: Callable[[], bool]) -> list[Floats]:
         if not texts:
             return []
-        rows, layout = sum(len(text.tokens) for text in texts), self._graph.cache
+        rows = sum(len(text.tokens) for text in texts)
+        layout = self._graph.cache
         with self._lock:
             if (program := self._program) is None:
                 raise JModelsError("the model is closed")
@@ -266,7 +276,8 @@ class Embedder:
     ) -> list[Floats]:
         """A decoder takes a long text as it takes a prompt."""
         self._make_room(len(tokens), self._graph.cache.size(len(tokens)))
-        sequence, rows = Sequence(self._graph.cache), []
+        sequence = Sequence(self._graph.cache)
+        rows = []
         for start in range(0, len(tokens), program.rows):
             segment = self._segment(sequence, Text(tokens[start : start + program.rows]))
             rows.append(program.run([segment], cancelled)[POOLED][0])

@@ -31,7 +31,9 @@ class Guide:
     def __init__(
         self, compiler: GrammarCompiler, syntax: Syntax, reply: Reply, options: Options, most: int
     ) -> None:
-        self._tokenizer, self._syntax, self._reply = compiler.tokenizer, syntax, reply
+        self._tokenizer = compiler.tokenizer
+        self._syntax = syntax
+        self._reply = reply
         tools = syntax.tools
         constraint = constraint_of(options)
         self._tools = tools if tools and (tools.needs_grammar or constraint) else None
@@ -54,9 +56,11 @@ class Guide:
         self._guidance = compiler.guidance(tools) if tools and is_guided else None
         self._guided_from: int | None = None
         self.ends = self._tokenizer.vocabulary.ends | syntax.ends
-        self._left, self._reserve = most, min(CALL_RESERVE, most // 2)
+        self._left = most
+        self._reserve = min(CALL_RESERVE, most // 2)
         self._forced = deque[int]()
-        self.thinking_tokens, self._was_thinking = 0, False
+        self.thinking_tokens = 0
+        self._was_thinking = False
         self._opener = None  # This token may open the thinking, as the very first.
         if self._tools and syntax.thinking and syntax.may_think and not reply.thinking:
             self._opener = self._tokenizer.vocabulary.ids.get(syntax.thinking.opener.encode())
@@ -107,7 +111,8 @@ class Guide:
 
     def advance(self, token: int) -> None:
         """Takes a token that does not end the reply, before the reply's parser does."""
-        opener, self._opener = self._opener, None
+        opener = self._opener
+        self._opener = None
         self._left -= 1
         self.thinking_tokens += self._reply.thinking
         if self._forced:
@@ -120,7 +125,9 @@ class Guide:
 
     def _plan(self) -> None:
         """Closes thinking that has used up its tokens, and pads it as the template does."""
-        style, budget, tools = self._syntax.thinking, self._syntax.thinking_budget, self._tools
+        style = self._syntax.thinking
+        budget = self._syntax.thinking_budget
+        tools = self._tools
         if self._forced or not style:
             return
         is_spent = budget is not None and self.thinking_tokens >= budget
@@ -142,7 +149,8 @@ class Guide:
         if self._matcher and self._matcher.is_complete:
             self._matcher = None
         if not self._matcher and self._reply.call_start not in (None, self._guided_from):
-            self._guided_from, matcher = self._reply.call_start, Matcher(self._guidance)
+            self._guided_from = self._reply.call_start
+            matcher = Matcher(self._guidance)
             # The token that completed the opener may have gone on, even past what is allowed.
             with suppress(SchemaError):
                 for token in self._encoded(self._reply.call_text()):

@@ -167,7 +167,8 @@ class LoadedModel:
 
     def close(self) -> None:
         """Frees the weights, the file and the device, even if some stream still refers to it."""
-        parts, self._parts = self._parts, None
+        parts = self._parts
+        self._parts = None
         if parts and parts.generator:
             parts.generator.close()
         if parts and parts.embedder:

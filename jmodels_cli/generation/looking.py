@@ -113,7 +113,8 @@ class Looking:
         encoder, _ = self._sight.load()
         patches = tile.tokens * encoder.merge**2
         tower, merger = self._prepare(tile)
-        left, top = tile.left * encoder.unit, tile.top * encoder.unit
+        left = tile.left * encoder.unit
+        top = tile.top * encoder.unit
         box = left, top, left + tile.columns * encoder.unit, top + tile.rows * encoder.unit
         pixels = self._resize(layout, tile.sizes, encoder.RESAMPLING).crop(box)
         inputs, media, order = encoder.inputs(np.asarray(pixels), tile)

@@ -209,7 +209,8 @@ class Generation(Iterator[Part]):
         """Generates whatever is left, and describes the whole."""
         while not self.finish_reason:
             self.step()
-        answer, settings = self._answer, self._generator.device.settings
+        answer = self._answer
+        settings = self._generator.device.settings
         self._parts_read = len(answer.parts)
         text = answer.text_of("text")
         prompt_tokens = len(self._prefill.prompt.tokens)
@@ -250,7 +251,8 @@ class Generation(Iterator[Part]):
         """Gives the sequence to the prompt cache, and the promised memory back."""
         if self.phase is Phase.FINISHED:
             return
-        request, cache = self._request, self._cache
+        request = self._request
+        cache = self._cache
         self.phase = Phase.FINISHED
         try:
             if self._decode:

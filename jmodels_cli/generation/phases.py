@@ -50,8 +50,11 @@ class Prefill:
     def run(self, score: Score | None = None) -> Floats:
         """Returns the logits that follow the prompt. If this raises, the cache may have taken the
         request's sequence, which must then not go on."""
-        scheduler, request, cache = self._generator.scheduler, self._request, self._cache
-        keys, preamble = self.prompt.keys(), self.prompt.preamble
+        scheduler = self._generator.scheduler
+        request = self._request
+        cache = self._cache
+        keys = self.prompt.keys()
+        preamble = self.prompt.preamble
         scheduler.admit(request)
         self._check_fits()
         with scheduler.sharing_prefix(request, keys) if cache else nullcontext():
@@ -89,7 +92,8 @@ class Prefill:
             yield None
             return
         assert self._sight
-        request, graph = self._request, self._generator.program.graph
+        request = self._request
+        graph = self._generator.program.graph
         caches = self._cache is not None
         looking = Looking(self._sight, graph, self.prompt, caches, lambda: request.aborted)
         try:
@@ -117,14 +121,16 @@ class Prefill:
         score: Score | None,
     ) -> Floats:
         """Adds a snapshot at each of the `stops`, where a batch therefore ends."""
-        scheduler, sequence = self._generator.scheduler, self._request.sequence
+        scheduler = self._generator.scheduler
+        sequence = self._request.sequence
         prompt = self.prompt.tokens
         length = len(prompt)
         with progress("reading the prompt", length - sequence.length, "token") as advance:
             while True:
                 first = sequence.length
                 end = min(first + scheduler.batch_size, stops[0] if stops else length)
-                tokens, media = prompt[first:end], None
+                tokens = prompt[first:end]
+                media = None
                 if looking:
                     scheduler.admit(self._request)  # Encoding is no pause.
                     end = looking.end_of_pass(first, end)
@@ -191,9 +197,11 @@ class Decode:
         them. The last call of `next_logits` must have been for the text as it is now."""
         self._rows.clear()
         self._settle_draft()
-        request, size = self._request, self._scheduler.batch_size
+        request = self._request
+        size = self._scheduler.batch_size
         branch = request.sequence.branch()
-        hidden, request.hidden = request.hidden, deque(maxlen=0)  # A draft head must not see them.
+        hidden = request.hidden
+        request.hidden = deque(maxlen=0)  # A draft head must not see them.
         try:
             for start in range(0, len(tokens), size):
                 part = tokens[start : start + size]
@@ -213,7 +221,8 @@ class Decode:
         return not self._draft or self._draft.tokens[: len(picked)] == picked
 
     def _settle_draft(self) -> None:
-        draft, self._draft = self._draft, None
+        draft = self._draft
+        self._draft = None
         if draft:
             picked = self._tokens[draft.sequence.length :]
             right = shared_length(np.array(draft.tokens), np.array(picked))

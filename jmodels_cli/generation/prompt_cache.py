@@ -30,7 +30,8 @@ class PromptCache(ABC):
     keeps_replies: bool
 
     def __init__(self, layout: CacheLayout, memory: MemoryAccount) -> None:
-        self._layout, self._memory = layout, memory
+        self._layout = layout
+        self._memory = memory
 
     @abstractmethod
     def find(self, prompt: Tokens, preamble: tuple[int, ...] = ()) -> tuple[Sequence, int]:
@@ -97,8 +98,8 @@ class MemoryCache(PromptCache):
         self._entries: dict[Sequence, Tokens] = {}  # The one used longest ago comes first.
         self._is_closed = False
         self._changes = 0
-        self._last_used = WeakKeyDictionary[Sequence, int]()  # It counts changes.
-        self._footprint = 0, Footprint.of([])  # It held after that many changes.
+        self._last_used = WeakKeyDictionary[Sequence, int]()  # Its clock is `_changes`.
+        self._footprint = 0, Footprint.of([])  # With the `_changes` at which it was found.
         self.after_fork()
         forks.register(self)
         memory.add_cache(self)

@@ -31,7 +31,8 @@ _FEW_BYTES = 24
 class _Bytes:
     """A tokenizer for llguidance, with a token for each byte, each probe, and the end."""
 
-    eos_token_id, bos_token_id = max(Probe) + 1, None
+    eos_token_id = max(Probe) + 1
+    bos_token_id = None
     tokens = [bytes([byte]) for byte in range(256)]  # noqa: RUF012
     tokens += [b"\xff<%d>" % token for token in range(256, eos_token_id + 1)]
 
@@ -129,7 +130,8 @@ class Repeats:
     def __init__(self, grammar: str, spellings: Spellings, quote: str) -> None:
         """`grammar` has probes. `quote` is the mark around strings in Gemma's notation."""
         self._matcher = byte_matcher(grammar)
-        self._spellings, self._quote = spellings, quote
+        self._spellings = spellings
+        self._quote = quote
         self._place = _Place(self._allowed())
 
     def advance(self, token: int) -> bool:
@@ -169,7 +171,7 @@ class Repeats:
         """Searches for bytes that make each open item differ from the earlier ones."""
 
         def ways(place: _Place) -> tuple[_Place, list[int]]:
-            # The list is taken from its end, and a zero seldom changes a number.
+            # Bytes are tried from the list's end, and a zero last, as it seldom changes a number.
             repeating = {*place.repeating_bytes(), ord("0")}
             return place, sorted(place.next_bytes(), key=lambda byte: byte not in repeating)
 

@@ -87,7 +87,8 @@ class _Ticket:
         return self.segment.kind == "prompt" and len(self.segment.tokens) > 1
 
     def next_part(self, count: int) -> Segment:
-        whole, first = self.segment, self.segment.sequence.length - self.start
+        whole = self.segment
+        first = self.segment.sequence.length - self.start
         if count == len(whole.tokens):
             return whole
         wanted = [at - first for at in whole.wanted if first <= at < first + count]
@@ -95,7 +96,8 @@ class _Ticket:
 
     def uncut(self, count: int) -> int:
         """Changes a number of rows so that they end between spans."""
-        start, media = self.segment.sequence.length, self.segment.media
+        start = self.segment.sequence.length
+        media = self.segment.media
         return media.end_of_pass(start, start + count) - start if media and count > 0 else count
 
     def advance(self, part: Segment, outputs: dict[str, Floats], first: int) -> None:
@@ -111,7 +113,8 @@ class _Ticket:
 class Scheduler:
     def __init__(self, program: Program) -> None:
         self.program: Program | None = program
-        self._memory, self.batch_size = program.device.memory, program.device.settings.batch_size
+        self._memory = program.device.memory
+        self.batch_size = program.device.settings.batch_size
         self.kernels = program.device.kernels
         self.after_fork()
         forks.register(self)
@@ -140,7 +143,8 @@ class Scheduler:
 
     def admit(self, request: Request) -> None:
         """Waits until the memory that the request may come to need is promised to it."""
-        request.thread, request.idle_since = threading.get_ident(), math.inf
+        request.thread = threading.get_ident()
+        request.idle_since = math.inf
         if request in self._memory.reservations:
             return
         with self._changed:
@@ -221,7 +225,8 @@ class Scheduler:
                 self._queue.append(ticket)
                 self._expected = {r for r in self._expected if r.thread != request.thread}
             while (batch := self._lead(ticket)) and (program := self.program):
-                start, outputs = time.perf_counter(), None
+                start = time.perf_counter()
+                outputs = None
                 try:
                     outputs = program.run(
                         list(batch.values()), lambda: all(t.request.aborted for t in batch)
@@ -325,7 +330,7 @@ class Scheduler:
                 self._wait(ticket.request, lambda: not (self._leader and ticket.left))
                 if not ticket.left:
                     return {}
-                # The last of those expected to arrive finds nobody missing, and leads.
+                # The last expected request to arrive has nobody to wait for, and leads the pass.
                 if not self._expected or (left := self._deadline - time.monotonic()) <= 0:
                     self._leader = ticket
                     self._in_pass = self._next_batch(ticket)
@@ -341,7 +346,8 @@ class Scheduler:
         has_decoders = any(t.segment.kind != "prompt" for t in tickets) or any(
             late.is_decoding and not late.is_paused() for late in self._expected
         )
-        room, batch = self.batch_size, {}
+        room = self.batch_size
+        batch = {}
         prefill_room = SHARED_PREFILL_ROWS if has_decoders else room
         for ticket in sorted(tickets, key=lambda ticket: ticket.is_prefill):
             count = ticket.left
@@ -369,9 +375,11 @@ class Scheduler:
                 if outputs and ticket in self._queue:
                     ticket.advance(part, outputs, first)
                     request = ticket.request
-                    request.is_decoding, request.last_pass = part.kind != "prompt", timing
+                    request.is_decoding = part.kind != "prompt"
+                    request.last_pass = timing
                     request.hidden.extend(hidden[first_hidden:end_hidden])
-                first, first_hidden = first + len(part.wanted), end_hidden
+                first = first + len(part.wanted)
+                first_hidden = end_hidden
             self._expected = {t.request for t in batch if t in self._queue and not t.left}
             self._queue = [ticket for ticket in self._queue if ticket.left]
             self._patience = PATIENCE * seconds

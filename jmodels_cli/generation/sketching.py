@@ -122,7 +122,8 @@ class Sketcher:
 
     def learn(self) -> None:
         """Scores the last run's guesses, up to the first miss."""
-        guesses, self._guesses = self._guesses, []
+        guesses = self._guesses
+        self._guesses = []
         for guess, token in zip(guesses, self._text.tokens[self._guessed_from :], strict=False):
             self._record.add(guess == token)
             if guess != token:
@@ -130,7 +131,8 @@ class Sketcher:
 
     def plan(self, most_guesses: int) -> Run | None:
         """Returns None where a plain step is best."""
-        sketch, record = self._shared.sketch, self._record
+        sketch = self._shared.sketch
+        record = self._record
         if not sketch or most_guesses < 1:
             return None
         if self._idle_passes:
@@ -147,12 +149,14 @@ class Sketcher:
         if run.length > 1:
             return run
         self._idle_passes = PASSES_BETWEEN_PROBES
-        record.guess_seconds = deque(list(record.guess_seconds)[1:], 5)  # They may be bad luck.
+        record.guess_seconds = deque(list(record.guess_seconds)[1:], 5)  # Old timings may be noise.
         return None
 
     def draft(self, run: Run, yields_to: Callable[[list[int], int], bool]) -> Draft:
         """Makes the run. `yields_to` takes the text and its number of guesses, and may end it."""
-        sketch, request, shared = self._shared.sketch, self._request, self._shared
+        sketch = self._shared.sketch
+        request = self._request
+        shared = self._shared
         if not (sketch and self._has_memory(sketch, run)):
             self._idle_passes = PASSES_BETWEEN_PROBES
             return Draft([])

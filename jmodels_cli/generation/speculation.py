@@ -22,9 +22,11 @@ from jmodels_cli.reporting import log
 MOST_GUESSES = 31
 MOST_RECURRENT_GUESSES = 7  # Each row of such a draft takes a whole state's memory.
 # A model that has stopped paying is tried again after these many passes, doubling each time.
-SHORTEST_REST, LONGEST_REST = 16, 1024
+SHORTEST_REST = 16
+LONGEST_REST = 1024
 # The sketch gives way to a lookup whose first guesses are likely to give this many tokens.
-LOOKUP_GUESSES, LOOKUP_GAIN = 8, 2
+LOOKUP_GUESSES = 8
+LOOKUP_GAIN = 2
 
 
 @dataclass
@@ -69,7 +71,8 @@ class Speculation:
 
     def close(self) -> None:
         self.sketching.sketch = None
-        model, self.model = self.model, None
+        model = self.model
+        self.model = None
         if model:
             model.close()
 
@@ -83,13 +86,17 @@ class Controller:
         sampler = text.sampler
         self._text = text
         self._sketcher = Sketcher(shared.sketching, scheduler, request, text)
-        self._shared, self._scheduler, self._request = shared, scheduler, request
+        self._shared = shared
+        self._scheduler = scheduler
+        self._request = request
         self._lookup = PromptLookup()
         self._drafter = shared.model and ModelDrafter(shared.model, request, sampler)
         self._lookup_record = shared.records[PromptLookup, bool(sampler.temp)]
         self._model_record = shared.records[ModelDrafter, bool(sampler.temp)]
         # These describe the last round. Guesses that were not used are scored too, at no cost.
-        self._length, self._cost, self._is_trial = 0, 1.0, False
+        self._length = 0
+        self._cost = 1.0
+        self._is_trial = False
         self._cost_of_token = 0.0  # A run of the sketch adds this for each token that it gave.
         self._looked_up: list[Guess] = []
         self._drafted: list[Guess] = []
@@ -103,7 +110,7 @@ class Controller:
         if self._request.sequence.layout.state_bytes:
             most = min(most, MOST_RECURRENT_GUESSES)
         if forced := self._text.forced_tokens():
-            self._length = 0  # What they gain says nothing of the drafters.
+            self._length = 0  # Forced tokens must not count as a drafter's hits.
             return Draft(self._text.before_any_end(forced[:most]))
         run = self._sketcher.plan(most)
         if guesses := self._guesses(tokens, most, run.cost if run else 1):
@@ -127,14 +134,16 @@ class Controller:
         seconds = self._shared.costs.seconds(slice(crowd, crowd * (most + 1) + 1, crowd))
         costs = [each / seconds[0] for each in seconds]
         costs[0] = undrafted_cost
-        guesses, chances = self._looked_up, self._lookup_record.chances(self._looked_up)
+        guesses = self._looked_up
+        chances = self._lookup_record.chances(self._looked_up)
         if self._drafter:
             step = crowd * self._drafter.model.step_seconds / seconds[0]
             # A lookup is free, so it need not be quite as likely.
             if not chances or chances[0] < self._model_record.hit_rate - self._speed * step:
                 self._draft(self._drafter, tokens, costs, step, may_try=crowd == 1)
             if self._drafted:
-                guesses, chances = self._drafted, self._model_record.chances(self._drafted)
+                guesses = self._drafted
+                chances = self._model_record.chances(self._drafted)
                 self._cost += step * len(guesses)
         gains = zip(accumulate(chances, initial=0.0), costs, strict=False)
         surpluses = [gain - self._speed * cost for gain, cost in gains]
@@ -148,12 +157,13 @@ class Controller:
 
     @property
     def _speed(self) -> float:
-        """The tokens that a unit of time has lately given."""
+        """Returns the recent rate, in tokens for the time of one plain pass."""
         return max(1, self._recent_tokens / self._recent_time)
 
     def _learn(self, tokens: list[int]) -> None:
         if self._length:
-            new, record = tokens[self._length :], self._model_record
+            new = tokens[self._length :]
+            record = self._model_record
             self._cost += self._cost_of_token * len(new)
             self._recent_tokens = 0.95 * self._recent_tokens + len(new)
             self._recent_time = 0.95 * self._recent_time + self._cost
@@ -163,7 +173,10 @@ class Controller:
                     record.rest = SHORTEST_REST
                 elif record.hit_rate < 0.8:  # A trial that goes well goes on.
                     record.idle = record.rest = max(SHORTEST_REST, record.rest // 2)
-        self._length, self._cost, self._looked_up, self._drafted = len(tokens), 1, [], []
+        self._length = len(tokens)
+        self._cost = 1
+        self._looked_up = []
+        self._drafted = []
         self._cost_of_token = 0
         self._sketcher.learn()
         rows, seconds = self._request.last_pass
@@ -180,10 +193,12 @@ class Controller:
         may_try: bool,
     ) -> None:
         """Takes steps for as long as the next guess is likely to repay its step and its row."""
-        record, guesses = self._model_record, self._drafted
+        record = self._model_record
+        guesses = self._drafted
 
         def would_pay() -> bool:
-            count, chance = len(guesses), [1, *record.chances(guesses)][-1] * record.hit_rate
+            count = len(guesses)
+            chance = [1, *record.chances(guesses)][-1] * record.hit_rate
             return chance >= self._speed * (step + costs[count + 1] - costs[count])
 
         self._is_trial = not would_pay()

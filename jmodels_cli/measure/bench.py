@@ -89,7 +89,8 @@ class Trial:
 
     def bytes_per_token(self) -> float:
         """Adds up the weights, keys and values that decode must read."""
-        graph, test = self._graph, self.test
+        graph = self._graph
+        test = self.test
         positions = range(test.n_depth, test.length)
         cache = sum(map(graph.cache.bytes_seen, positions)) / len(positions)
         return graph.multiplied_bytes() / test.n_parallel + cache
@@ -107,7 +108,8 @@ class Trial:
         self, sequences: list[Sequence], steps: list[list[int]], kind: Literal["prompt", "token"]
     ) -> None:
         """Runs each step's tokens for all the sequences, through the scheduler as `run` does."""
-        request, scheduler = Request(sequences[0], self.test.length), self.model.scheduler
+        request = Request(sequences[0], self.test.length)
+        scheduler = self.model.scheduler
         try:
             for tokens in steps:
                 segments = [Segment(kind, s, tokens, [len(tokens) - 1]) for s in sequences]
@@ -186,7 +188,8 @@ def names_of(model: str, file: GGUFFile) -> Row:
 
 
 def _rates(trial: Trial, baseline: Trial) -> Row:
-    settings, rates = trial.model.device.settings, trial.rates
+    settings = trial.model.device.settings
+    rates = trial.rates
     return {
         "isa": settings.isa,
         "n_threads": settings.decode_threads if trial.test.n_gen else settings.threads,

@@ -49,7 +49,8 @@ def measure_moments(text: str, file: GGUFFile) -> dict[str, Moments]:
 
 def _add_probes(network: Network) -> dict[str, Moments]:
     """Puts an operation before each product. Matrices that share an input share their sums."""
-    graph, moments = network.graph, dict[str, Moments]()
+    graph = network.graph
+    moments = dict[str, Moments]()
     probed: list[ops.Op] = []
     for op in graph.ops:
         if isinstance(op, ops.Scatter):  # It copies only the forms that its input has.

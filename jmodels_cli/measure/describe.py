@@ -17,9 +17,10 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.gguf_file import GGUFFile, Preview
 from jmodels_cli.generation.load_options import LoadOptions
 from jmodels_cli.generation.sight import Projector
+from jmodels_cli.options import CONVERT_TYPES
 from jmodels_cli.reporting import progress
 from jmodels_cli.store.hub import HubError
-from jmodels_cli.store.offers import Offer, choose, offers
+from jmodels_cli.store.offers import Offer, SafetensorsOffer, choose, offers
 from jmodels_cli.store.projectors import has_projector
 from jmodels_cli.store.resolving import (
     ModelName,
@@ -69,9 +70,12 @@ def describe_name(model: str, options: LoadOptions) -> dict[str, Any]:
             return described(
                 choose(repository, name.quant).preview.with_overrides(options.override_key)
             )
-        found, rows, default = offers(repository), [], None
+        found = offers(repository)
+        rows = []
+        default = None
         with suppress(JModelsError):
             default = choose(repository, None)
+        types = list(CONVERT_TYPES) if isinstance(found[0], SafetensorsOffer) else []
         with progress("reading headers", len(found), "file") as advance:
             while found:  # Each is dropped in turn, since its vocabulary takes up memory.
                 offer = found.pop()
@@ -84,7 +88,7 @@ def describe_name(model: str, options: LoadOptions) -> dict[str, Any]:
             raise
         return facts
     rows.sort(key=lambda row: row["bytes"] or 0)
-    return facts | {"free_bytes": free_memory(), "quantizations": rows}
+    return facts | {"free_bytes": free_memory(), "quantizations": rows, "converts_to": types}
 
 
 def _describe_offer(offer: Offer, options: LoadOptions) -> dict[str, Any]:

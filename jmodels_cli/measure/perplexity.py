@@ -36,7 +36,8 @@ class _Scores:
             self.agreements.append(bool(ours.logits.argmax() == reference.logits.argmax()))
 
     def report(self) -> dict[str, Any]:
-        count, perplexity = len(self.losses), _perplexity(self.losses)
+        count = len(self.losses)
+        perplexity = _perplexity(self.losses)
         spread = statistics.stdev(self.losses) / math.sqrt(count) if count > 1 else 0
         report = {"perplexity": perplexity, "standard_error": perplexity * spread, "tokens": count}
         if self.divergences:
@@ -59,14 +60,16 @@ def perplexity(
     tokenizer, *others = (Tokenizer(file.metadata) for file, _ in models)
     if any(other.vocabulary.pieces != tokenizer.vocabulary.pieces for other in others):
         raise JModelsError("--against needs a model with the same vocabulary")
-    tokens, bos = tokenizer.encode(text), tokenizer.encode("")
+    tokens = tokenizer.encode(text)
+    bos = tokenizer.encode("")
     if window < SMALLEST_WINDOW:
         raise JModelsError(f"--ctx-size must be {SMALLEST_WINDOW} or more")
     if len(tokens) < window:
         raise JModelsError(
             f"the text has {len(tokens)} tokens, and one window needs {window}; lower --ctx-size"
         )
-    starts, scores = range(0, len(tokens) - window + 1, window)[:chunks], _Scores()
+    starts = range(0, len(tokens) - window + 1, window)[:chunks]
+    scores = _Scores()
     with ExitStack() as stack:
         device = stack.enter_context(closing(chosen.new_device()))
         loaded = []

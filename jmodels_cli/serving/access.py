@@ -151,7 +151,9 @@ class AccessLog:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, status, is_answered = time.monotonic(), 499, False
+        start = time.monotonic()
+        status = 499
+        is_answered = False
 
         async def watch(message: Message) -> None:
             nonlocal status, is_answered

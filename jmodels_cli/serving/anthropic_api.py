@@ -61,7 +61,8 @@ class BlockStream:
     def outgoing(self, event: Json) -> list[Json]:
         kind = event["type"]
         if kind == "message_start":
-            is_first, self._has_started = not self._has_started, True
+            is_first = not self._has_started
+            self._has_started = True
             return [event] if is_first else []
         before = []
         if self._is_early:
@@ -94,13 +95,16 @@ class BlockStream:
 
 
 class MessagesJob(Job):
-    ID_PREFIX, PROTOCOL, FORMAT_FIELD = "msg_", Anthropic(), "output_config.format"
+    ID_PREFIX = "msg_"
+    PROTOCOL = Anthropic()
+    FORMAT_FIELD = "output_config.format"
     TAKES_PICTURES = True
 
     def _read(self, fields: Fields) -> None:
         self.is_streamed = fields.flag("stream", False)
         chat, options = self._read_chat(fields)
-        self._most_tokens, prompt = options["max_tokens"], self._prompt(chat)
+        self._most_tokens = options["max_tokens"]
+        prompt = self._prompt(chat)
         self._prompt_tokens = len(prompt.tokens)
         # A client that demands a call expects no text before it.
         tools = prompt.syntax.tools
@@ -117,7 +121,8 @@ class MessagesJob(Job):
         limit = fields.integer("max_tokens", self._usual.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
         for name in "context_management", "diagnostics", "inference_geo", "speed":
             fields.take(name)
-        output, thinking = fields.within("output_config"), fields.within("thinking")
+        output = fields.within("output_config")
+        thinking = fields.within("thinking")
         format = output.take("format") or fields.take("output_format")
         schema = None if format is None else output.of(format, "format").mapping("schema")
         options = self._options(fields, limit, schema, "stop_sequences")
@@ -125,7 +130,8 @@ class MessagesJob(Job):
         display = thinking.choice("display", "summarized", "omitted", "updates", "titles")
         self._hides_thinking = display != "summarized"
         thinking.take("block_binding")  # It says how signatures are checked.
-        conversation, choice = Conversation(fields, self._attachments), fields.within("tool_choice")
+        conversation = Conversation(fields, self._attachments)
+        choice = fields.within("tool_choice")
         tool_choice = conversation.tool_choice(choice)
         chat = Chat(
             conversation.messages,
@@ -201,7 +207,8 @@ class MessagesJob(Job):
         return {"type": "text", "text": block.text}
 
     def _ending(self, generation: Generation) -> Json:
-        result, stop = self._finish(generation), generation.reply.stop_string
+        result = self._finish(generation)
+        stop = generation.reply.stop_string
         if result.finish_reason == "length":
             is_full = len(result.token_ids) < self._most_tokens
             reason = "model_context_window_exceeded" if is_full else "max_tokens"

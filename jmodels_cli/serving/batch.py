@@ -46,7 +46,8 @@ def run_job(source: Path, target: Path, options: WorkerOptions, execute: Executo
         raise JModelsError(f"{target} is the input itself; choose another --output")
     with closing(Output(target, requests)) as output:
         options = options.loading_with(date=output.choose_date(options.load_options.date))
-        lines, total = requests.unanswered(output.answered), len(requests.digests)
+        lines = requests.unanswered(output.answered)
+        total = len(requests.digests)
         rows = execute(options, lambda found: output.check_model(options.name, found), lines)
         with closing(rows), progress("answering", total - output.rows, "request") as advance:
             for row in rows:

@@ -139,7 +139,8 @@ class Input:
             raise JModelsError(f"{self.path} has no requests")
         if first.custom_id is not None:
             return
-        last, has_request = first, False
+        last = first
+        has_request = False
         for last in lines:
             has_request = has_request or last.custom_id is not None
         # Within a document that spans lines, the last element may look like a request.
@@ -301,7 +302,8 @@ class Output:
                 "changed or gone; restore the line, delete the row, or choose another --output"
             )
         body = row["response"]["body"]
-        name, stored = str(body["model"]), body.get("system_fingerprint")
+        name = str(body["model"])
+        stored = body.get("system_fingerprint")
         fingerprint = Fingerprint.parse(str(stored)) if stored else None
         self._models.setdefault(fingerprint, name)
         tokens = int(body["usage"]["total_tokens"])
@@ -338,7 +340,8 @@ class Output:
                     self._file.close()
             self._file.close()
             self._file = self._open()
-        self._stale, self._size = {}, size
+        self._stale = {}
+        self._size = size
         self._outdated = set()
         self._check_unchanged()
 

@@ -28,11 +28,13 @@ OLLAMA_NAMES = {"temp": "temperature", "max_tokens": "num_predict"}
 def openai_card(catalog: Catalog, listing: Listing, created: int) -> Json:
     """One card has the keys that the clients of OpenAI, Anthropic and vLLM look for."""
     if facts := catalog.facts_of(listing):
-        context, generates = facts.ctx_size, "generate" in facts.tasks
+        context = facts.ctx_size
+        generates = "generate" in facts.tasks
     else:
         seen = _glance(catalog, listing)
         limits = filter(None, [seen.context_length, listing.options.ctx_size])
-        context, generates = min(limits, default=0), seen.generates
+        context = min(limits, default=0)
+        generates = seen.generates
     return {
         **{"id": listing.name, "object": "model", "created": created, "owned_by": "jmodels"},
         **{"type": "model", "display_name": listing.name, "lifecycle": "active"},
@@ -88,7 +90,8 @@ def _glance(catalog: Catalog, listing: Listing) -> Glance:
 def _tag(catalog: Catalog, listing: Listing) -> Json:
     """A real digest would take reading every file, so this one is of the name, size and time."""
     seen = _glance(catalog, listing)
-    size, modified = 0, 0.0
+    size = 0
+    modified = 0.0
     with suppress(OSError):
         files = [listing.path] if listing.path.is_file() else listing.path.glob("*.safetensors")
         size = sum(path.stat().st_size for path in files)

@@ -114,12 +114,14 @@ class _Dispatcher:
     """Keeps every worker supplied with lines, and replaces the workers that die."""
 
     def __init__(self, options: WorkerOptions, count: int) -> None:
-        self._options, self._replicas = options, [_Replica.start(options) for _ in range(count)]
+        self._options = options
+        self._replicas = [_Replica.start(options) for _ in range(count)]
         self._backlog = deque[Line]()
         self._deaths = Counter[int]()  # It counts the workers that died with each line.
 
     def run(self, check: Check, lines: Iterator[Line]) -> Iterator[bytes]:
-        fingerprint, window = None, len(self._replicas) * self._options.parallel
+        fingerprint = None
+        window = len(self._replicas) * self._options.parallel
         while True:
             self._backlog += islice(lines, max(0, window - len(self._backlog)))
             for replica in self._replicas:

@@ -67,7 +67,8 @@ class PooledJob(Job):
 
 
 class EmbeddingsJob(PooledJob):
-    TASK, ID_PREFIX = "embed", "embd-"
+    TASK = "embed"
+    ID_PREFIX = "embd-"
 
     def _read(self, fields: Fields) -> None:
         given = fields.take("input")
@@ -114,10 +115,12 @@ class EmbeddingsJob(PooledJob):
 
 
 class RerankJob(PooledJob):
-    TASK, ID_PREFIX = "rerank", "rerank-"
+    TASK = "rerank"
+    ID_PREFIX = "rerank-"
 
     def _read(self, fields: Fields) -> None:
-        query, given = fields.text("query"), fields.take("documents")
+        query = fields.text("query")
+        given = fields.take("documents")
         self._count = fields.integer("top_n", None, 0)
         text_format, truncate = self._read_format(fields)
         limit = fields.integer("max_tokens_per_doc", 0, 0) or None  # It is Cohere's.
@@ -125,7 +128,8 @@ class RerankJob(PooledJob):
         fields.take("priority")
         self._returns_documents = fields.flag("return_documents", False)
         fields.finish()
-        self._documents, self._texts = [], []
+        self._documents = []
+        self._texts = []
         for item, name in self._counted(fields, "documents", given):
             self._documents.append(text := item.get("text") if isinstance(item, dict) else item)
             self._texts.append(text_format.pair(query, text, name, truncate, limit))
@@ -135,8 +139,9 @@ class RerankJob(PooledJob):
             scores = list(self._model.embedder.scores(self._texts, self._cancellation.is_set))
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[: self._count]
         results: list[Json] = [{"index": index, **relevance(scores[index])} for index in best]
-        for result in results if self._returns_documents else ():
-            result["document"] = {"text": self._documents[result["index"]]}
+        if self._returns_documents:
+            for result in results:
+                result["document"] = {"text": self._documents[result["index"]]}
         return body | {"results": results}
 
 

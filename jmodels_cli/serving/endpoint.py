@@ -92,7 +92,8 @@ class Endpoint:
         self._loaders.shutdown()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, cancellation = Request(scope, receive), Cancellation()
+        request = Request(scope, receive)
+        cancellation = Cancellation()
         async with _reporting_errors(request, send):
             try:
                 body = await asyncio.wait_for(self._read_body(request), BODY_SECONDS)
@@ -118,7 +119,8 @@ class Endpoint:
                 hang_up.cancel()
 
     async def _read_body(self, request: Request) -> bytes:
-        body, declared = bytearray(), int(request.headers.get("content-length", 0))
+        body = bytearray()
+        declared = int(request.headers.get("content-length", 0))
         has_pictures = (
             ROUTES.get(request.scope["path"], Job).TAKES_PICTURES and self.catalog.may_see
         )
@@ -145,7 +147,8 @@ class Endpoint:
 
     async def _answer(self, exchange: Exchange, body: bytes) -> None:
         scope = exchange.request.scope
-        route, catalog = scope["path"], self.catalog
+        route = scope["path"]
+        catalog = self.catalog
         # An error that left this task would keep the request in memory, in a reference cycle.
         async with _reporting_errors(exchange.request, exchange.send), AsyncExitStack() as held:
             parsed = await asyncio.to_thread(parse_body, catalog.longest_context, route, body)

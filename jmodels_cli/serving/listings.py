@@ -2,6 +2,7 @@
 can open another path or start a download."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -204,7 +205,9 @@ def _model_files(folder: Path) -> list[str]:
         is_deep = len(within.parts) >= MOST_DEPTH
         folders[:] = [] if is_deep else [name for name in folders if not name.startswith(".")]
         names += ((within / name).as_posix() for name in files if not name.startswith("."))
-    return [name for name in gguf_models(names) if os.path.isfile(folder / name)]  # noqa: PTH113
+    spelled = {re.sub(r"(?i)\.gguf$", ".gguf", name): name for name in names}
+    models = (spelled[name] for name in gguf_models(list(spelled)) if name in spelled)
+    return [name for name in models if os.path.isfile(folder / name)]  # noqa: PTH113
 
 
 def _stamp(path: Path | None) -> Stamp:

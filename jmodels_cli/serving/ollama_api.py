@@ -44,7 +44,7 @@ IDLE_OPTIONS = (
 # Turns are dropped once a reply would have less room than this. It then gets its share.
 LEAST_REPLY_TOKENS = 512
 REPLY_SHARE = 1 / 4
-PROGRESS_SECONDS = 0.25
+PROMPT_PROGRESS_SECONDS = 0.25
 # Each of these routes would download, write or delete.
 REFUSED = {
     "pull": "a request never downloads a model; run `jmodels pull NAME` on the server's machine",
@@ -129,7 +129,7 @@ class ReplyJob(OllamaJob):
     def _read(self, fields: Fields) -> None:
         self.is_streamed = fields.flag("stream", True)
         if fields.flag("return_progress", False):  # It is llama.cpp's name.
-            self.progress_seconds = PROGRESS_SECONDS
+            self.progress_seconds = PROMPT_PROGRESS_SECONDS
         fields.refuse_unless("shift", False)
         fields.refuse_unless("_debug_render_only", False)
         options = self._read_sampling(fields)
@@ -434,5 +434,6 @@ def _answered(result: Fields, unanswered: list[Json]) -> Json:
     fitting += [call for call in unanswered if call["function"]["name"] == name]
     if call := next(iter(fitting + unanswered), None):
         unanswered.remove(call)
-        id, name = call["id"], call["function"]["name"]
+        id = call["id"]
+        name = call["function"]["name"]
     return _without_empty({"tool_call_id": id, "name": name})

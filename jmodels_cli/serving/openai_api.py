@@ -98,12 +98,14 @@ class ChoicesJob(Job):
     def _start(self, prompts: list[Prompt], options: Options, top_field: str) -> None:
         """Sets up a generation for each choice of each prompt. `top_field` is the name under which
         this route asks for alternatives to each token."""
-        scored_tokens, choices = 0, self._choices_per_prompt
+        scored_tokens = 0
+        choices = self._choices_per_prompt
         for prompt in prompts:
             room = self._model.context.room_after(prompt.tokens)
             scored_tokens += min(options["max_tokens"], room)
             scored_tokens += len(prompt.tokens) if options.get("prompt_logprobs") else 0
-        top, seed = options["logprobs"], options["seed"]
+        top = options["logprobs"]
+        seed = options["seed"]
         if top is not None and (count := scored_tokens * choices * (top + 1)) > MAX_LOGPROBS:
             raise ApiError(
                 f"the response could hold {count} log-probabilities, and the limit is "
@@ -132,7 +134,8 @@ class ChoicesJob(Job):
 
 
 class ChatJob(ChoicesJob):
-    ID_PREFIX, RESPONSE_OBJECT = "chatcmpl-", "chat.completion"
+    ID_PREFIX = "chatcmpl-"
+    RESPONSE_OBJECT = "chat.completion"
     TAKES_PICTURES = True
     CHUNK_OBJECT = "chat.completion.chunk"
     EMPTY_CHUNK: ClassVar[Json] = {"delta": {}, "logprobs": None}
@@ -204,7 +207,9 @@ class TextOffsets:
     are that text's, which may spell control tokens and lacks the tokenizer's added spaces."""
 
     def __init__(self, tokenizer: Tokenizer, start: int, text: str | None = None) -> None:
-        self._tokenizer, self._count, self._at = tokenizer, start, 0
+        self._tokenizer = tokenizer
+        self._count = start
+        self._at = 0
         self._text = None if text is None else text.encode()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -223,12 +228,15 @@ class TextOffsets:
 
 
 class CompletionJob(ChoicesJob):
-    ID_PREFIX, RESPONSE_OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl-"
+    RESPONSE_OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
     EMPTY_CHUNK: ClassVar[Json] = {"text": "", "logprobs": None}
 
     def _read(self, fields: Fields) -> None:
         options = self._read_shared(fields, DEFAULT_COMPLETION_TOKENS)
-        self._echoes, suffix = fields.flag("echo", False), fields.text("suffix", "")
+        self._echoes = fields.flag("echo", False)
+        suffix = fields.text("suffix", "")
         self._top = fields.integer("logprobs", None, 0, MAX_TOP_LOGPROBS)
         special = fields.flag("parse_special", self._service.parse_special)
         self._given = _prompts(fields, self._choices_per_prompt)
@@ -261,15 +269,18 @@ class CompletionJob(ChoicesJob):
         return chunks[-1] | {"text": "".join(chunk["text"] for chunk in chunks), "logprobs": merged}
 
     def _choice_chunks(self, index: int, generation: Generation) -> Iterator[Json]:
-        number, tokenizer = index // self._choices_per_prompt, self._model.tokenizer
-        given, tokens = self._given[number], self._prompts[number].tokens
+        number = index // self._choices_per_prompt
+        tokenizer = self._model.tokenizer
+        given = self._given[number]
+        tokens = self._prompts[number].tokens
         prompt = given if isinstance(given, str) else tokenizer.decode(tokens)
         # A plain prompt has no thinking, so every part is text.
         pieces = (piece for _, piece in generation)
         piece = next(pieces, None)  # The prompt's scores are known once its prefill is over.
         self._cancellation.check()
         if self._echoes:
-            scores, offsets = [None, *generation.prompt_logprobs], TextOffsets(tokenizer, 0, prompt)
+            scores = [None, *generation.prompt_logprobs]
+            offsets = TextOffsets(tokenizer, 0, prompt)
             yield {"text": prompt, "logprobs": self._logprobs(tokens, scores, offsets)}
         offsets = TextOffsets(tokenizer, len(prompt))
         while True:

@@ -38,7 +38,9 @@ class ApiError(JModelsError):
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.param, self.status, self.code = param, status, code
+        self.param = param
+        self.status = status
+        self.code = code
 
     @property
     def type(self) -> str:

@@ -121,7 +121,8 @@ def with_thinking(chat: Chat, fields: Fields, effort: str | None) -> Chat:
     """Applies a level of effort, Ollama's `think`, and the request's variables for the template."""
     think = fields.choice("think", None, True, False, *EFFORTS)
     if think in EFFORTS:
-        effort, think = effort or think, True
+        effort = effort or think
+        think = True
     given = fields.within("chat_template_kwargs")
     think = given.flag("enable_thinking", chat.think if think is None else bool(think))
     variables = {name: given.take(name) for name in given.names()}

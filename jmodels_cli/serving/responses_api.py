@@ -18,7 +18,9 @@ TEXT_EVENTS = {"reasoning": "response.reasoning_text", "text": "response.output_
 
 
 class ResponsesJob(Job):
-    ID_PREFIX, PROTOCOL, FORMAT_FIELD = "resp_", NamedEvents(), "text.format"
+    ID_PREFIX = "resp_"
+    PROTOCOL = NamedEvents()
+    FORMAT_FIELD = "text.format"
     TAKES_PICTURES = True
 
     def _read(self, fields: Fields) -> None:
@@ -35,19 +37,19 @@ class ResponsesJob(Job):
         fields.choice("truncation", "disabled", "auto")  # A prompt that is too long gets its error.
         fields.take("stream_options")
         limit = fields.integer("max_output_tokens", None, -1)
-        text, reasoning = fields.within("text"), fields.within("reasoning")
+        text = fields.within("text")
+        reasoning = fields.within("reasoning")
         # Codex gives no limit, and takes a reply that meets one for an error.
         most_tokens = self._usual.get("max_tokens", -1) if limit is None else limit
         options = self._options(fields, most_tokens, _schema(text.within("format")))
 
-        instructions, given_tools = fields.text("instructions", ""), fields.array("tools")
+        instructions = fields.text("instructions", "")
+        given_tools = fields.array("tools")
         conversation = Conversation(fields, given_tools, self._attachments)
         self._identities = conversation.identities
         system = [{"role": "system", "content": instructions}] if instructions else []
-        choice, parallel = (
-            fields.take("tool_choice", "auto"),
-            fields.flag("parallel_tool_calls", True),
-        )
+        choice = fields.take("tool_choice", "auto")
+        parallel = fields.flag("parallel_tool_calls", True)
         chat = Chat(
             with_verbosity([*system, *conversation.messages], text),
             conversation.tools,
@@ -90,7 +92,8 @@ class ResponsesJob(Job):
 
     def events(self) -> Iterator[Json]:
         yield self._event("response.in_progress", response=self._state("in_progress"))
-        generation, index = self._next_generation(), -1
+        generation = self._next_generation()
+        index = -1
         for step, block in blocks_of(generation):
             index += step == "start"
             place = {
@@ -135,7 +138,8 @@ class ResponsesJob(Job):
         return self._event("response.failed", response=self._state("failed") | {"error": details})
 
     def _text_events(self, step: str, block: Block, place: Json) -> Iterator[Json]:
-        prefix, place = TEXT_EVENTS[block.kind], place | {"content_index": 0}
+        prefix = TEXT_EVENTS[block.kind]
+        place = place | {"content_index": 0}
         extras: Json = {"logprobs": []} if block.kind == "text" else {}
         if step == "start":
             yield self._event("response.content_part.added", **place, part=_part(block))
@@ -172,7 +176,8 @@ class ResponsesJob(Job):
         )
 
     def _item(self, block: Block, place: Json, status: str) -> Json:
-        item, is_done = {"id": place["item_id"], "status": status}, status != "in_progress"
+        item = {"id": place["item_id"], "status": status}
+        is_done = status != "in_progress"
         if block.call:
             item |= self._identity(block) | {"call_id": block.call.id}
             if item["type"] == "custom_tool_call":
@@ -180,7 +185,7 @@ class ResponsesJob(Job):
             if item["type"] == "tool_search_call":
                 return item | {"arguments": json.loads(block.text) if is_done else {}}
             return item | {"arguments": block.text}
-        item["content"] = [_part(block)] * is_done
+        item["content"] = [_part(block)] if is_done else []
         if block.kind == "reasoning":
             if self._seals_thinking and is_done:  # Some clients send back nothing else.
                 item["encrypted_content"] = history.sealed(block.text)

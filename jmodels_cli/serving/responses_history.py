@@ -75,11 +75,13 @@ class Conversation:
         function = tool["function"]
         identity = {"type": "function_call", "name": function["name"]}
         if kind == "custom":
-            identity["type"], function["parameters"] = "custom_tool_call", CUSTOM_PARAMETERS
+            identity["type"] = "custom_tool_call"
+            function["parameters"] = CUSTOM_PARAMETERS
             if grammar := entry.within("format").text("definition", ""):
                 function["description"] += f"\n\nThe input must follow this grammar:\n{grammar}"
         if namespace:
-            identity["namespace"], function["name"] = namespace, f"{namespace}.{function['name']}"
+            identity["namespace"] = namespace
+            function["name"] = f"{namespace}.{function['name']}"
         self.identities[function["name"]] = identity
         return tool
 

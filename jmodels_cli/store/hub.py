@@ -24,7 +24,8 @@ RETRY_SECONDS = 0.5, 1, 2, 4, 8
 LONGEST_WAIT = 300  # The hub counts requests in windows of this many seconds.
 _RATE_LIMIT_RESET = re.compile(r"\bt=(\d+)")
 _PASSING_FAILURES = 429, 500, 502, 503, 504, 520, 522, 524, 529
-_ETAG, _SHA256 = re.compile(r"[\w-]+"), re.compile(r"[0-9a-f]{64}")
+_ETAG = re.compile(r"[\w-]+")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LEAVES_FOLDER = re.compile(r"(^|/)(\.\.)?(/|$)|[\\:]")
 
@@ -49,7 +50,8 @@ class Repository:
     def __init__(self, name: str) -> None:
         from huggingface_hub import HfApi
 
-        self.name, self._commit = name, ""
+        self.name = name
+        self._commit = ""
         self._known: dict[str, RemoteFile] = {}
         listed = self._request(lambda: HfApi().list_repo_files(name))
         self.files = [file for file in listed if not _LEAVES_FOLDER.search(file)]
@@ -69,7 +71,8 @@ class Repository:
             about = self._request(
                 lambda: get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             )
-            commit, etag = about.commit_hash or "", about.etag or ""
+            commit = about.commit_hash or ""
+            etag = about.etag or ""
             if not (_COMMIT.fullmatch(commit) and _ETAG.fullmatch(etag)) or about.size is None:
                 raise HubError(f"the hub does not give the revision, hash and size of {name}")
             self._commit = self._commit or commit
@@ -133,7 +136,8 @@ class Repository:
         """Downloads a file's content, going on from where an earlier process stopped."""
         from huggingface_hub.file_download import are_symlinks_supported
 
-        (blob, part), placed = self._blob_paths(remote), self.snapshot / remote.name
+        (blob, part) = self._blob_paths(remote)
+        placed = self.snapshot / remote.name
         if blob.exists() or placed.exists():
             return
         blob.parent.mkdir(parents=True, exist_ok=True)

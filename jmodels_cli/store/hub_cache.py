@@ -44,14 +44,17 @@ def find(repository: str, quants: Sequence[str], safetensors_only: bool) -> Path
     What jmodels downloaded comes first, so a name keeps its file when the owner commits. After that
     comes the revision that other programs use, and then the newest.
     """
-    folder, ours, main = repository_folder(repository), own_blobs(repository), ""
+    folder = repository_folder(repository)
+    ours = own_blobs(repository)
+    main = ""
     with suppress(OSError):
         main = (folder / "refs" / "main").read_text().strip()
     found = []
     for snapshot in folder.glob("snapshots/*"):
         if model := _find_in(snapshot, quants, safetensors_only):
             weights = model if model.is_file() else model / weight_files(model)[0]
-            is_ours, age = blob_name(weights) in ours, weights.lstat().st_mtime
+            is_ours = blob_name(weights) in ours
+            age = weights.lstat().st_mtime
             found.append(((model.is_file(), is_ours, snapshot.name == main, age), model))
     return max(found)[1] if found else None
 

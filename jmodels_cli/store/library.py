@@ -245,8 +245,10 @@ def _packed(conversions: list[Conversion], ollamas: list[OllamaModel]) -> Iterat
     blobs = {model.weights.resolve(): Model(model.name) for model in reversed(ollamas)}
     for path in packed_files():
         source = _source_of(path)
-        model = blobs.get(source) or _model_of(source, conversions) if source else Model(path.stem)
-        by_model[model].append(path)
+        if source:
+            by_model[blobs.get(source) or _model_of(source, conversions)].append(path)
+        else:
+            by_model[Model(path.stem)].append(path)
     if parts := partial_files(packed_folder()):
         by_model[Model(UNFINISHED)] = parts
     return (Item(model, "packed", paths) for model, paths in by_model.items())
@@ -271,7 +273,8 @@ def _model_of(file: Path, conversions: list[Conversion]) -> Model:
 
 
 def _downloaded(repository: str) -> Iterator[Item]:
-    folder, ours = hub_cache.repository_folder(repository), hub_cache.own_blobs(repository)
+    folder = hub_cache.repository_folder(repository)
+    ours = hub_cache.own_blobs(repository)
     files, parts = (
         [path for path in _files(folder, pattern) if hub_cache.blob_name(path) in ours]
         for pattern in ("snapshots/**/*", "blobs/*.incomplete")
@@ -308,7 +311,10 @@ def _tidy(repository: str, blobs: set[Path]) -> None:
         return
     for path in *paths, folder:
         with suppress(OSError):
-            path.unlink() if path in files else path.rmdir()
+            if path in files:
+                path.unlink()
+            else:
+                path.rmdir()
     hub_cache.remove_note(repository)
 
 

@@ -87,13 +87,16 @@ def _mapping(packed: PackedFile, opened: OpenFile, device: Device) -> Iterator[M
     store = MappedStore(packed.layout.store(memory))
     store.check = opened.check
     if packed.size + HEADROOM <= (room := page_cache_room()):
-        memory, read = memory[: packed.dense.size], _map_in
+        memory = memory[: packed.dense.size]
+        read = _map_in
     else:
         # The system would drop any page of the file to make room for another, so these are copied.
         # The other half of the memory is for the context, and for what comes and goes.
-        budget, places = min(room, free_memory() - HEADROOM) // 2, packed.dense.placements
+        budget = min(room, free_memory() - HEADROOM) // 2
+        places = packed.dense.placements
         kept = packed.dense.subset(m for m, at in places.items() if at.offset + m.size <= budget)
-        memory, read = device.memory.allocate_weights(kept.size), partial(_copy_in, opened)
+        memory = device.memory.allocate_weights(kept.size)
+        read = partial(_copy_in, opened)
         store.update(kept.store(memory))
         if packed.dense.size > room:
             log.warning(

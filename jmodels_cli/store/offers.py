@@ -123,13 +123,14 @@ Offer = GGUFOffer | SafetensorsOffer
 
 
 def offers(repository: Repository) -> list[Offer]:
-    """Lists its GGUF models, or else what its safetensors become by default."""
+    """Lists its GGUF models, or else what its safetensors become in the two usual types."""
     found: list[Offer] = [GGUFOffer(repository, f) for f in names.gguf_models(repository.files)]
-    return found or [choose(repository, None)]
+    return found or [choose(repository, quant) for quant in names.DEFAULT_QUANTS]
 
 
 def choose(repository: Repository, quant: str | None, safetensors_only: bool = False) -> Offer:
-    files, name = [] if safetensors_only else repository.files, repository.name
+    files = [] if safetensors_only else repository.files
+    name = repository.name
     if chosen := names.pick_named(files, [quant] if quant else names.DEFAULT_QUANTS):
         return GGUFOffer(repository, chosen)
     if "config.json" in repository.files and {INDEX_FILE, "model.safetensors"} & {
@@ -146,9 +147,8 @@ def choose(repository: Repository, quant: str | None, safetensors_only: bool = F
             raise JModelsError(f"{name} is a LoRA adapter; download it, and give it as --lora")
         if any(file.startswith("pytorch_model") for file in repository.files):
             check_formats(name, repository.files)
-        raise JModelsError(
-            f"{name} holds no {'GGUF or ' * (not safetensors_only)}safetensors model"
-        )
+        kinds = "safetensors" if safetensors_only else "GGUF or safetensors"
+        raise JModelsError(f"{name} holds no {kinds} model")
     if not quant and len(models) == 1:
         return GGUFOffer(repository, models[0])
     offered = ", ".join(sorted({names.label_of(model, files) for model in models}))

@@ -10,15 +10,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jmodels_cli.errors import JModelsError
 from jmodels_cli.files import stand_ins
-from jmodels_cli.files.gguf_file import GGUFFile, Setup
-from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.files.overrides import Overrides
 from jmodels_cli.files.parts import load_json, read_json
 from jmodels_cli.system.text import read_file
+
+if TYPE_CHECKING:
+    from jmodels_cli.files.gguf_file import GGUFFile
+    from jmodels_cli.files.metadata import Metadata
 
 SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")  # Its installer for Linux uses this.
 DEFAULT_HOSTS = "registry.ollama.ai", "ollama.com"
@@ -48,8 +50,10 @@ class OllamaModel:
     def weights(self) -> Path:
         return self.layers["model"]
 
-    def open(self, overrides: Overrides) -> GGUFFile:
+    def open(self, overrides: Overrides) -> "GGUFFile":
         """Opens the weights, with all that the model's Modelfile adds to them."""
+        from jmodels_cli.files.gguf_file import GGUFFile, Setup  # `list` starts without NumPy.
+
         file = GGUFFile(self.weights)
         keys = self._sampling_keys()
         if system := self._text("system"):
@@ -74,7 +78,7 @@ class OllamaModel:
             keys["stop"] = [str(stop).encode(errors="replace") for stop in stops if stop]
         return {f"general.sampling.{key}": value for key, value in keys.items()}
 
-    def _stand_in(self, metadata: Metadata) -> str | None:
+    def _stand_in(self, metadata: "Metadata") -> str | None:
         """A base model has a chat's tokens too, so only its template or its tag tells it apart."""
         renderer = str(self._json("config").get("renderer", ""))
         signs = self._text("template")

@@ -102,7 +102,8 @@ def write_at(file: IO[bytes], content: memoryview, offset: int) -> None:
         return windows.write_at(file, content, offset)
     while content:
         count = os.pwrite(file.fileno(), content, offset)
-        content, offset = content[count:], offset + count
+        content = content[count:]
+        offset = offset + count
 
 
 def open_renamable(path: Path, mode: Literal["r+b", "a+b"]) -> BinaryIO:

@@ -38,7 +38,8 @@ _CGROUP_MEMORY = (
 
 def map_zeros(size: int) -> memoryview:
     """Maps anonymous memory, on huge pages if it can. It takes up room only once it is written."""
-    slack, start = HUGE_PAGE if size >= HUGE_PAGE else 0, 0
+    slack = HUGE_PAGE if size >= HUGE_PAGE else 0
+    start = 0
     try:
         mapping = mmap.mmap(-1, max(size + slack, 1), access=_PRIVATE)
     except (OSError, OverflowError):
@@ -85,7 +86,8 @@ def page_cache_room(root: Path = Path("/"), with_swap: bool = False) -> int:
     """Returns the bytes of mapped files that the machine and the cgroups can hold at once."""
     if sys.platform == "win32":
         return windows.memory().available
-    bounds, machine = [physical_memory()], _figures(root / "proc/meminfo")
+    bounds = [physical_memory()]
+    machine = _figures(root / "proc/meminfo")
     if "MemAvailable" in machine:
         bounds.append(1024 * (machine["MemAvailable"] + with_swap * machine.get("SwapFree", 0)))
     for folder in _cgroups(root, "memory"):
@@ -179,10 +181,8 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            top, own = (
-                root / "sys/fs/cgroup" / (controllers and controller),
-                Path(group.lstrip("/")),
-            )
+            top = root / "sys/fs/cgroup" / (controllers and controller)
+            own = Path(group.lstrip("/"))
             yield from (top / level for level in (own, *own.parents))
 
 

@@ -35,7 +35,9 @@ def is_terminal(stream: IO[Any] | None) -> bool:
 
 def write_utf8_to_pipes() -> None:
     """Windows would give pipes and files a code page and CRLF."""
-    for stream in (sys.stdout, sys.stderr) if sys.platform == "win32" else ():
+    if sys.platform != "win32":
+        return
+    for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper) and not is_terminal(stream):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
 
@@ -46,7 +48,8 @@ def without_echo() -> Iterator[None]:
     if sys.platform == "win32" or not is_terminal(sys.stdin):
         yield
         return
-    local_modes, before = 3, termios.tcgetattr(0)
+    local_modes = 3
+    before = termios.tcgetattr(0)
     silent = before.copy()
     silent[local_modes] &= ~termios.ECHO
     try:

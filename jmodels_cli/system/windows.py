@@ -26,7 +26,10 @@ _seeking = threading.Lock()
 
 
 def open_renamable(path: str, flags: int) -> int:
-    read_and_write, share_all, open_existing, open_always = 0xC0000000, 7, 3, 4
+    read_and_write = 0xC0000000
+    share_all = 7
+    open_existing = 3
+    open_always = 4
     creation = open_always if flags & os.O_CREAT else open_existing
     handle = _kernel.CreateFileW(path, c_uint32(read_and_write), share_all, None, creation, 0, None)
     if handle == _INVALID_HANDLE.value:
@@ -37,7 +40,8 @@ def open_renamable(path: str, flags: int) -> int:
 def lock(file: IO[Any], wait: bool) -> bool:
     """A lock keeps others from reading the bytes that it covers, so it takes one far past the end.
     It polls, since Ctrl-C would not end the system's own wait."""
-    exclusive_at_once, lock_violation = 3, 33
+    exclusive_at_once = 3
+    lock_violation = 33
     overlapped = (c_uint64 * 4)(0, 0, 1 << 62, 0)
     while not _kernel.LockFileEx(_handle(file.fileno()), exclusive_at_once, 0, 1, 0, overlapped):
         if (code := ctypes.get_last_error()) != lock_violation:
@@ -50,7 +54,8 @@ def lock(file: IO[Any], wait: bool) -> bool:
 
 def change_time(file: IO[bytes]) -> int:
     """Python's st_ctime is the time of creation here."""
-    basic_information, times = 0, (c_uint64 * 5)()
+    basic_information = 0
+    times = (c_uint64 * 5)()
     _kernel.GetFileInformationByHandleEx(
         _handle(file.fileno()), basic_information, times, ctypes.sizeof(times)
     )
@@ -119,12 +124,14 @@ def cpu_name() -> str:
 def core_classes() -> list[int]:
     """Returns the efficiency class of each physical core that the affinity mask allows. A faster
     core has a higher one."""
-    cores_only, size = 0, c_uint32()
+    cores_only = 0
+    size = c_uint32()
     _kernel.GetLogicalProcessorInformationEx(cores_only, None, byref(size))
     records = ctypes.create_string_buffer(size.value)
     _kernel.GetLogicalProcessorInformationEx(cores_only, records, byref(size))
     _kernel.GetProcessAffinityMask(_THIS_PROCESS, byref(allowed := c_size_t()), byref(c_size_t()))
-    classes, offset = [], 0
+    classes = []
+    offset = 0
     while offset < size.value:
         length, efficiency, mask = struct.unpack_from("<4xIxB22xQ", records, offset)
         # A process that spans several groups of 64 processors has no mask.
@@ -141,11 +148,13 @@ class Job:
         _kernel.AssignProcessToJobObject(self._handle, _THIS_PROCESS)
 
     def limit(self, more_bytes: int | None) -> None:
-        extended_limits, process_memory, die_on_exception = 9, 0x100, 0x400
+        extended_limits = 9
+        process_memory = 0x100
+        die_on_exception = 0x400
         counters = (c_uint64 * 9)()  # Its eighth is the committed bytes.
         _kernel.K32GetProcessMemoryInfo(_THIS_PROCESS, counters, ctypes.sizeof(counters))
         limits = (c_uint64 * 18)()  # It is a JOBOBJECT_EXTENDED_LIMIT_INFORMATION.
-        limits[2] = die_on_exception | process_memory * (more_bytes is not None)
+        limits[2] = die_on_exception if more_bytes is None else die_on_exception | process_memory
         limits[14] = counters[7] + (more_bytes or 0)
         _kernel.SetInformationJobObject(
             self._handle, extended_limits, limits, ctypes.sizeof(limits)

@@ -111,7 +111,8 @@ class Tokenizer:
 
     def user_defined(self, is_wanted: Callable[[str], bool]) -> SpecialTokens:
         """Returns a finder for some of the user-defined tokens, which can escape them too."""
-        tokens, spelling = self.vocabulary.user_defined, self.vocabulary.spelling
+        tokens = self.vocabulary.user_defined
+        spelling = self.vocabulary.spelling
         return self._specials({token for token in tokens if is_wanted(spelling(token))})
 
     def encode_rendered(
@@ -156,7 +157,8 @@ class Tokenizer:
                     raise too_long(f"more than {most}", ctx_size)
             if len(tokens) > ctx_size:
                 raise too_long(len(tokens), ctx_size)
-        ids, size = list(tokens), len(self.vocabulary)
+        ids = list(tokens)
+        size = len(self.vocabulary)
         for token in ids:
             if not isinstance(token, Integral) or not 0 <= int(token) < size:
                 raise JModelsError(

@@ -61,7 +61,8 @@ def _merge(text: str, rank_of: Callable[[bytes, bytes], float | None]) -> list[b
     A heap over a linked list keeps the time nearly linear."""
     symbols = [character.encode() for character in text]
     end = len(symbols)
-    before, after = list(range(-1, end)), list(range(1, end + 1))
+    before = list(range(-1, end))
+    after = list(range(1, end + 1))
     heap = [
         (rank, left, len(symbols[left]) + len(symbols[left + 1]))
         for left in range(end - 1)
@@ -145,7 +146,8 @@ class SentencePiece(Merging):
         return self._vocabulary.pieces
 
     def _encode_word(self, word: str, most: float) -> list[int]:
-        ids, tokens = self._vocabulary.ids, []
+        ids = self._vocabulary.ids
+        tokens = []
         for piece in self._pieces(word, most):
             if piece in ids:
                 tokens.append(ids[piece])
@@ -165,7 +167,8 @@ class RankedPieces(SentencePiece):
     default_bos = default_eos = None
 
     def __init__(self, keys: Metadata, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._merges = vocabulary, _merge_ranks(keys)
+        self._vocabulary = vocabulary
+        self._merges = _merge_ranks(keys)
 
     def _words(self, text: str) -> Iterable[str]:
         for line in _cut(_LINE_BREAKS, [text]):
@@ -196,9 +199,11 @@ GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(
 DIGIT = r"\p{N}"
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SYMBOL, _THREE_DIGITS = r"[^\s\p{L}\p{N}]", r"\p{N}{1,3}"
+_SYMBOL = r"[^\s\p{L}\p{N}]"
+_THREE_DIGITS = r"\p{N}{1,3}"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 
 
@@ -276,8 +281,10 @@ class ByteLevel(Merging):
                 f"unknown pre-tokenizer {name!r}; jmodels has {', '.join(sorted(SPLITTERS))}"
             )
         splitter = SPLITTERS[name]
-        self._vocabulary, self._merges = vocabulary, _merge_ranks(keys)
-        self.adds_bos, self._whole_words = splitter.adds_bos, splitter.whole_words
+        self._vocabulary = vocabulary
+        self._merges = _merge_ranks(keys)
+        self.adds_bos = splitter.adds_bos
+        self._whole_words = splitter.whole_words
         self._patterns = list(map(regex.compile, splitter.patterns))
 
     def decode(self, token: int) -> bytes:

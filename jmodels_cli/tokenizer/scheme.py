@@ -7,7 +7,8 @@ from functools import cached_property
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # It starts the pieces that start a word.
 # So many words of up to this length are remembered from one text to the next.
-MOST_REMEMBERED, LONGEST_REMEMBERED = 1 << 15, 32
+MOST_REMEMBERED = 1 << 15
+LONGEST_REMEMBERED = 32
 
 
 class Scheme(ABC):

@@ -61,7 +61,8 @@ class WordPiece(_Subwords):
         self._vocabulary = vocabulary
         self.default_bos = vocabulary.declared("cls", 101)
         self.default_eos = vocabulary.declared("seperator", 102)  # GGUF spells it so.
-        self._ids, self._unknown = self._piece_ids(), self._unknown_token(100)
+        self._ids = self._piece_ids()
+        self._unknown = self._unknown_token(100)
         self._lowers = keys.flag("normalizer.lowercase", True)
         self._strips_accents = keys.flag("normalizer.strip_accents", self._lowers)
 
@@ -92,7 +93,9 @@ class WordPiece(_Subwords):
         return lower(character) if self._lowers else character
 
     def _longest_first(self, word: str) -> list[int]:
-        tokens, start, ids = [], 0, self._ids
+        tokens = []
+        start = 0
+        ids = self._ids
         while start < len(word) <= LONGEST_WORD + 1:
             end = len(word)
             while end > start and word[start:end] not in ids:
@@ -108,11 +111,13 @@ class WordPiece(_Subwords):
 class Unigram(_Subwords):
     """GGUF calls this `t5`. A word takes the pieces whose scores add up to the most."""
 
-    default_bos, default_eos = 0, 2
+    default_bos = 0
+    default_eos = 2
 
     def __init__(self, keys: Metadata, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._ids, self._unknown = self._piece_ids(), self._unknown_token(3)
+        self._ids = self._piece_ids()
+        self._unknown = self._unknown_token(3)
         self._longest = min(max(map(len, self._ids), default=1), LONGEST_PIECE)
         if not np.isfinite(stored := keys.floats("scores", len(vocabulary), 0)).all():
             raise JModelsError("the scores of the model's tokens are not finite")
@@ -181,12 +186,14 @@ class _CharacterMap:
         return "".join(map(replaced, graphemes(text))) if self._units else text
 
     def _first_match(self, data: bytes) -> str | None:
-        units, at = self._units, _offset(self._units[0])
+        units = self._units
+        at = _offset(self._units[0])
         for byte in data:
             at ^= byte
             if not byte or at >= len(units) or units[at] & 0x800000FF != byte:
                 break
-            is_leaf, at = units[at] & 0x100, at ^ _offset(units[at])
+            is_leaf = units[at] & 0x100
+            at = at ^ _offset(units[at])
             if is_leaf and at < len(units):
                 start = units[at] & 0x7FFFFFFF
                 replacement = self._replacements[start : start + LONGEST_PIECE].partition(b"\0")[0]

@@ -63,7 +63,8 @@ class SpecialTokens:
         none starts at a `hidden` place."""
         done = 0
         for start, spelling in self._matches(text):
-            token, end = self._ids[spelling], start + len(spelling)
+            token = self._ids[spelling]
+            end = start + len(spelling)
             if start < done or start in hidden:
                 continue
             neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
@@ -79,7 +80,8 @@ class SpecialTokens:
 
     def escape(self, text: str) -> str:
         """Hides every spelling from `split`, by writing its first character as a code."""
-        parts, done = [], 0
+        parts = []
+        done = 0
         for start, spelling in self._matches(text):
             parts += [text[done:start], f"{_ESCAPE}{ord(spelling[0]):07}"]
             done = start + 1
@@ -103,7 +105,8 @@ class SpecialTokens:
             places = list(zip(*alike, strict=True))[1:]
             return "".join(f"[{re.escape(''.join(set(place)))}]" for place in places)
 
-        ordered, branches = sorted(self._ids, key=lambda s: (s[0], len(s))), []
+        ordered = sorted(self._ids, key=lambda s: (s[0], len(s)))
+        branches = []
         for initial, spellings in groupby(ordered, lambda spelling: spelling[0]):
             rests = "|".join(rest(alike) for _, alike in groupby(spellings, len))
             branches.append(f"{re.escape(initial)}(?={rests})")
@@ -113,7 +116,9 @@ class SpecialTokens:
 def unescape(text: str) -> tuple[str, set[int]]:
     """Undoes `escape`, and returns the places that it hid. A template may have cut a code short,
     or made up one that is too large."""
-    parts, hidden, length = [], set(), 0
+    parts = []
+    hidden = set()
+    length = 0
     for index, part in enumerate(_ESCAPED.split(text)):
         if index % 2:
             part = chr(min(int(part), sys.maxunicode))

@@ -42,7 +42,8 @@ class Block:
         y = layer.graph.attend(cache, projections, self.rotation, scale, self._norms(layer, size))
         self._add(layer, y, "attn_output", "attn_post_norm", x)
 
-        up, down = "ffn_up", "ffn_down"
+        up = "ffn_up"
+        down = "ffn_down"
         if _is_exchanged(layer, x.width):
             up, down = down, up
         y = hidden(layer, self.norm(layer, x, "ln2"), up, "ffn_gate", self.activation)
@@ -83,7 +84,8 @@ class Block:
 
 
 def head_size(layer: Layer) -> int:
-    width, count = layer.network.width, layer.network.keys.integer("attention.head_count")
+    width = layer.network.width
+    count = layer.network.keys.integer("attention.head_count")
     if width % (4 * count) or width // count > MAX_HEAD:
         raise JModelsError(f"the projector's width of {width} does not make {count} usable heads")
     return width // count
@@ -127,7 +129,7 @@ def hidden(layer: Layer, x: Value, up: str, gate: str, activation: Activation) -
 
 
 def _linear(layer: Layer, name: str, columns: int) -> Projection:
-    *_, rows, _ = 1, *layer.weights.shape(f"{layer.prefix}{name}.weight")
+    rows = layer.weights.rows_of(f"{layer.prefix}{name}.weight")
     return layer.linear(name, rows, columns)
 
 

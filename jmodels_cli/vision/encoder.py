@@ -26,9 +26,11 @@ from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.pictures import Size
 
 PATCHES, POSITIONS = "patches", "positions"  # These are a tower's inputs.
-MAX_PATCH, MAX_MERGE = 256, 16
+MAX_PATCH = 256
+MAX_MERGE = 16
 MAX_TILE_PATCHES = 1 << 17
-CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 Places = NDArray[np.int32]  # A patch's row and column follow a zero, as a jm_row's positions do.
 
@@ -99,7 +101,7 @@ class Encoder(Trunk, ABC):
     @property
     def vector_widths(self) -> list[int]:
         """The width of each part of a row's vector, which the model must expect."""
-        *_, rows, _ = 1, *self.weights.shape(f"{self.LAST_MATRIX}.weight")
+        rows = self.weights.rows_of(f"{self.LAST_MATRIX}.weight")
         return [rows]
 
     def whole(self, columns: int, rows: int) -> Run:
@@ -178,7 +180,8 @@ class Encoder(Trunk, ABC):
     ) -> tuple[Mapping[str, Floats], Media, NDArray[np.intp]]:
         """Takes a tile as [y][x][channel]. Returns the tower's inputs, how its rows differ from
         text, and the token that each group of patches is."""
-        merge, patch = self.merge, self.patch
+        merge = self.merge
+        patch = self.patch
         windows = self.windows(tile)
         order = np.concatenate(windows)
         rows, columns = np.divmod(order, tile.columns)

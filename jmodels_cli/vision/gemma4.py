@@ -48,7 +48,7 @@ class _Budgeted(Encoder, ABC):
     def read_positions(self) -> None:
         """There is a table for x and then one for y. Only the rows in use are ever read."""
         name = "v.position_embd.weight"
-        *_, count, _ = 1, *self.weights.shape(name)
+        count = self.weights.rows_of(name)
         self._tables = self.weights.mapped(name, 2, count, self.width)
 
     def positions(self, tile: Tile, places: Places) -> Floats:

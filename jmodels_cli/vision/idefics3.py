@@ -36,7 +36,8 @@ class Idefics3(SigLip):
 
         sizes = scaled, (columns * pixels, rows * pixels)
         pieces: list[str | Run] = []
-        for row, column in product(range(rows), range(columns)) if tiles > 1 else ():
+        places = list(product(range(rows), range(columns))) if tiles > 1 else []
+        for row, column in places:
             pieces.append(f"{AROUND}<row_{row + 1}_col_{column + 1}>")
             pieces.append(self.run(sizes, column * side, row * side, side, side))
             if column == columns - 1:

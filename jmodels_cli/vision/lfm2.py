@@ -11,7 +11,8 @@ from jmodels_cli.vision.blocks import layer_norm, perceptron
 from jmodels_cli.vision.siglip import SigLip
 
 LEAST_TOKENS, MOST_TOKENS = 64, 256  # These are for a picture that is not tiled.
-TILE_SIDE, MOST_TILES = 16, 10  # A side counts tokens.
+TILE_SIDE = 16  # In tokens.
+MOST_TILES = 10
 
 
 class Lfm2(SigLip):

@@ -13,7 +13,8 @@ BAR_HEIGHT = 0.27
 
 
 def write(contests: list[Contest], out: Path) -> None:
-    prefills, decodes = contests[::2], contests[1::2]
+    prefills = contests[::2]
+    decodes = contests[1::2]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jmodels"})
     size = 10, 1 + 0.6 * len(decodes)
     figure, (left, right) = plt.subplots(1, 2, sharey=True, figsize=size, layout="constrained")

@@ -39,9 +39,11 @@ def main(old: str, new: str, arguments: tuple[str, ...], rounds: int) -> None:
     pairs: defaultdict[tuple[str, str, str], list[tuple[float, float]]] = defaultdict(list)
     for index in range(rounds):
         if index % 2:
-            after, before = run_bench(new, arguments), run_bench(old, arguments)
+            after = run_bench(new, arguments)
+            before = run_bench(old, arguments)
         else:
-            before, after = run_bench(old, arguments), run_bench(new, arguments)
+            before = run_bench(old, arguments)
+            after = run_bench(new, arguments)
         for (test, old_isa, old_rate), (_, new_isa, new_rate) in zip(before, after, strict=True):
             pairs[test, old_isa, new_isa].append((old_rate, new_rate))
 

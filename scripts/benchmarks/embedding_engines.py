@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-THREADS, LIMIT = 2, 256
+THREADS = 2
+LIMIT = 256
 ONNX_REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 
 Embed = Callable[[list[str]], Any]
@@ -60,7 +61,8 @@ def onnx(file: str, batch_size: str) -> Embed:
 
     def embed(texts: list[str]) -> Any:
         ids = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
-        order, vectors = sorted(range(len(ids)), key=lambda index: len(ids[index])), {}
+        order = sorted(range(len(ids)), key=lambda index: len(ids[index]))
+        vectors = {}
         for start in range(0, len(order), int(batch_size)):
             batch = order[start : start + int(batch_size)]
             padded = np.array([ids[i] + [0] * (len(ids[batch[-1]]) - len(ids[i])) for i in batch])

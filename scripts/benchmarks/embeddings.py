@@ -22,11 +22,13 @@ ROUNDS = 3
 COUNT = 400
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ENGINES = Path(__file__).with_name("embedding_engines.py")
-REFERENCE, OURS = "sentence-transformers", "jmodels Q8_0"
+REFERENCE = "sentence-transformers"
+OURS = "jmodels Q8_0"
 
 
 def passages(text: str, count: int) -> list[str]:
-    words, generator = text.replace("<unk>", "").split(), random.Random(0)
+    words = text.replace("<unk>", "").split()
+    generator = random.Random(0)
     spans = [
         (generator.randrange(len(words) - 150), generator.randint(5, 150)) for _ in range(count)
     ]
@@ -36,7 +38,8 @@ def passages(text: str, count: int) -> list[str]:
 def contenders(llama_cpp_python: str) -> dict[str, list[list[str]]]:
     """Lists each engine's variants, as its Python, its name, its model and a setting."""
     f16, q8 = (str(open_model(f"{MODEL}:{kind}").path) for kind in ("F16", "Q8_0"))
-    python, batches = sys.executable, ("1", "8", "32")
+    python = sys.executable
+    batches = ("1", "8", "32")
     return {
         OURS: [[python, "jmodels", q8, "packed"]],
         "jmodels F16": [[python, "jmodels", f16, "packed"]],

@@ -40,17 +40,23 @@ def bench(arguments: argparse.Namespace) -> None:
 
 def batched(arguments: argparse.Namespace) -> None:
     """Prints the rate at which several sequences decode together."""
-    count, model = arguments.sequences, Llama(arguments.model, verbose=False)
+    count = arguments.sequences
+    model = Llama(arguments.model, verbose=False)
     settings = llama_cpp.llama_context_default_params()
-    settings.n_seq_max, settings.n_ctx = count, count * (arguments.generate + 1)
+    settings.n_seq_max = count
+    settings.n_ctx = count * (arguments.generate + 1)
     settings.n_threads = settings.n_threads_batch = arguments.threads
     context = llama_cpp.llama_init_from_model(model.model, settings)
     batch = llama_cpp.llama_batch_init(count, 0, 1)
-    batch.n_tokens, ends = count, []
+    batch.n_tokens = count
+    ends = []
     for position in range(arguments.generate + 1):  # the first faults the weights in
         for row in range(count):
-            batch.token[row], batch.pos[row], batch.logits[row] = 300 + row, position, True
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, row
+            batch.token[row] = 300 + row
+            batch.pos[row] = position
+            batch.logits[row] = True
+            batch.n_seq_id[row] = 1
+            batch.seq_id[row][0] = row
         assert llama_cpp.llama_decode(context, batch) == 0
         ends.append(time.perf_counter())
     print(count * arguments.generate / (ends[-1] - ends[0]))

@@ -194,7 +194,8 @@ def write_random_blocks(path: Path, shape: Shape, pattern: str, matching: str, o
 
 def model_file(folder: Path, name: str) -> Path:
     """Makes the file if it is not there yet."""
-    file, partial = folder / f"{name}.gguf", folder / "partial.gguf"
+    file = folder / f"{name}.gguf"
+    partial = folder / "partial.gguf"
     if file.exists():
         return file
     folder.mkdir(parents=True, exist_ok=True)

@@ -116,7 +116,8 @@ def measure(model: LoadedModel, depth: int) -> tuple[list[Work], float]:
     prompt = model.plain_prompt(fixed_tokens(depth, program.graph.token_limit))
     generation = Generation(model, prompt, {"ignore_eos": True, "max_tokens": STEPS + 2})
     generation.step()
-    profiles, outside = [], []
+    profiles = []
+    outside = []
     for _ in range(STEPS):
         program.profile = np.zeros(len(program.graph.ops), np.int64)
         start = perf_counter()

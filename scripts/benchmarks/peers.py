@@ -16,7 +16,9 @@ from measuring import JMODELS, PEER_SCRIPT, THREADS, Setup, markdown, median_rat
 
 ROUNDS = 5
 DECODE_TOKENS = 64
-OURS, IK, LLAMA_CPP = "jmodels", "ik_llama.cpp", "llama.cpp"
+OURS = "jmodels"
+IK = "ik_llama.cpp"
+LLAMA_CPP = "llama.cpp"
 PREFILL, DECODE = TESTS = 0, 1
 
 Rates = dict[int, float]  # Tokens/s, by test.

@@ -70,7 +70,8 @@ def transformers(model: str, _: str, dtype: str, threads: int) -> Engine:
     import transformers as library
 
     torch.set_num_threads(threads)
-    auto, kind = library.AutoModelForImageTextToText, getattr(torch, dtype)
+    auto = library.AutoModelForImageTextToText
+    kind = getattr(torch, dtype)
     if model.startswith("{"):
         config = library.AutoConfig.for_model(**json.loads(model))
         with library.initialization.no_init_weights():
@@ -87,12 +88,15 @@ def transformers(model: str, _: str, dtype: str, threads: int) -> Engine:
             return dict(processor(text=f"<image>{QUESTION}", images=[image], return_tensors="pt"))
         if config.model_type == "gemma3":
             resizing = library.Gemma3ImageProcessorPil(size={"height": 896, "width": 896})
-            inputs, rows, types = resizing([image], return_tensors="pt"), 256, "token_type_ids"
+            inputs = resizing([image], return_tensors="pt")
+            rows = 256
+            types = "token_type_ids"
         else:
             size = {"shortest_edge": 1 << 16, "longest_edge": 1 << 22}
             resizing = library.Qwen2VLImageProcessorPil(size=size, patch_size=16)
             inputs = resizing([image], return_tensors="pt")
-            rows, types = len(inputs["pixel_values"]) // 4, "mm_token_type_ids"
+            rows = len(inputs["pixel_values"]) // 4
+            types = "mm_token_type_ids"
         ids = torch.tensor([[5] * 16 + [config.image_token_id] * rows + [5] * 32])
         pixels = {key: value for key, value in inputs.items() if not key.startswith("num_")}
         return pixels | {"input_ids": ids, types: (ids != 5).long()}

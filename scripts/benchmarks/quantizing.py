@@ -31,7 +31,8 @@ def divergence(file: Path, source: Path, text: Path) -> float:
 
 
 def compare(source: Path, kind: str, folder: Path, rounds: int) -> list[str]:
-    sample, imatrix = folder / "sample", folder / "imatrix.gguf"
+    sample = folder / "sample"
+    imatrix = folder / "imatrix.gguf"
     files = [folder / f"{name}.gguf" for name in ("theirs", "weighed", "calibrated")]
     convert: list[object] = [*JMODELS, "convert", source, "--type", kind, "--force"]
     measure: list[object] = ["llama-imatrix", "-m", source, "-f", sample, "-o", imatrix, "--no-ppl"]

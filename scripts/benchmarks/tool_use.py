@@ -22,7 +22,8 @@ def tool(name: str, description: str, optional: str = "", **properties: Any) -> 
     return {"type": "function", "function": function}
 
 
-TEXT, NUMBER = {"type": "string"}, {"type": "number"}
+TEXT = {"type": "string"}
+NUMBER = {"type": "number"}
 TOOLS = [
     tool(
         "get_weather",
@@ -111,7 +112,8 @@ def score(model: Model, choice: str, needs_tool: bool, verbose: bool) -> None:
             result = ask(model, question, choice, max_tokens=200 if name else 32)
             calls = [call["function"] for call in result.tool_calls]
             has_begun_call = not calls and "<tool_call>" in result.text
-            asked, called = asked + 1, called + bool(calls)
+            asked = asked + 1
+            called = called + bool(calls)
             right += {call["name"] for call in calls} == {name} - {""} and not has_begun_call
             valid += bool(calls) and all(map(is_valid, calls))
             if verbose:

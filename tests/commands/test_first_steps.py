@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jmodels_cli import Model
+from jmodels_cli import JModelsError, Model
 from support import assert_refused, invoke, jmodels, require
 
 SHORT = ["-n", 6, "--ignore-eos"]
@@ -135,3 +135,46 @@ def test_bash_completes_commands_and_models(hub, words, offered):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     output = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path})
     assert output.decode().split() == [offered]
+
+
+def test_a_prompt_needs_no_quotes(tiny, tmp_path):
+    def shown(*words):
+        return invoke("run", tiny(), *words, "--show-prompt")
+
+    assert shown("why", "is", "it", "blue").stdout == shown("why is it blue").stdout != ""
+    (file := tmp_path / "a.txt").write_text("a")
+    assert "its own --file" in shown("-f", file, file, "Summarize").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("run -hf a/b -p hi", "as the first argument"),
+        ("run m --rope-scaling yarn", "--override-key"),
+        ("serve m --metrics", "always has /metrics"),
+        ("run deepseek-r1 hi", "DeepSeek-R1-0528"),
+        ("run deepseek-r1:14b hi", "Distill-Qwen-14B"),
+        ("run phi4:14b hi", "phi-4"),
+        ("run qwen2.5-coder hi", "Qwen2.5-Coder-7B"),
+        ("embed nomic-embed-text hi", "nomic-embed-text-v1.5"),
+    ],
+)
+def test_what_other_runners_take(arguments, words):
+    done = invoke(*arguments.split())
+    assert done.returncode and words in done.stderr
+
+
+def test_what_other_libraries_take(tiny):
+    for arguments, options in (["a.gguf"], {}), ([], {"model_path": "a.gguf"}):
+        with pytest.raises(JModelsError, match=r"Model\.load"):
+            Model(*arguments, **options)
+    with Model.load(tiny()) as model, pytest.raises(JModelsError, match='"role": "system"'):
+        model.chat("hi", system="x")
+
+
+def test_triple_quotes_join_lines(tiny, tmp_path):
+    lines = ['/system """Be', 'brief."""', '"""', "a", "", "  b", '"""', '"""c"""', '"""d""" e']
+    invoke("chat", tiny(), "-n", 1, stdin="\n".join([*lines, f"/save {tmp_path}/c"]).encode())
+    saved = json.loads((tmp_path / "c").read_text())
+    said = [message["content"] for message in saved if message["role"] != "assistant"]
+    assert said == ["Be\nbrief.", "a\n\n  b", "c", '"""d""" e']

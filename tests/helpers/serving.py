@@ -18,9 +18,9 @@ if size := {}:
     memory.HEADROOM = memory.RESERVE = 0
     memory.physical_memory = lambda: size
 from jmodels_cli.commands import main
-from jmodels_cli.serving import endpoint, server
+from jmodels_cli.serving import endpoint, ollama_api, server
 for name, value in {}.items():
-    [module] = [module for module in (endpoint, server) if hasattr(module, name)]
+    [module] = [each for each in (endpoint, ollama_api, server) if hasattr(each, name)]
     setattr(module, name, value)
 main()"""
 

@@ -33,7 +33,7 @@ def require(condition, reason):
 
 def shared_file(name):
     if not (SHARED / name).exists():
-        pytest.skip(f"the public test file ../shared/{name} is absent")
+        pytest.skip("needs other makers' templates and llama.cpp's vocabularies, from ../shared")
     return SHARED / name
 
 

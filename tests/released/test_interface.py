@@ -88,7 +88,9 @@ def python_names():
 
 @pytest.mark.parametrize("name", RELEASED["commands"])
 def test_commands_and_options(name):
-    assert set(RELEASED["commands"][name]) <= set(spellings(main.commands[name]))
+    found = spellings(main.commands[name])
+    found += [each.replace(": -1", ": 1") for each in found]  # Any number includes one.
+    assert set(RELEASED["commands"][name]) <= set(found)
     assert CliRunner().invoke(main, [name, "-h"]).exit_code == 0
 
 

@@ -167,9 +167,9 @@ def test_a_long_chat_loses_whole_old_turns(server, client, model):
 
 
 def test_progress_through_a_prompt(agent):
-    messages = [{"role": "user", "content": "1" * 3000}]
+    messages = [{"role": "user", "content": "1" * 4000}]
     body = {"model": AGENT, "messages": messages, "return_progress": True}
-    with serving(agent, "-b", 1, "-t", 1, "--isa", "scalar") as slow:
+    with serving(agent, "-b", 1, "-t", 1, PROMPT_PROGRESS_SECONDS=0.01) as slow:
         response = slow.send("/api/chat", body).getresponse()
         chunks = list(map(json.loads, response))
     assert response.headers["content-type"] == "application/x-ndjson"

@@ -77,7 +77,8 @@ class Attention:
     ) -> list[Projection]:
         """Returns those of the queries, any gate, and then any keys and values."""
         queries = heads.heads * heads.key_size
-        keys, values = heads.kv_heads * heads.key_size, heads.kv_heads * heads.value_size
+        keys = heads.kv_heads * heads.key_size
+        values = heads.kv_heads * heads.value_size
         query_rows = 2 * queries if self.gate == "after_queries" else queries
         is_merged = layer.may_merge(
             in_turn({"attn_q": query_rows, "attn_k": keys, "attn_v": values})
@@ -101,7 +102,8 @@ class Attention:
         return linears
 
     def _rotation(self, layer: Layer) -> Rotation | None:
-        keys, key = layer.network.keys, "attention.rope_pattern"
+        keys = layer.network.keys
+        key = "attention.rope_pattern"
         if key not in keys:
             return self.rotation if self.rotates else None
         if not keys.integers(key, layer.network.block_count)[layer.index]:

@@ -31,7 +31,7 @@ class Bases:
         if "version" not in keys:
             return
         keys.integer("version", most=2)
-        keys.flag("tied_output", False)  # A file with no head of its own says as much.
+        keys.flag("tied_output", False)  # The lack of output.weight says the same.
         for key, known in KNOWN_VALUES.items():
             if (value := keys.text(key, known[0])) not in known:
                 raise JModelsError(

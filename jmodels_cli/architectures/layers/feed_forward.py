@@ -52,7 +52,8 @@ def experts(
     gated: bool = True,
     caps: tuple[float, float] = (0, 0),
 ) -> Value:
-    graph, count = layer.graph, layer.network.keys.integer("expert_count", most=MAX_EXPERTS)
+    graph = layer.graph
+    count = layer.network.keys.integer("expert_count", most=MAX_EXPERTS)
     used = check_integer("expert_used_count", layer.size("expert_used_count"), 1, count)
     hidden = hidden or layer.size("expert_feed_forward_length", 0, least=0)
     hidden = hidden or layer.size("feed_forward_length") // used
@@ -63,7 +64,8 @@ def experts(
     factor = router.scale * (layer.network.residual_scale if add_to else 1)
     scales = np.full(count, factor, np.float32)
     if down.scales is not None and down.bias is None and not down.low_rank:
-        scales, down = scales * down.scales, replace(down, scales=None)
+        scales = scales * down.scales
+        down = replace(down, scales=None)
     biases = None
     if router.sigmoid:
         biases = layer.optional_vector("exp_probs_b.bias", count)
@@ -76,10 +78,8 @@ def experts(
     [scores] = graph.matmul(routed, scoring, label="ffn_gate_inp")
     shared = None
     if gated_shared_expert:
-        result, share = (
-            shared_expert(layer, x, activation),
-            layer.linear("ffn_gate_inp_shexp", 1, x.width),
-        )
+        result = shared_expert(layer, x, activation)
+        share = layer.linear("ffn_gate_inp_shexp", 1, x.width)
         shared = result, graph.matmul(x, share, label="ffn_gate_inp")[0]
     return graph.mixture(x, scores, chosen, shared, add_to)
 

@@ -37,7 +37,8 @@ class LatentAttention:
         return self.key_size - self.rotation.rotated
 
     def __call__(self, layer: Layer, x: Value, add_to: Value) -> Value:
-        graph, rotated = layer.graph, self.rotation.rotated
+        graph = layer.graph
+        rotated = self.rotation.rotated
         count = layer.size("attention.head_count")
         cache = graph.cache.add(Heads(count, 1, rotated + self.rank, self.rank, latent=True))
         compressing = layer.fused_linears("attn_kv_a_mqa", [self.rank, rotated], x.width)

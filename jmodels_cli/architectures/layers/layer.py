@@ -63,7 +63,8 @@ class Layer:
     def __init__(self, network: Trunk, index: int | None) -> None:
         # A cycle would keep a closed model's weights until the garbage collector next runs.
         self.network: Trunk = weakref.proxy(network)
-        self.graph, self.weights = network.graph, network.weights
+        self.graph = network.graph
+        self.weights = network.weights
         self.index = index or 0
         self.prefix = "" if index is None else f"{network.block_prefix}{index}."
         self._merged: dict[str, Source] = {}
@@ -93,7 +94,7 @@ class Layer:
         if f"{first}.weight" in self or f"{merged.name}.weight" not in self:
             return False
         if merged.name in sources and not self._has_rows(merged, "weight", -2):
-            return False  # It is the part of that name.
+            return False  # The tensor is the projection itself, unmerged.
         self._kept_merged |= sources.keys()
         return True
 
@@ -123,8 +124,9 @@ class Layer:
         sources = [Source(name, rows, part)]
         if name in self._merged:
             sources.append(self._merged[name].narrowed(part))
-        stored = sources[name in self._kept_merged]
-        weights, stem = self.weights, self.prefix + (tied_to or stored.name)
+        stored = sources[-1] if name in self._kept_merged else sources[0]
+        weights = self.weights
+        stem = self.prefix + (tied_to or stored.name)
         matrix = weights.matrix(f"{stem}.weight", *stack, stored.rows, columns, part=stored.picked)
         bases = self.network.bases
         basis = bases.of(f"{stem}.weight", columns) or bases.of(
@@ -163,10 +165,12 @@ class Layer:
     ) -> tuple[Any, Any, Floats] | None:
         """Returns the name and shape of each factor of a matrix's LoRA update, if it has one, and
         then its scale for each expert. In the shapes that are given, 0 stands for the rank."""
-        adapter, stem = self.network.adapter, f"{self.prefix}{name}.weight"
+        adapter = self.network.adapter
+        stem = f"{self.prefix}{name}.weight"
         if not adapter or stem not in adapter.scales:
             return None
-        rank, found = adapter.tensors[f"{stem}.lora_b"].shape[-1], []
+        rank = adapter.tensors[f"{stem}.lora_b"].shape[-1]
+        found = []
         for factor, sides in (f"{stem}.lora_a", first), (f"{stem}.lora_b", second):
             shape = tuple(side or rank for side in sides)
             if adapter.tensors[factor].shape != shape:
@@ -204,7 +208,8 @@ class Layer:
         return self.graph.norm(x, ones, epsilon or self.network.epsilon)
 
     def layer_norm(self, x: Value, name: str, has_bias: bool = True) -> Value:
-        weight, bias = self.vector(f"{name}.weight", x.width), np.zeros(padded(x.width), np.float32)
+        weight = self.vector(f"{name}.weight", x.width)
+        bias = np.zeros(padded(x.width), np.float32)
         if has_bias or f"{name}.bias" in self:
             bias = self.vector(f"{name}.bias", x.width)
         epsilon = self.network.keys.number("attention.layer_norm_epsilon")

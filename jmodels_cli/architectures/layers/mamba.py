@@ -6,7 +6,8 @@ from jmodels_cli.engine.parameters import ScanHeads
 
 
 def mamba2(layer: Layer, x: Value, add_to: Value) -> Value:
-    graph, keys = layer.graph, layer.network.keys.section("ssm")
+    graph = layer.graph
+    keys = layer.network.keys.section("ssm")
     names = "inner_size", "time_step_rank", "group_count", "state_size"
     shape = ScanHeads(*map(keys.integer, names))
     sizes = [shape.width, shape.channels, shape.heads]

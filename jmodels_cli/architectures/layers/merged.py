@@ -40,7 +40,8 @@ class Source:
 
 def in_turn(sizes: Mapping[str, int]) -> dict[str, Source]:
     """Finds each part in the merged tensor that has one after another."""
-    name, total = MERGED_NAMES[tuple(sizes)], sum(sizes.values())
+    name = MERGED_NAMES[tuple(sizes)]
+    total = sum(sizes.values())
     spans = pairwise([0, *accumulate(sizes.values())])
     return {
         part: Source(name, total, range(*span)) for part, span in zip(sizes, spans, strict=True)

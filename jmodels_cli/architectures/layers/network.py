@@ -129,14 +129,15 @@ class Network(Trunk):
     ) -> None:
         """Ends the graph in a vector for each text, after any of the `dense` layers. A reranker has
         a classifier on its `classified` row instead, whose hidden layer has the `activation`."""
-        graph, top = self.graph, self.top
+        graph = self.graph
+        top = self.top
         is_reranker = self.pooling == "rank" or "cls.output.weight" in top
         self.tasks.append("rerank" if is_reranker else "embed")
         self.pooling = classified if is_reranker else self.pooling or "mean"
         x = graph.average(x) if self.pooling == "mean" else x
         for name in ("cls", "cls.output") if is_reranker else dense:
             if f"{name}.weight" in top or name == "cls.output":
-                *_, rows, _ = 1, *self.weights.shape(f"{name}.weight")
+                rows = self.weights.rows_of(f"{name}.weight")
                 linear = top.linear(name, rows, x.width)
                 [x] = graph.matmul(
                     x, linear, activation=activation if name == "cls" else "identity"

@@ -100,7 +100,8 @@ def frequencies(base: float, divisors: list[float]) -> list[int]:
     """Returns base^(-i / pairs) / divisor[i] radians per position, in 2^-64 turns."""
     with localcontext(EXACT):
         ratio = (-Decimal(base).ln() / len(divisors)).exp()
-        frequency, result = (1 << 64) / TURN, []
+        frequency = (1 << 64) / TURN
+        result = []
         for divisor in divisors:
             result.append(int(frequency / Decimal(divisor)))
             frequency *= ratio
@@ -137,7 +138,8 @@ def _stored_divisors(network: Network, pairs: int) -> NDArray[np.float64]:
 def _yarn_shares(network: Network, base: float, pairs: int) -> NDArray[np.float64]:
     """Says how much of its own frequency each pair keeps: all of it if it turns often within the
     original context, and none if it hardly turns."""
-    keys, context = network.keys.section("rope.scaling"), original_context(network)
+    keys = network.keys.section("rope.scaling")
+    context = original_context(network)
     if base == 1:
         raise JModelsError("the model's rope.freq_base is 1, which YaRN cannot scale")
 
@@ -149,7 +151,9 @@ def _yarn_shares(network: Network, base: float, pairs: int) -> NDArray[np.float6
     first = float(pair_that_turns("yarn_beta_fast", 32))
     last = float(pair_that_turns("yarn_beta_slow", 1))
     if keys.flag("yarn_truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(0, first), min(2 * pairs - 1, last)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(0, first)
+    last = min(2 * pairs - 1, last)
     ramp: NDArray[np.float64] = (np.arange(pairs) - first) / max(last - first, 0.001)
     return 1 - np.clip(ramp, 0, 1)

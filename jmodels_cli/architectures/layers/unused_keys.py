@@ -72,7 +72,8 @@ ARITHMETIC = re.compile(
 
 
 def check_unused_keys(metadata: Metadata, architecture: str) -> None:
-    keys, rotation = metadata.section(architecture), metadata.section(PREFIX)
+    keys = metadata.section(architecture)
+    rotation = metadata.section(PREFIX)
     refused = [rotation.prefix + key for key in rotation.unread()]
     unknown: list[str] = []
     for key in keys.unread():

@@ -17,7 +17,8 @@ from jmodels_cli.chat.json_schema import Schema
 from jmodels_cli.chat.messages import Message, with_system_as_user
 from jmodels_cli.chat.scanner import Parsing
 
-OPENER, CLOSER = "<atem:function_calls>", "</atem:function_calls>"
+OPENER = "<atem:function_calls>"
+CLOSER = "</atem:function_calls>"
 TAGS = Tags(
     call='<atem:invoke name="',
     key='<atem:parameter name="',
@@ -29,7 +30,9 @@ TAGS = Tags(
 
 
 class Glimmer(Envelope):
-    start, message, end = "<|start|>", "<|message|>", "<|eom|>"
+    start = "<|start|>"
+    message = "<|message|>"
+    end = "<|eom|>"
     tokens = start, message, end
     header_starts = start, message, "to="
     header_ends = (message,)

@@ -20,7 +20,10 @@ from jmodels_cli.chat.json_schema import Schema
 from jmodels_cli.chat.messages import Message
 from jmodels_cli.chat.scanner import Parsing, Values
 
-START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
 TOKENS = START, CHANNEL, "<|constrain|>", MESSAGE, END
 CALL_HEADER = f"{CHANNEL}commentary to=functions.", f" <|constrain|>json{MESSAGE}"
 
@@ -59,7 +62,8 @@ class HarmonyForm(EnvelopeForm):
     """A message to a function."""
 
     def read(self, calls: Calls) -> Parsing[None]:
-        scanner, start = calls.scanner, calls.scanner.at
+        scanner = calls.scanner
+        start = calls.scanner.at
         yield from scanner.until((MESSAGE,))
         name = recipient(scanner.text[start : scanner.at])
         yield from scanner.expect(MESSAGE)

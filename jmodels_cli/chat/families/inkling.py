@@ -17,8 +17,10 @@ from jmodels_cli.chat.scanner import Parsing, escaped
 
 
 class Inkling(Envelope):
-    start, end = "<|message_model|>", "<|end_message|>"
-    thinking, text = "<|content_thinking|>", "<|content_text|>"
+    start = "<|message_model|>"
+    end = "<|end_message|>"
+    thinking = "<|content_thinking|>"
+    text = "<|content_text|>"
     call = "<|content_invoke_tool_json|>"
     header_ends = thinking, text, call
     header_starts = start, *header_ends

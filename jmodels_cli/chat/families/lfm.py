@@ -11,7 +11,8 @@ from jmodels_cli.chat.grammar import Grammar, either, literal
 from jmodels_cli.chat.json_schema import Schema, branches
 from jmodels_cli.chat.scanner import Parsing, Values
 
-OPENER, CLOSER = "<|tool_call_start|>", "<|tool_call_end|>"
+OPENER = "<|tool_call_start|>"
+CLOSER = "<|tool_call_end|>"
 _KEYWORD = re.compile(r"[^=(),\s]*")
 
 
@@ -19,7 +20,8 @@ class PythonForm(Form):
     """`<|tool_call_start|>[f(a=1), g(b="text")]<|tool_call_end|>`."""
 
     def read(self, calls: Calls) -> Parsing[None]:
-        scanner, values = calls.scanner, Values(calls.scanner)
+        scanner = calls.scanner
+        values = Values(calls.scanner)
         yield from scanner.take(self.opener)
         is_list = yield from scanner.take_spaced("[")
         while True:

@@ -3,7 +3,8 @@
 from jmodels_cli.chat.family import Family
 from jmodels_cli.chat.forms import JsonForm
 
-OPENER, CLOSER = "<TOOLCALL>", "</TOOLCALL>"
+OPENER = "<TOOLCALL>"
+CLOSER = "</TOOLCALL>"
 
 FORM = JsonForm(
     OPENER, OPENER, lead="[", separator=", ", closer=f"]{CLOSER}", tokens=(OPENER, CLOSER)

@@ -209,7 +209,8 @@ class Splitter:
         return any(self._is_possible(case, depth) for case in self._loosely_split(cases, schema))
 
     def _loosely_split(self, cases: list[Case], schema: Schema) -> list[Case]:
-        was_testing, self._is_testing = self._is_testing, True
+        was_testing = self._is_testing
+        self._is_testing = True
         found = self._split(cases, schema)
         self._is_testing = was_testing
         return found
@@ -295,7 +296,8 @@ class Splitter:
 
 
 def _number_failures(case: Case, schema: Schema, key: str, failing: Failing) -> list[Schema] | None:
-    value, step = schema[key], Numbers.of(case.parts).step
+    value = schema[key]
+    step = Numbers.of(case.parts).step
     if key in _OPPOSITE_BOUNDS:
         return [{_OPPOSITE_BOUNDS[key]: value}]
     if key == "enum":
@@ -322,7 +324,8 @@ def _array_failures(case: Case, schema: Schema, key: str, failing: Failing) -> l
     def at(index: int, item: Schema) -> Schema:
         return {"minItems": index + 1, "prefixItems": [True] * index + [failing(item)]}
 
-    value, start = schema[key], len(schema.get("prefixItems", ()))
+    value = schema[key]
+    start = len(schema.get("prefixItems", ()))
     if key == "prefixItems":
         return [at(index, item) for index, item in enumerate(value)]
     if key == "items" and value not in (True, {}):

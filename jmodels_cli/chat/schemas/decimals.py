@@ -21,7 +21,8 @@ def schema_of_class(model: Any) -> Schema:
         class WithDecimals(GenerateJsonSchema):
             def decimal_schema(self, schema: Any) -> Any:
                 number = super().decimal_schema(schema)["anyOf"][0]
-                digits, places = schema.get("max_digits"), schema.get("decimal_places")
+                digits = schema.get("max_digits")
+                places = schema.get("decimal_places")
                 whole = None if digits is None else digits - (places or 0)
                 return {"anyOf": _alternatives(number, whole, places)}
 

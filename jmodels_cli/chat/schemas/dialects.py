@@ -143,7 +143,8 @@ class _Reader:
         if "type" in part:
             # Some clients write types in capitals, and OpenAPI's `nullable` in place of a type.
             part["type"] = [name.lower() for name in part["type"]]
-            part["type"] += ["null"] * (given.get("nullable") is True)
+            if given.get("nullable") is True:
+                part["type"].append("null")
         if part.get("format") not in FORMATS:  # An unknown format is an annotation.
             part.pop("format", None)
         if more := self._conditions(given):

@@ -68,7 +68,8 @@ class _Definitions:
         definitions: dict[str, list[Branch]] = {}
         for _ in range(MAX_DEPTH + 1):
             # Making a branch asks for the definitions of its children.
-            level, self._asked = self._asked, []
+            level = self._asked
+            self._asked = []
             definitions |= {place: self._branches(schemas) for place, schemas in level}
         if self._asked:
             raise SchemaError(
@@ -143,7 +144,8 @@ class _Definitions:
         for name in names:
             is_allowed = len(rules) == 1 or self._splitter.cases([{"enum": [name]}, *rules])
             properties[name] = self._reference(case.member(name) if is_allowed else [False])
-        patterns, others = case.names("patternProperties"), []
+        patterns = case.names("patternProperties")
+        others = []
         most = len(patterns) if len(patterns) <= MAX_OVERLAPPING_PATTERNS else 1
         for found in (some for count in range(most + 1) for some in combinations(patterns, count)):
             for key in (key for key in keys if not key.value):

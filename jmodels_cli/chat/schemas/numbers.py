@@ -25,7 +25,8 @@ _MOST_STEP_IN_RANGE = 5000
 _MOST_STEP = 1 << 24
 _MOST_LISTED = 1000
 _MOST_LARGE_LISTED = 10_000  # Listing is the only way to keep a large step within a range.
-_LOWS, _HIGHS = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
+_LOWS = {"minimum", "exclusiveMinimum"}
+_HIGHS = {"maximum", "exclusiveMaximum"}
 
 Bound = tuple[int | float, bool]  # It is a number, and whether that itself is ruled out.
 
@@ -49,7 +50,10 @@ class Numbers:
     @staticmethod
     def of(parts: Iterable[Mapping[str, Any]]) -> "Numbers":
         """Returns the numbers that all of the schemas allow."""
-        lows, highs, steps, is_integer = [], [], [], False
+        lows = []
+        highs = []
+        steps = []
+        is_integer = False
         for part in parts:
             lows += [(part[k], k != "minimum") for k in part.keys() & _LOWS]
             highs += [(part[k], k != "maximum") for k in part.keys() & _HIGHS]
@@ -61,7 +65,9 @@ class Numbers:
     @property
     def step(self) -> Fraction | None:
         """Returns the least number that all are multiples of."""
-        steps = [*map(exact, self.steps), *[Fraction(1)] * self.is_integer]
+        steps = list(map(exact, self.steps))
+        if self.is_integer:
+            steps.append(Fraction(1))
         if not steps:
             return None
         numerator = math.lcm(*(step.numerator for step in steps))
@@ -85,7 +91,9 @@ class Numbers:
     def branches(self) -> list[dict[str, Any]]:
         """Returns branches of a normal form. A `range` holds the least and the most, in units of
         the last of `places` decimal places. An `ending` is a regex for the number's last digits."""
-        step, low, high = self.step, self.low, self.high
+        step = self.step
+        low = self.low
+        high = self.high
         given = [bound[0] for bound in (low, high) if bound]
         if step is None and not given:
             return [{"type": "number"}]
@@ -94,7 +102,8 @@ class Numbers:
             return self._range(DIGITS, 0) + self._range(DIGITS, places)
         kind = int if step.denominator == 1 else float
         if low and high and step != 1:
-            first, last = _first_multiple(low, step), -_first_multiple(_negated(high), step)
+            first = _first_multiple(low, step)
+            last = -_first_multiple(_negated(high), step)
             if last - first < (_MOST_LISTED if step <= _MOST_STEP_IN_RANGE else _MOST_LARGE_LISTED):
                 values = [kind(count * step) for count in range(first, last + 1)]
                 values = [value for value in values if value in self]

@@ -11,7 +11,8 @@ import regex
 
 from jmodels_cli.chat.json_schema import MAX_SECONDS, SchemaError
 
-_HEX, _BYTE = "[0-9a-fA-F]", r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_HEX = "[0-9a-fA-F]"
+_BYTE = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _LEAP = "(0[48]|[2468][048]|[13579][26])"
 _DATE = (
@@ -25,7 +26,8 @@ _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _MAILBOX = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _EMAIL = rf"{_MAILBOX}(\.{_MAILBOX})*@({_LABEL}\.)+[a-zA-Z]{{2,63}}"
 _HOST = rf"{_LABEL}(\.{_LABEL})*"
-_IPV4, _GROUP = rf"({_BYTE}\.){{3}}{_BYTE}", f"{_HEX}{{1,4}}"
+_IPV4 = rf"({_BYTE}\.){{3}}{_BYTE}"
+_GROUP = f"{_HEX}{{1,4}}"
 _IN_PATH = f"([a-zA-Z0-9._~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
 _QUERY = rf"(\?({_IN_PATH}|[/?])*)?(#({_IN_PATH}|[/?])*)?"
 
@@ -34,7 +36,8 @@ def _ipv6() -> str:
     def groups(least: int, most: int) -> str:
         if not most:
             return ""
-        return f"({_GROUP}(:{_GROUP}){{{max(least - 1, 0)},{most - 1}}})" + "?" * (not least)
+        run = f"({_GROUP}(:{_GROUP}){{{max(least - 1, 0)},{most - 1}}})"
+        return run if least else f"{run}?"
 
     short = [f"{groups(count, count)}::{groups(0, 7 - count)}" for count in range(8)]
     return f"({'|'.join([groups(8, 8), *short, f'::(ffff:)?{_IPV4}'])})"
@@ -121,7 +124,7 @@ def translated(pattern: str, is_json: bool = False) -> str:
         text = _written(alternatives, anything, anything, is_json)
     except (ValueError, regex.error) as error:
         raise SchemaError(f"a JSON schema's pattern cannot be enforced: {error}") from None
-    return f"(?{'i' * ('i' in flags)}:{text})"
+    return f"(?i:{text})" if "i" in flags else f"(?:{text})"
 
 
 def matches(pattern: str, text: str) -> bool:
@@ -214,11 +217,14 @@ def _written(
     They are None where the group is not at that end of the pattern."""
     texts = []
     for terms in alternatives:
-        head, tail = before, after
+        head = before
+        tail = after
         while head is not None and terms and terms[0] == _Term("^"):
-            head, terms = "", terms[1:]
+            head = ""
+            terms = terms[1:]
         while tail is not None and terms and terms[-1] == _Term("$"):
-            tail, terms = "", terms[:-1]
+            tail = ""
+            terms = terms[:-1]
         text = "" if terms else (head or "") + (tail or "")
         for index, term in enumerate(terms):
             left = head if index == 0 else None
@@ -263,5 +269,6 @@ def at_least(bound: int, places: int) -> str:
     starts += [(digits[:-1], int(digits[-1]))] if digits else [("", 0)]
     for start, digit in starts:
         rest = max(0, width - len(start) - 1)
-        options.append(f"{re.escape(start)}[{digit}-9]" + f"[0-9]{{{rest}}}" * bool(rest))
+        digits = f"[0-9]{{{rest}}}" if rest else ""
+        options.append(f"{re.escape(start)}[{digit}-9]{digits}")
     return f"(?:{'|'.join(options)})[0-9.]*"

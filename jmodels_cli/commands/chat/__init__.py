@@ -22,8 +22,8 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
     """Hold a conversation in the terminal.
 
     Type /help for the commands. Ctrl-C stops a reply, and Ctrl-D leaves. If stdin is a pipe, each
-    line is one message, and the exit status is 1 if any line failed.
-    At a terminal, --recommended is always on.
+    line is one message, unless three quotes join several, and the exit status is 1 if any
+    failed. At a terminal, --recommended is always on.
 
     \b
     Example:
@@ -32,7 +32,7 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
     options["recommended"] = options["recommended"] or is_terminal(sys.stdin)
     loaded, generation = generating.load(model, quiet, options)
 
-    from jmodels_cli.commands.chat.conversation import Conversation, asks_to_leave
+    from jmodels_cli.commands.chat.conversation import Conversation, asks_to_leave, whole_entries
     from jmodels_cli.model import Model
 
     with Model(loaded) as opened:
@@ -46,7 +46,7 @@ def chat(model: str, system: str | None, think: bool | None, quiet: bool, **opti
             opened.generate([0], **generation).close()
         conversation = Conversation(opened, system, {**generation, "think": think}, quiet)
         has_failed = False
-        for entry in _entries():
+        for entry in whole_entries(_entries()):
             if asks_to_leave(entry):
                 break
             try:

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from jmodels_cli.chat.messages import (
     checked_message,
     text_part,
     turn_starts,
+    with_default_system,
     without_turns,
 )
 from jmodels_cli.commands.helpers.options import NEED_TEMP, number_type
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
 RETRY_TEMPERATURE = 0.7
 # A path such as /etc/hosts, or a pasted comment, is a message.
 COMMAND = re.compile(r"/([a-z]+!?|\?)(?:\s+(.*))?", re.DOTALL)
+QUOTES = '"""'
+OPENS_QUOTES = re.compile(rf"\s*((?:/system +|/set +system +)?){QUOTES}")
 PATH_AND_TEXT = re.compile(r"""("[^"]+"|'[^']+'|\S+)\s+(.+)""", re.DOTALL)
 COMMANDS = {
     "system": ("[TEXT]", "Set the system message, or remove it"),
@@ -62,6 +65,23 @@ REPLY_SHARE = 1 / 4
 REFILL_SHARE = 3 / 4
 
 
+def is_unclosed(entry: str) -> bool:
+    """Says whether an entry has opened a text of several lines, as in Ollama, and not closed it."""
+    return OPENS_QUOTES.match(entry) is not None and entry.count(QUOTES) == 1
+
+
+def whole_entries(lines: Iterator[str]) -> Iterator[str]:
+    """Joins the lines between triple quotes. Code that only starts with a docstring keeps them."""
+    for entry in lines:
+        while is_unclosed(entry) and (line := next(lines, None)) is not None:
+            entry += f"\n{line}"
+        opening = OPENS_QUOTES.match(entry)
+        text = entry[opening.end() :].rstrip().removesuffix(QUOTES) if opening else ""
+        if opening and QUOTES not in text:
+            entry = opening[1] + text.strip("\n")
+        yield entry
+
+
 def asks_to_leave(entry: str) -> bool:
     name = entry.strip().removeprefix("/")
     return entry.lstrip().startswith("/") and SYNONYMS.get(name, name) == "exit"
@@ -71,8 +91,10 @@ class Conversation:
     def __init__(
         self, model: Model, system: str | None, options: dict[str, Any], quiet: bool
     ) -> None:
-        self._model, self._quiet = model, quiet
-        self._options, self._first_options = options, options.copy()
+        self._model = model
+        self._quiet = quiet
+        self._options = options
+        self._first_options = options.copy()
         self._messages: list[Message] = []
         self._attached: list[str | Picture] = []
         self._dropped = 0  # The model no longer sees so many turns, though /save keeps them.
@@ -130,7 +152,8 @@ class Conversation:
             except KeyboardInterrupt:
                 stream.close()
             result = stream.result()
-            self._messages, self._dropped = [*messages, result.message], dropped
+            self._messages = [*messages, result.message]
+            self._dropped = dropped
             printer.finish()
         return result
 
@@ -171,11 +194,12 @@ class Conversation:
 
     def _set_system(self, text: str) -> None:
         others = [message for message in self._messages if message["role"] not in SYSTEM_ROLES]
-        self._messages = [{"role": "system", "content": text}] * bool(text) + others
+        self._messages = with_default_system(others, text)
 
     def _attach(self, text: str, is_picture: bool = False) -> None:
         """A message may follow the path, unless the whole is the name of a file."""
-        name, message = text, ""
+        name = text
+        message = ""
         if not os.path.exists(_expanded(text)) and (split := PATH_AND_TEXT.fullmatch(text)):  # noqa: PTH110
             name, message = split.groups()
         path = _path(name)
@@ -195,11 +219,9 @@ class Conversation:
 
     def _set(self, text: str) -> None:
         """It also takes Ollama's forms, such as `/set parameter temperature 1`."""
-        name, value = [
-            *text.removeprefix("parameter ").replace("=", " ", 1).split(None, 1),
-            "",
-            "",
-        ][:2]
+        words = text.removeprefix("parameter ").replace("=", " ", 1).split(None, 1)
+        name = words[0] if words else ""
+        value = words[1] if len(words) > 1 else ""
         name = name.lstrip("-").replace("-", "_")
         name = OTHER_RUNNERS_NAMES.get(name, name)
         if name == "system":
@@ -232,7 +254,8 @@ class Conversation:
             raise JModelsError("there is no message to answer again")
         # The same settings would give the same reply.
         self._retries += 1
-        temp, seed = self._options["temp"] or RETRY_TEMPERATURE, self._options["seed"]
+        temp = self._options["temp"] or RETRY_TEMPERATURE
+        seed = self._options["seed"]
         changes = {"temp": temp, "seed": None if seed is None else seed ^ self._retries}
         result = self._answer(self._messages[: asked[-1] + 1], self._options | changes)
         show_ending(result, self._options, self._model.ctx_size, self._quiet)
@@ -304,6 +327,7 @@ def _help(_: str) -> None:
     for name, (takes, text) in COMMANDS.items():
         click.echo(f"{f'/{name} {takes}':21}{text}", err=True)
     click.echo("Tab completes, Alt-Enter starts a new line, and Ctrl-C stops a reply.", err=True)
+    click.echo(f"A message between {QUOTES} and {QUOTES} may have several lines.", err=True)
 
 
 def _confirm(text: str) -> None:

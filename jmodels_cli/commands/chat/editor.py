@@ -8,23 +8,27 @@ from pathlib import Path
 
 import click
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import get_app
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from jmodels_cli.commands.chat.conversation import COMMANDS, SETTABLE
+from jmodels_cli.commands.chat.conversation import COMMANDS, SETTABLE, is_unclosed
 from jmodels_cli.errors import well_formed
 from jmodels_cli.store.cache_folder import cache_folder
 
 
 def typed_entries() -> Iterator[str]:
     """Yields each entry until Ctrl-D. A paste is one entry, however many lines it has."""
-    keys, history = KeyBindings(), _history_file()
+    keys = KeyBindings()
+    history = _history_file()
 
     @keys.add("escape", "enter")
+    @keys.add("enter", filter=Condition(lambda: is_unclosed(get_app().current_buffer.text)))
     def break_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 
@@ -57,11 +61,13 @@ class _Completer(Completer):
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
         command, space, typed = document.text_before_cursor.partition(" ")
         if not space:
-            typed, words = command, [f"/{name}" for name in COMMANDS] if command else []
+            typed = command
+            words = [f"/{name}" for name in COMMANDS] if command else []
         elif command in ("/file", "/image", "/save", "/save!", "/load"):
             paths = PathCompleter(expanduser=True).get_completions(Document(typed), event)
             return (
-                Completion(p.text + "/" * p.display_text.endswith("/"), 0, p.display) for p in paths
+                Completion(f"{p.text}/" if p.display_text.endswith("/") else p.text, 0, p.display)
+                for p in paths
             )
         else:
             words = {"/set": [*SETTABLE], "/think": ["on", "off"]}.get(command, [])

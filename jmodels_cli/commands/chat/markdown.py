@@ -83,8 +83,10 @@ class _Stream:
 
     def __init__(self, console: Console, style: str) -> None:
         self.is_spaced = False  # A blank line comes before the next block.
-        self._console, self._style = console, style
-        self._text, self._next_time = "", 0.0
+        self._console = console
+        self._style = style
+        self._text = ""
+        self._next_time = 0.0
         self._shown: list[_Line] = []
 
     def add(self, piece: str) -> None:
@@ -108,13 +110,15 @@ class _Stream:
 
     def _end_block(self, block: str, rest: str) -> None:
         self._draw(block, is_final=True)
-        self._text, self.is_spaced = rest, True
+        self._text = rest
+        self.is_spaced = True
 
     def _draw(self, text: str, is_final: bool) -> None:
         # rich would believe $COLUMNS, which does not follow a resize.
         width, height = os.get_terminal_size(self._console.file.fileno())
         width, height = (width, height) if width and height else self._console.size
-        old, new = self._shown, self._render(text, width)
+        old = self._shown
+        new = self._render(text, width)
         same = next(
             (n for n, pair in enumerate(zip(old, new, strict=False)) if len({*pair}) > 1), None
         )
@@ -130,7 +134,8 @@ class _Stream:
         self._console.file.flush()
 
     def _render(self, text: str, width: int) -> list[_Line]:
-        console, lines = self._console, list[_Line]()
+        console = self._console
+        lines = list[_Line]()
         options = console.options.update_width(width)
         for segments in console.render_lines(_Markdown(text, self._style), options, pad=False):
             line = Text.assemble(*((part.text, part.style or "") for part in segments))
@@ -141,7 +146,7 @@ class _Stream:
                 lines.append(_Line(captured.get(), line.cell_len))
         while lines and not lines[-1].cells:
             lines.pop()
-        return [_Line("", 0)] * (self.is_spaced and bool(lines)) + lines
+        return [_Line("", 0), *lines] if self.is_spaced and lines else lines
 
 
 class _Code(CodeBlock):
@@ -161,8 +166,9 @@ class _Table(TableElement):
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
-            for column in table.columns if isinstance(table, Table) else ():
-                column.overflow = "fold"
+            if isinstance(table, Table):
+                for column in table.columns:
+                    column.overflow = "fold"
             yield table
 
 

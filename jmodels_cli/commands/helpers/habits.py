@@ -9,9 +9,21 @@ _HINTS = {
     "quantize create": "use `jmodels convert`",
     "server": "use `jmodels serve`",
     "ps stop": "only `jmodels serve` keeps models loaded; Ollama's `ps` and `stop` work against it",
-    "-m --model -hf --hf-repo": "give the model as the first argument, with no option",
+    "-m --model -hf -hfr --hf-repo": "give the model as the first argument, with no option",
     "-ngl --n-gpu-layers --gpu-layers": "leave it out, since jmodels runs on the CPU alone",
     "-fa --flash-attn --jinja --mmap --verbose": "leave it out, since it is always on",
+    "--metrics": "leave it out, since `jmodels serve` always has /metrics",
+    "--embedding --embeddings --reranking": "leave it out; a model's file says what it does",
+    "-cb --cont-batching": "leave it out, since requests always run together",
+    "--mlock --no-mmap": "leave it out, since weights are held in memory unless they are packed",
+    "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx": (
+        "RoPE comes from the file's keys; set them with --override-key, "
+        "as in qwen3.rope.scaling.factor=4"
+    ),
+    "--override-kv": "use --override-key",
+    "-a --alias --models-preset --modelfile": "use `jmodels serve --config`",
+    "--keepalive": "use `jmodels serve --keep-alive`",
+    "-ub --ubatch-size": "use --batch-size",
     "-i --interactive -cnv --conversation": "use `jmodels chat`",
     "-no-cnv --no-conversation": "use --raw",
     "-sys --system-prompt": "use --system",
@@ -21,7 +33,8 @@ _HINTS = {
     "-md --model-draft": "use --draft",
     "-ctk -ctv --cache-type-k --cache-type-v": "use --kv-type",
     "-np": "use --parallel",
-    "--format --grammar -j": "use --json-schema",
+    "--format -j": "use --json-schema",
+    "--grammar --grammar-file": "use `jmodels run --grammar FILE`",
     "--chat-template-file": "use --chat-template",
 }
 
@@ -30,6 +43,7 @@ def hint(words: Iterable[str], own: Iterable[str]) -> str | None:
     """Explains the first word that is a habit, and not one of our `own`. It looks at whole words,
     because click would read -ngl as -n with the value gl."""
     hints = {habit: text for habits, text in _HINTS.items() for habit in habits.split()}
-    names, known = (word.partition("=")[0] for word in words), {*own}
+    names = (word.partition("=")[0] for word in words)
+    known = {*own}
     habit = next((name for name in names if name in hints and name not in known), None)
     return habit and f"there is no {habit} here; {hints[habit]}"

@@ -94,10 +94,12 @@ def number_option(
     name: str, *others: str, lists: bool = False, **changes: Any
 ) -> Callable[[Command], Command]:
     """Makes the option that options.py declares. With `lists`, it takes values as in 1,2."""
-    (kind, default, _, _, text), one = NUMBERS[name], number_type(name)
+    (kind, default, _, _, text) = NUMBERS[name]
+    one = number_type(name)
+    letter = "N" if kind is int else "X"
     settings: dict[str, Any] = {
         "type": CommaList(one) if lists else one,
-        "metavar": ("N" if kind is int else "X") + ",..." * lists,
+        "metavar": f"{letter},..." if lists else letter,
         "default": default,
         "show_default": True,
         "help": text,
@@ -283,8 +285,8 @@ def load(name: str, quiet: bool, options: dict[str, Any]) -> tuple["LoadedModel"
     options["speculate"] = generation["speculate"]
     loaded = LoadedModel.load(name, load_options(options), "generate", memory=memory)
     source = click.get_current_context().get_parameter_source
-    for key, value in loaded.recommended.items() if is_recommended else ():
-        if source(key) == click.core.ParameterSource.DEFAULT:
+    for key, value in loaded.recommended.items():
+        if is_recommended and source(key) == click.core.ParameterSource.DEFAULT:
             generation[key] = value
     typed = [key for key in NEED_TEMP if source(key) == click.core.ParameterSource.COMMANDLINE]
     if typed and not generation["temp"]:

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 _UNDECODED = re.compile("(?<![\ud800-\udbff])[\udc80-\udcff]+")
 _NO_MEMORY = "there is no memory for more"
 # Fewer guesses than these made no difference to the speed, and are not worth a mention.
-LEAST_GUESSES, LEAST_GUESSED_SHARE = 8, 0.1
+LEAST_GUESSES = 8
+LEAST_GUESSED_SHARE = 0.1
 
 file_option = click.option(
     "-f",
@@ -251,7 +252,8 @@ def _closing_line(result: "Result") -> str:
     if result.sketched_tokens >= least_guesses:
         share = result.sketch_acceptance_rate
         decode += f", {share:.0%} of {result.sketched_tokens} sketched confirmed"
-    parts = [prefill, decode, f"{result.isa}, {result.threads} thread{'s' * (result.threads > 1)}"]
+    threads = "1 thread" if result.threads == 1 else f"{result.threads} threads"
+    parts = [prefill, decode, f"{result.isa}, {threads}"]
     return " | ".join(parts if result.seed is None else [*parts, f"seed {result.seed}"])
 
 

@@ -165,7 +165,8 @@ def _plan_tensors(
     if (divisors := config.rope_divisors()) is not None:
         table = SourceTensor("rope_freqs.weight", "F32", divisors.shape, divisors.view(np.uint8))
         sources = {table.name: table} | sources
-    types, plans = mix.types({name: source.shape for name, source in sources.items()}), []
+    types = mix.types({name: source.shape for name, source in sources.items()})
+    plans = []
     for name, source in sources.items():
         rows = np.arange(source.shape[0])
         if name in ("token_embd.weight", "output.weight"):
@@ -181,7 +182,8 @@ def _plan_tensors(
             rows = neighbouring_pairs(len(rows), config.head_size)
         # Gemma's norms multiply by one plus their weight.
         plus_one = config.architecture == "gemma3" and name.endswith("norm.weight")
-        kind, shape = types.get(name, GGMLQuantizationType.F32), (len(rows), *source.shape[1:])
+        kind = types.get(name, GGMLQuantizationType.F32)
+        shape = (len(rows), *source.shape[1:])
         plans.append(PlannedTensor(name, kind, shape, partial(_read, source, rows, plus_one)))
     return plans
 

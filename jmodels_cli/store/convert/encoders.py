@@ -63,7 +63,7 @@ def add_pooling(writer: GGUFWriter, folder: Path, is_encoder: bool) -> None:
         raise JModelsError(
             f"jmodels cannot convert the model's {min(others)} module; use a GGUF file"
         )
-    modes = ["mean"] * is_encoder
+    modes = ["mean"] if is_encoder else []
     settings = {}
     if path := pooling_file(folder):
         settings = read_json(path)
@@ -104,7 +104,8 @@ def add_subwords(
     writer: GGUFWriter, folder: Path, tokenizer: dict[str, Any], steps: list[Any], size: int
 ) -> None:
     """Adds a WordPiece or Unigram vocabulary. `steps` are its normalizers and pre-tokenizers."""
-    model, by_type = tokenizer["model"], {step["type"]: step for step in steps}
+    model = tokenizer["model"]
+    by_type = {step["type"]: step for step in steps}
     lowers = bool(
         read_json(folder / "sentence_bert_config.json", optional=True).get("do_lower_case")
     )
@@ -118,12 +119,11 @@ def add_subwords(
         writer.add_remove_extra_whitespaces(True)
         if table := by_type.get("Precompiled", {}).get("precompiled_charsmap"):
             writer.add_precompiled_charsmap(base64.b64decode(table))
-        unknown, strips = model["unk_id"], False
+        unknown = model["unk_id"]
+        strips = False
     else:
-        known, normalizer = (
-            {"BertNormalizer", "BertPreTokenizer", "Lowercase"},
-            by_type["BertNormalizer"],
-        )
+        known = {"BertNormalizer", "BertPreTokenizer", "Lowercase"}
+        normalizer = by_type["BertNormalizer"]
         if not normalizer["handle_chinese_chars"] or model["continuing_subword_prefix"] != "##":
             raise JModelsError("unknown tokenizer: jmodels has only BERT's own kind of WordPiece")
         entries = {token: _spelled(piece) for piece, token in model["vocab"].items()}
@@ -133,7 +133,8 @@ def add_subwords(
             if normalizer["strip_accents"] is None
             else normalizer["strip_accents"]
         )
-        unknown, lowers = model["vocab"][model["unk_token"]], lowers or normalizer["lowercase"]
+        unknown = model["vocab"][model["unk_token"]]
+        lowers = lowers or normalizer["lowercase"]
     if others := by_type.keys() - known:
         raise JModelsError(f"unknown tokenizer: tokenizer.json has a {min(others)} step")
     writer.add_bool("tokenizer.ggml.normalizer.lowercase", lowers or "Lowercase" in by_type)
@@ -156,13 +157,12 @@ def add_frame(writer: GGUFWriter, tokenizer: dict[str, Any], size: int) -> None:
     whole = tokenizer["post_processor"]
     step = whole.get("processors", [whole])[-1]
     if "cls" in step:
-        ids, is_doubled = [step["cls"][1], step["sep"][1]], step["type"] == "RobertaProcessing"
+        ids = [step["cls"][1], step["sep"][1]]
+        is_doubled = step["type"] == "RobertaProcessing"
     else:
         names = [step["single"][at]["SpecialToken"]["id"] for at in (0, -1)]
-        ids, is_doubled = (
-            [step["special_tokens"][n]["ids"][0] for n in names],
-            len(step["pair"]) > 5,
-        )
+        ids = [step["special_tokens"][n]["ids"][0] for n in names]
+        is_doubled = len(step["pair"]) > 5
     opener, closer = (check_integer("a special token", token, 0, size - 1) for token in ids)
     writer.add_bos_token_id(opener)
     writer.add_eos_token_id(closer)

@@ -54,7 +54,8 @@ def requantize(
 def _plan(
     file: GGUFFile, out: Path, type_name: str, is_guided: bool
 ) -> tuple[GGUFWriter, list[PlannedTensor]]:
-    writer, stored = _Writer(out, ""), file.stored_keys()
+    writer = _Writer(out, "")
+    stored = file.stored_keys()
     writer.data_alignment = file.metadata.integer("general.alignment", 32, most=MAX_ALIGNMENT)
     writer.kv_data[0].clear()
     overridden = dict(file.overrides.pairs)

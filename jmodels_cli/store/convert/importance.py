@@ -20,7 +20,8 @@ from jmodels_cli.system.files import check_regular
 
 # This share of the mean square is added to each column's, since no text shows all that matters.
 # Feedback trusts far more numbers from the same text, and needs more.
-DAMPING, FEEDBACK_DAMPING = 0.01, 0.1
+DAMPING = 0.01
+FEEDBACK_DAMPING = 0.1
 MAX_DAT_BYTES = 1 << 31
 
 
@@ -77,7 +78,8 @@ def moments_for(name: str, shape: tuple[int, ...], known: Mapping[str, Moments])
     moments = next((known[each] for each in names if each in known), None)
     if not moments:
         return None
-    stack, columns = math.prod(shape[:-2]), shape[-1]
+    stack = math.prod(shape[:-2])
+    columns = shape[-1]
     if (len(moments.squares), moments.columns) == (1, stack * columns):  # A .dat has no shapes.
         return Moments(columns, moments.squares.reshape(stack, -1)) if stack > 1 else moments
     if (len(moments.squares), moments.columns) != (stack, columns):
@@ -117,7 +119,8 @@ def _gguf_sums(path: Path) -> dict[str, NDArray[Any]]:
 
 def _dat_sums(path: Path) -> dict[str, NDArray[Any]]:
     """After a count, each entry has its name, its number of calls, and its floats."""
-    size, sums = path.stat().st_size, {}
+    size = path.stat().st_size
+    sums = {}
     with path.open("rb") as file:
 
         def count(most: int) -> int:

@@ -100,8 +100,10 @@ class Config:
         self.heads = self._size("num_attention_heads")
         self.kv_heads = self._size("num_key_value_heads", self.heads)
         self.head_size = self._size("head_dim", self.width // self.heads, MAX_HEAD)
-        self.context, self.first_position = self._size("max_position_embeddings"), 0
-        self._folder, self.is_classifier = folder, encoders.is_classifier(self.values)
+        self.context = self._size("max_position_embeddings")
+        self.first_position = 0
+        self._folder = folder
+        self.is_classifier = encoders.is_classifier(self.values)
         if self.architecture == "bert":
             if kind != "bert":  # RoBERTa counts its positions from past its padding token.
                 padding = self.values.get("pad_token_id", 1)
@@ -161,12 +163,14 @@ class Config:
         rope = self._rope
         turns = np.array(frequencies(rope["rope_theta"], [1] * (self.head_size // 2)), np.float64)
         turns_in_context = turns * (rope["original_max_position_embeddings"] / (1 << 64))
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        low = rope["low_freq_factor"]
+        high = rope["high_freq_factor"]
         kept = np.clip((turns_in_context - low) / (high - low), 0, 1)
         return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
 
     def _add_rope_keys(self, writer: GGUFWriter) -> None:
-        rope, kind = self._rope, self._rope_type
+        rope = self._rope
+        kind = self._rope_type
         if kind not in ("default", "llama3", "linear", "yarn"):
             raise JModelsError(f"the model scales RoPE by {kind!r}, which jmodels cannot convert")
         writer.add_rope_dimension_count(self.head_size)

@@ -93,9 +93,12 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, rows: int) 
 def overrides(folder: Path) -> dict[str, Any]:
     """Returns what transformers would take from a folder, and the gguf package does not: the
     settings for sampling, and a template in its own file that replaces the tokenizer's."""
-    settings, found = read_json(folder / "generation_config.json", optional=True), {}
-    for theirs, (ours, kind) in SAMPLING.items() if settings.get("do_sample") is not False else ():
-        if isinstance(value := settings.get(theirs), int | float) and 0 <= value <= MAX_SIZE:
+    settings = read_json(folder / "generation_config.json", optional=True)
+    found = {}
+    samples = settings.get("do_sample") is not False
+    for theirs, (ours, kind) in SAMPLING.items():
+        value = settings.get(theirs)
+        if samples and isinstance(value, int | float) and 0 <= value <= MAX_SIZE:
             found[ours] = kind(value)
     template = folder / "chat_template.jinja"
     if template.exists() and "chat_template" in read_json(

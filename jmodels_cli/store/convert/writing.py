@@ -161,7 +161,8 @@ def write_file(writer: GGUFWriter, tensors: list[PlannedTensor], out: Path) -> N
 
 def _stored_pieces(tensors: list[PlannedTensor]) -> Generator[tuple[bool, Bytes], None, None]:
     """Yields each piece in order, and whether a tensor starts with it."""
-    threads, waiting = default_threads(), deque[tuple[bool, Future[Bytes]]]()
+    threads = default_threads()
+    waiting = deque[tuple[bool, Future[Bytes]]]()
     with ThreadPoolExecutor(threads) as executor:
         for tensor in tensors:
             for piece in tensor.pieces():

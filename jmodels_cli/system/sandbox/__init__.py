@@ -20,7 +20,8 @@ from jmodels_cli.system import forks
 
 MAX_SECONDS = 5
 # The memory that a task may take grows with what it is given.
-BASE_BYTES, BYTES_PER_CHARACTER = 512 << 20, 64
+BASE_BYTES = 512 << 20
+BYTES_PER_CHARACTER = 64
 
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -74,7 +75,8 @@ class Sandbox:
 
     def _ask(self, request: str) -> Any:
         # A worker that fails or is interrupted is not used again.
-        worker, self._worker = self._worker, None
+        worker = self._worker
+        self._worker = None
         try:
             worker = worker or _early.pop(self._task, None) or _Worker(self._task)
             result = worker.ask(request)
@@ -118,7 +120,9 @@ class _Worker:
 
     def ask(self, request: str) -> Any:
         assert self._process.stdin and self._process.stdout
-        start, unsent, line = time.monotonic(), memoryview(request.encode()), bytearray()
+        start = time.monotonic()
+        unsent = memoryview(request.encode())
+        line = bytearray()
         while unsent:
             unsent = unsent[self._process.stdin.write(unsent) :]
         while not line.endswith(b"\n"):

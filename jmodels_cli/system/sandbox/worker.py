@@ -28,7 +28,8 @@ else:
 
 MAX_REASON = 300
 # What a template may write grows with what it is given.
-BASE_CHARACTERS, CHARACTERS_PER_CHARACTER = 1 << 18, 16
+BASE_CHARACTERS = 1 << 18
+CHARACTERS_PER_CHARACTER = 16
 # This holds about 300 levels of schema. glibc's smallest default for a thread's stack is 2 MiB.
 STACK_BYTES = 1536 << 10
 
@@ -119,7 +120,8 @@ def _render(source: str, variables: dict[str, Any], date: str | None) -> dict[st
     """Returns the rendered `text`, or else the template's `refusal` of the messages."""
     most = BASE_CHARACTERS + CHARACTERS_PER_CHARACTER * len(_to_json(variables))
     variables["strftime_now"] = lambda pattern: _strftime(date, pattern)
-    parts, size = [], 0
+    parts = []
+    size = 0
     try:
         for part in _compile(source).generate(variables):
             parts.append(part)
