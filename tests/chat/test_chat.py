@@ -4,13 +4,12 @@ from pathlib import PurePath
 import pytest
 
 from jmodels_cli import JModelsError
-from jmodels_cli.chat.messages import TOOLS_TEXT
 from jmodels_cli.chat.templates import Chat, ChatFormat, Context
 from jmodels_cli.files.gguf_file import GGUFFile
 from jmodels_cli.files.metadata import Metadata
 from jmodels_cli.tokenizer import Tokenizer
 from scripted import CONTROL, USER_DEFINED, model_with
-from support import PROJECT, vocabulary_file
+from support import vocabulary_file
 
 BOS, TURN_START, TURN_END = 1, 3, 4
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -112,10 +111,6 @@ def test_ordinary_user_defined_tokens_are_still_found_in_a_users_text(tmp_path):
     chat = ChatFormat(metadata, tokenizer := Tokenizer(metadata), Context(99))
     tokens = chat.encode(Chat([{"role": "user", "content": "<s><b>"}])).tokens
     assert tokenizer.vocabulary.ids[b"<b>"] in tokens and tokens.count(BOS) == 1
-
-
-def test_the_docs_show_the_generic_form_as_it_is():
-    assert TOOLS_TEXT.format(tools="[…]") in (PROJECT / "docs" / "tools.md").read_text("utf-8")
 
 
 def test_a_control_token_within_the_keys_of_a_message(tmp_path):

@@ -1,4 +1,9 @@
-"""Runs fuzzing cases, and exits with 1 if any is a fault. A case's number is its seed."""
+"""Runs fuzzing cases, and exits with 1 if any is a fault. A case's number is its seed.
+
+Each target's module in fuzzing/ says what it changes. A case goes on to a forward pass unless it is
+refused. It is a fault if it raises anything but a JModelsError, warns, takes five minutes, or
+brings the process past 1,500 MiB.
+"""
 
 import faulthandler
 import importlib

@@ -1,6 +1,9 @@
 """Fuzzes the parsers under the guidance of coverage, and exits with 1 if there is a fault.
 
-It prints each parser's cases, and then how many of the lines in its functions were reached.
+It prints each parser's cases, and then how many of the lines in its functions were reached, and for
+each fault a command that replays it. A case is a fault if it raises anything but a JModelsError,
+gets an HTTP error other than 400, warns, takes 30 seconds, needs more than 1 GiB, or breaks its
+target's property. The cases that took a new branch stay in build/guided, for the next run.
 """
 
 import gc

@@ -192,6 +192,7 @@ def test_the_agents_sdk(package):
     [
         ("openai", "name="),
         ("anthropic", ANSWER),
+        ("ollama", "get_weather"),
         ("langchain_openai", "name="),
         ("pydantic_ai", ANSWER),
         ("agents", ANSWER),

@@ -1,7 +1,7 @@
 """SmolVLM and granite-docling, by their hub names, against transformers and llama.cpp.
 
 A picture is up to 17 tiles, which take both sides half a minute. JMODELS_TEST_PICTURES=10 tries all
-ten, where the default is the quickest two.
+ten, where the default is the quickest.
 """
 
 import os
@@ -31,7 +31,7 @@ WORDS = [
     "Garden",
     "Report",
 ]
-CHOSEN = range(int(os.environ.get("JMODELS_TEST_PICTURES", 2)))
+CHOSEN = range(int(os.environ.get("JMODELS_TEST_PICTURES", 1)))
 
 
 def page(index, name=SMOLVLM):

@@ -91,7 +91,20 @@ MESSAGE = {
     "tools": [{"name": "f", "input_schema": SCHEMA}],
     "max_tokens": 30,
 }
+OLLAMA = {
+    "options": {"num_predict": 4, "num_ctx": 900, "seed": 1, "stop": ["e"], "temperature": 1},
+    "keep_alive": "1m",
+    "think": "low",
+}
+OLLAMA_MESSAGES = [
+    {"role": "user", "content": "hi", "images": ["AAAA"]},
+    {"role": "assistant", "thinking": "hm", "tool_calls": [{"function": {"name": "f"}}]},
+    {"role": "tool", "content": "2", "tool_name": "f"},
+]
 OTHERS = [
+    ("/api/chat", OLLAMA | {"messages": OLLAMA_MESSAGES, "tools": [{"function": FUNCTION}]}),
+    ("/api/chat", OLLAMA | {"messages": OLLAMA_MESSAGES, "format": SCHEMA, "stream": False}),
+    ("/api/generate", OLLAMA | {"prompt": "a", "system": "b", "context": [1], "logprobs": True}),
     ("/v1/responses", RESPONSE | {"tool_choice": "required", "stream": True}),
     ("/v1/responses", RESPONSE | {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}}),
     (
