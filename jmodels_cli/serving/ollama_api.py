@@ -274,7 +274,8 @@ class ChatJob(ReplyJob):
         return super()._ending(generation, said) | dropped
 
     def _messages(self, fields: Fields, has_tools: bool) -> list[Message]:
-        entries = fields.each("messages")
+        if not (entries := fields.each("messages")):
+            raise fields.error("messages", "must be a list with at least one message")
         messages: list[Message] = []
         unanswered: list[Json] = []
         for index, entry in enumerate(entries):

@@ -25,13 +25,13 @@ def blocks(page, language):
 def commands():
     for page in PAGES:
         for line in "".join(blocks(page, "sh")).splitlines():
-            if found := re.search(r"(?:^|\| |bin/)jmodels (.*?)(?: &|\s+#.*)?$", line):
+            if found := re.search(r"(?:^|\| |venv/bin/)jmodels (.*?)(?: &|\s+#.*)?$", line):
                 yield found[1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text("utf-8")):
+    for target in re.findall(r"\]\(([\w./#-]+)\)", page.read_text("utf-8")):
         name, _, anchor = target.partition("#")
         other = page.parent / name if name else page
         assert other.exists(), target
@@ -49,9 +49,7 @@ def files(tiny, tmp_path_factory):
         shutil.copy(tiny("llama", "F16"), folder / f"{name}.gguf")
     write_adapter(folder / "adapter.gguf", "llama")
     for name in "notes", "report", "book", "mail", "passages", "sample", "text":
-        (folder / f"{name}.txt").write_text(
-            "The rain in Spain.\n" * 100 if name == "text" else "Rain."
-        )
+        (folder / f"{name}.txt").write_text("The rain in Spain.\n" * 100)
     for name in "sign", "page":
         drawn().save(folder / f"{name}.png")
     (folder / "sums.gbnf").write_text('root ::= "1+1"')
