@@ -104,6 +104,7 @@ def test_half_an_emoji_in_a_saved_chat(tiny, tmp_path):
     assert json.loads(saved.read_bytes())[0]["content"] == "cut \ufffd"
 
 
+@pytest.mark.slow
 def test_json_that_is_cut_short_is_an_error(tiny):
     schema = json.dumps({"const": "the rain " * 9})
     done = invoke("chat", tiny(), "-n", 2, "--json-schema", schema, stdin=b"hi\n/retry\n")

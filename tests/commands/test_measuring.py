@@ -20,6 +20,7 @@ from support import assert_refused, jmodels
 from tiny import VOCABULARY
 
 
+@pytest.mark.slow
 def test_bench_rows(tiny):
     arguments = "-p 9 -n 3 -d 0,130 -t 1,2 --policy packed,precise -r 2 -o json --profile"
     rows = json.loads(jmodels("bench", tiny(), *arguments.split()).stdout)

@@ -176,6 +176,7 @@ def test_a_date_fixes_all_that_a_template_can_print(tmp_path):
     ("limit", "cause"),
     [(["-n", 3], "--max-tokens"), (["-c", 12], "context is full"), (["--stop", "n"], "--stop")],
 )
+@pytest.mark.slow
 def test_json_that_is_cut_short_is_an_error(tiny, limit, cause, output):
     schema = json.dumps({"const": "the rain " * 9})
     command = "run", tiny(), "--raw", "hi", "--json-schema", schema, *output

@@ -54,6 +54,7 @@ def test_prompts_schemas_and_requests(tiny, tmp_path, env):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.slow
 def test_a_byte_order_mark_wherever_text_is_read(tiny, tmp_path, encoding):
     texts = {
         "prompt": "café\n\n中 the rain\n" * 3,

@@ -191,6 +191,7 @@ def test_a_file_that_would_never_end(run, tmp_path, name):
     ],
     ids=["error", "notice", "template", "tensor", "tokens"],
 )
+@pytest.mark.slow
 def test_control_characters_do_not_reach_the_terminal(tiny, tmp_path, edit):
     edit(model := RawGGUF.read(tiny()))
     options = "-p", "hi", "-n", "60", "--temp", "9", "--seed", "1", "--ignore-eos"

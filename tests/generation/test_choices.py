@@ -133,6 +133,7 @@ def test_choices_and_expressions_begin_after_the_thinking(tmp_path):
         ("grammar", 'start: WORD "!"\nWORD: /[a-z]{2}/', "[a-z]{2}!"),
     ],
 )
+@pytest.mark.slow
 def test_an_answer_follows_its_expression_or_grammar(tiny, name, option, given, pattern):
     with Model.load(tiny(name)) as model:
         for seed in range(5):

@@ -83,6 +83,7 @@ def test_old_entries_leave_other_programs_as_much_as_they_hold(model, monkeypatc
     assert cached_tokens(model, PROMPT) == 0
 
 
+@pytest.mark.slow
 def test_no_number_of_small_requests_evicts_a_conversation(model, monkeypatch):
     monkeypatch.setattr(prompt_cache, "MOST_ENTRIES", 100)
     conversation = PROMPT * 3
@@ -101,6 +102,7 @@ def test_a_long_entry_that_nobody_uses_goes_in_the_end(model, monkeypatch):
     assert cached_tokens(model, PROMPT) == 0
 
 
+@pytest.mark.slow
 def test_a_large_entry_stays_while_memory_is_free(tmp_path):
     """Each token takes 512 KiB of cache, so the conversation holds 640 MiB."""
     shape = varied(TINY["llama"], {}, layers=8, heads=32, kv_heads=32, head_size=512)

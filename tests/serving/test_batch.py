@@ -289,6 +289,7 @@ CUTS = {
 
 @pytest.mark.parametrize("place", [2, 5])
 @pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.slow
 def test_a_row_that_was_cut_short_is_done_again(small, cut, place):
     small.run()
     rows, expected = raw_rows(small.out), answers(small.out)

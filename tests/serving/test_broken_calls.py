@@ -158,6 +158,7 @@ def assert_items_are_closed(events):
 
 
 @each_case
+@pytest.mark.slow
 def test_anthropics_tool_runner(claude, script, limit, stop, text, calls):
     ran = []
 
@@ -180,6 +181,7 @@ def test_anthropics_tool_runner(claude, script, limit, stop, text, calls):
 
 
 @each_case
+@pytest.mark.slow
 def test_openais_responses(gpt, script, limit, stop, text, calls):
     request = response_request(script, limit, stop)
     with gpt.responses.stream(**request) as stream:

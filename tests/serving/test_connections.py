@@ -129,6 +129,7 @@ def test_a_low_soft_limit_on_files_is_raised(tiny):
     [b"", b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 50\r\n\r\n{"],
     ids=["silent", "half a body"],
 )
+@pytest.mark.slow
 def test_under_a_low_hard_limit_idle_connections_give_way(tiny, start):
     endless = {"prompt": [[5]] * 100, "max_tokens": 8000, "ignore_eos": True, "stream": True}
     with serving_with_files(256, 256, tiny(), STOP_SECONDS=0) as server:
@@ -143,6 +144,7 @@ def test_under_a_low_hard_limit_idle_connections_give_way(tiny, start):
 
 
 @needs_rlimit
+@pytest.mark.slow
 def test_when_other_files_take_the_room_idle_connections_give_way_too(tiny):
     with serving_with_files(64, 64, tiny(), RESERVED_FILES=0) as server:
         with idle_connections(server, 64):
@@ -151,6 +153,7 @@ def test_when_other_files_take_the_room_idle_connections_give_way_too(tiny):
         assert "Too many open files" in line
 
 
+@pytest.mark.slow
 def test_more_clients_than_connections_are_all_answered(tiny):
     request = b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
     options = "--parallel", 1, "--queue", 0

@@ -90,6 +90,7 @@ def test_every_machine_writes_the_same_bytes(tiny, tmp_path):
     "name",
     ["llama", "qwen35moe", "gemma4", "bonsai", "deepseek2", "deepseek2-old"],
 )
+@pytest.mark.slow
 def test_calibrating_brings_a_model_nearer(tiny, tmp_path, text, name):
     source = tiny(name, "F32")
     plain = converted(source, tmp_path / "plain-Q4_1.gguf")

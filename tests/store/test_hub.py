@@ -258,6 +258,7 @@ def test_wrong_bytes_of_the_right_length_are_not_kept(hub, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
+@pytest.mark.slow
 def test_a_busy_hub_is_asked_again(hub, method):
     hub.failures[method] = [429, 503, 500]
     assert chosen("acme/one") == "model.gguf" and not hub.failures[method]

@@ -63,6 +63,7 @@ def test_each_encoder_has_its_hash(seeing, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", SEEING)
+@pytest.mark.slow
 def test_any_kernels_threads_and_batches(seeing, monkeypatch, name):
     path = seeing(name, "F16" if name.startswith("qwen") else "Q8_0")
     expected = logits_of(path, monkeypatch, image_tokens=70)
@@ -73,6 +74,7 @@ def test_any_kernels_threads_and_batches(seeing, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", SEEING)
+@pytest.mark.slow
 def test_a_second_question_encodes_nothing(seeing, monkeypatch, encoded, name):
     other = "tell me something else " * 12
     with Model.load(seeing(name)) as model:
