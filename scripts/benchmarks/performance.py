@@ -3,13 +3,14 @@
 FOLDER keeps the models, which are made as they are needed, and each finished table. So a run that
 was stopped goes on from there, unless the code or the CPU has changed. TEXT is English prose, such
 as WikiText-2. It needs llama-quantize on the PATH, and matplotlib, onnxruntime, transformers and
-sentence-transformers. It takes under an hour. Run nothing else meanwhile.
+sentence-transformers. It takes about an hour. Run nothing else meanwhile.
 """
 
 import json
 import re
 import subprocess
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,6 @@ from measuring import Setup
 PROJECT = Path(__file__).resolve().parents[2]
 MEASURED_CODE = "jmodels_cli", "native", "kernels.c", "setup.py"
 TABLES = {
-    "pictures": pictures.table,
     "speculation": speculation.table,
     "prompt cache": prompt_cache.table,
     "throughput": throughput.table,
@@ -81,6 +81,8 @@ def main(folder: Path, text: Path, ik_bench: str, llama_cpp_python: str) -> None
 
     contests = [test for case in peers.CASES for test in measured(str(case), case.compete)]
     blocks = {name: measured(name, table) for name, table in TABLES.items()}
+    rows = [measured(case.name, partial(pictures.row, case=case)) for case in pictures.CASES]
+    blocks["pictures"] = pictures.table(rows)
     blocks |= {"machine": machine, "peers": peers.table(contests), "lead": peers.summary(contests)}
     for page in "docs/performance.md", "README.md":
         fill(PROJECT / page, blocks)

@@ -68,13 +68,14 @@ def transformers(model: str, _: str, dtype: str, threads: int) -> Engine:
     """`model` is a hub name, or the JSON of a configuration for random weights."""
     import torch
     import transformers as library
+    from transformers.initialization import no_init_weights
 
     torch.set_num_threads(threads)
     auto = library.AutoModelForImageTextToText
     kind = getattr(torch, dtype)
     if model.startswith("{"):
         config = library.AutoConfig.for_model(**json.loads(model))
-        with library.initialization.no_init_weights():
+        with no_init_weights():
             loaded = auto.from_config(config, dtype=kind).eval()
         for weights in loaded.parameters():
             sample = torch.randn(weights.shape[-1]) * 0.02

@@ -16,7 +16,7 @@ import click
 from PIL import Image, ImageDraw, ImageFont
 
 from fixtures import TowerShape, as_type, write_projector
-from measuring import JMODELS, THREADS, Setup, markdown, median_ratio
+from measuring import JMODELS, THREADS, Row, Setup, markdown, median_ratio
 
 ROUNDS = 3
 ENGINES = Path(__file__).with_name("picture_engines.py")
@@ -130,12 +130,11 @@ def prepared(setup: Setup, case: Case) -> tuple[Path, Path, Path]:
     return model, projector, picture
 
 
-def table(setup: Setup) -> str:
-    header = "Model", "Tokens", "jmodels", "Over llama.cpp", "Over transformers"
-    return markdown(header, (_row(setup, case) for case in CASES))
+def table(rows: list[Row]) -> str:
+    return markdown(("Model", "Tokens", "jmodels", "Over llama.cpp", "Over transformers"), rows)
 
 
-def _row(setup: Setup, case: Case) -> list[str]:
+def row(setup: Setup, case: Case) -> list[str]:
     model, projector, picture = prepared(setup, case)
     engines = [
         ((sys.executable, "jmodels", model, projector), ["auto"]),
