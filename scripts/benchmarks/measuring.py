@@ -34,4 +34,6 @@ def median_ratio(first: Iterable[float], second: Iterable[float]) -> float:
 def markdown(header: Row, rows: Iterable[Row], labels: int = 1) -> str:
     """The first `labels` columns are text, and the others are figures."""
     rule = ["---"] * labels + ["--:"] * (len(header) - labels)
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+    lines = [f"| {' | '.join(row)} |\n" for row in (header, *rows)]
+    lines.insert(1, f"|{'|'.join(rule)}|\n")
+    return "".join(lines)
