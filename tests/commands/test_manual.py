@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 
+import click
 import pytest
 
 from jmodels_cli.commands import main
@@ -67,7 +68,9 @@ def test_commands(tiny, files, tmp_path, monkeypatch, line):
     name, *words = shlex.split(line)
     if PARSED.search(line) or "--imatrix" in words:
         command = main.commands[name]
-        assert command.make_parser(command.context_class(command)).parse_args(words)[1] == []
+        # A command keeps the help flags of its first context, so later tests need main's here.
+        context = click.Context(command, **main.context_settings)
+        assert command.make_parser(context).parse_args(words)[1] == []
         return
     if "--image" in words:
         words[0] = write_seeing(tmp_path, "qwen3.5")
