@@ -188,7 +188,7 @@ class Model:
     ) -> int:
         """Returns the length of the prompt that `chat` would make, even one that does not fit."""
         chat = _chat(_with_images(messages, images), tools, None, think, None, {})
-        return len(self._generator.chat_format.encode(chat, must_fit=False).tokens)
+        return len(self._generating.chat_format.encode(chat, must_fit=False).tokens)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """Returns ids, with BOS if the model wants it. `special` parses control tokens."""
@@ -202,7 +202,7 @@ class Model:
         self, ids: Iterable[int], *, rows: Iterable[int] | None = None
     ) -> NDArray[np.float32]:
         """Returns each token's scores for the next. `rows` picks some, indexed as in a list."""
-        tokens = self._generator.tokenizer.checked(ids, self._loaded.context.size)
+        tokens = self._generating.tokenizer.checked(ids, self._loaded.context.size)
         self._loaded.context.room_after(tokens, needs_reply=False)
         count = len(tokens)
         if rows is not None and not isinstance(rows, Iterable):
@@ -229,7 +229,7 @@ class Model:
         spellings of control tokens into those tokens, so it is not for a stranger's text.
         Any `images` come before the text."""
         is_special = check_flag("parse_special", parse_special)
-        start = self._generator.plain_prompt(prompt, is_special, _pictures(images))
+        start = self._generating.plain_prompt(prompt, is_special, _pictures(images))
         return Stream(Generation(self._loaded, start, options))
 
     def chat(
@@ -247,7 +247,7 @@ class Model:
         in OpenAI's form. A plain string is one message from the user. The `images` are paths,
         bytes or Pillow images, and go at the start of the user's last message."""
         chat = _chat(_with_images(messages, images), tools, tool_choice, think, date, options)
-        return Stream(Generation(self._generator, self._loaded.chat_format.encode(chat), options))
+        return Stream(Generation(self._generating, self._loaded.chat_format.encode(chat), options))
 
     def batch(
         self,
@@ -263,7 +263,7 @@ class Model:
     ) -> list[Result]:
         """Returns what `chat` would for each prompt, in their order, or with `raw` what `generate`
         would. Up to `parallel` of them share each pass. All are checked before any is computed."""
-        loaded = self._generator
+        loaded = self._generating
         width = check_integer("parallel", parallel, 1, MOST_PARALLEL)
         if check_flag("raw", raw) and (tools, tool_choice, think) != (None, None, None):
             raise JModelsError("tools and think need the chat template, which raw turns off")
@@ -315,7 +315,8 @@ class Model:
         return np.fromiter(loaded.embedder.scores(pairs), np.float32, len(pairs))
 
     @property
-    def _generator(self) -> LoadedModel:
+    def _generating(self) -> LoadedModel:
+        """The loaded model, which must be one that generates text."""
         return self._loaded.require("generate")
 
     @property

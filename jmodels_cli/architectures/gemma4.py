@@ -41,7 +41,8 @@ def build_encoder(network: Network) -> None:
     x = network.embed(scale=math.sqrt(network.width))
     embeddings = _LayerEmbeddings(network, x, has_table=False)
     for layer in network.layers:
-        _block(layer, x, sliding if slides(layer, 6) else whole, False, embeddings)
+        attention = sliding if slides(layer, 6) else whole
+        _block(layer, x, attention, reuses_cache=False, embeddings=embeddings)
     network.keys.skip("embedding_length_out")
     network.weights.shape("output.weight")
     network.pool(network.top.norm(x, "output_norm"), dense=("output",))

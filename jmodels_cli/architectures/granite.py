@@ -16,12 +16,15 @@ def build(network: Network) -> None:
     attention = Attention(rotation, scale=keys.number("attention.scale", 0))
     network.residual_scale = keys.number("residual_scale", 0) or 1
     has_experts = keys.integer("expert_count", 0, least=0) > 0
-    keys.skip("ssm.", "deepstack_mapping", *([] if rotates else ["rope."]))
+    keys.skip("ssm.", "deepstack_mapping")
+    if not rotates:
+        keys.skip("rope.")
 
     x = network.embed(scale=keys.number("embedding_scale", 0) or 1)
     for layer in network.layers:
         is_recurrent = is_hybrid and not layer.size("attention.head_count_kv", least=0)
-        (mamba2 if is_recurrent else attention)(layer, layer.norm(x, "attn_norm"), x)
+        mix = mamba2 if is_recurrent else attention
+        mix(layer, layer.norm(x, "attn_norm"), x)
         y = layer.norm(x, "ffn_norm")
         if not has_experts:
             feed_forward.dense(layer, y, "silu", add_to=x)

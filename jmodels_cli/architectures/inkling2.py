@@ -192,7 +192,8 @@ def _convolve(layer: Layer, name: str, x: Value, own_taps: Value | None = None) 
 
 def _experts(layer: Layer, x: Value) -> Value:
     keys = layer.network.keys
-    router = feed_forward.Router(True, scale=keys.number("expert_weights_scale"), least_total=1e-20)
+    scale = keys.number("expert_weights_scale")
+    router = feed_forward.Router(sigmoid=True, scale=scale, least_total=1e-20)
     gate_cap = keys.number("activation.situ_beta", least=SMALLEST)
     up_cap = keys.number("activation.situ_linear_beta", least=SMALLEST)
     if keys.integer("expert_gating_func", 2, least=0) != 2:

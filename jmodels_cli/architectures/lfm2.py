@@ -19,7 +19,8 @@ def build(network: Network) -> None:
     dense_blocks = network.keys.integer("leading_dense_block_count", 0, least=0)
     if is_mixture and network.keys.integer("expert_gating_func") != ExpertGatingFuncType.SIGMOID:
         raise JModelsError("jmodels can route this model's experts only by sigmoid")
-    router = feed_forward.Router(True, scale=network.keys.number("expert_weights_scale", 0) or 1)
+    scale = network.keys.number("expert_weights_scale", 0) or 1
+    router = feed_forward.Router(sigmoid=True, scale=scale)
 
     x = network.embed()
     for layer in network.layers:

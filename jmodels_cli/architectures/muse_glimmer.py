@@ -19,7 +19,8 @@ def build(network: Network) -> None:
 
     x = network.top.bare_norm(network.embed())
     for layer in network.layers:
-        y = (sliding if slides(layer, 4) else whole)(layer, layer.norm(x, "attn_norm"))
+        attention = sliding if slides(layer, 4) else whole
+        y = attention(layer, layer.norm(x, "attn_norm"))
         layer.norm(y, "post_attention_norm", add_to=x, epsilon=POST_NORM_EPSILON)
         y = feed_forward.dense(layer, layer.norm(x, "ffn_norm"), "silu")
         layer.norm(y, "post_ffw_norm", add_to=x, epsilon=POST_NORM_EPSILON)

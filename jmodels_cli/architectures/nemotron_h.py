@@ -21,7 +21,8 @@ def build(network: Network) -> None:
     for layer in network.layers:
         y = layer.norm(x, "attn_norm")
         if not layer.size("feed_forward_length", least=0):
-            (attention if layer.size("attention.head_count_kv", least=0) else mamba2)(layer, y, x)
+            mix = attention if layer.size("attention.head_count_kv", least=0) else mamba2
+            mix(layer, y, x)
         elif has_experts:
             _mixture(layer, y, x)
         else:
@@ -33,7 +34,9 @@ def _mixture(layer: Layer, x: Value, add_to: Value) -> None:
     """The larger models' experts work in a latent space, which is narrower than the model."""
     keys = layer.network.keys
     router = feed_forward.Router(
-        True, keys.flag("expert_weights_norm", False), keys.number("expert_weights_scale", 0) or 1
+        sigmoid=True,
+        normalizes=keys.flag("expert_weights_norm", False),
+        scale=keys.number("expert_weights_scale", 0) or 1,
     )
     if size := keys.integer("moe_latent_size", 0, least=0):
         down = layer.linear("ffn_latent_down", size, x.width)

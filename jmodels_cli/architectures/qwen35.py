@@ -84,8 +84,12 @@ def _is_recurrent(layer: Layer) -> bool:
 def _delta_net(layer: Layer, x: Value, add_to: Value) -> Value:
     graph = layer.graph
     keys = layer.network.keys.section("ssm")
-    sizes = [keys.integer(name) for name in ("group_count", "time_step_rank", "state_size")]
-    heads = DeltaHeads(sizes[0], sizes[1], sizes[2], layer.network.architecture == "qwen3next")
+    heads = DeltaHeads(
+        key_heads=keys.integer("group_count"),
+        value_heads=keys.integer("time_step_rank"),
+        size=keys.integer("state_size"),
+        grouped=layer.network.architecture == "qwen3next",
+    )
     count = heads.value_heads
     kernels = layer.floats("ssm_conv1d.weight", heads.channels, keys.integer("conv_kernel"))
     for sources in _merged_forms(heads):
@@ -123,11 +127,10 @@ def _check_axes(network: Network) -> None:
     pair that none of them takes would stand still."""
     sections = network.keys.integers("rope.dimension_sections", None).tolist()
     cycle = sum(sections)
-    if (
-        len(sections) < 3
-        or cycle < 1
-        or any(
-            pair % cycle // 3 >= sections[pair % cycle % 3] for pair in range(pair_count(network))
-        )
-    ):
+
+    def has_axis(pair: int) -> bool:
+        turn, axis = divmod(pair % cycle, 3)
+        return bool(turn < sections[axis])
+
+    if len(sections) < 3 or cycle < 1 or not all(map(has_axis, range(pair_count(network)))):
         raise JModelsError(f"jmodels cannot apply the rope.dimension_sections {sections[:8]}")

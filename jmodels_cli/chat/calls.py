@@ -17,7 +17,15 @@ from jmodels_cli.chat.json_schema import (
     has_type,
     types_allowed,
 )
-from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, Values, escaped, parsed
+from jmodels_cli.chat.scanner import (
+    MalformedError,
+    Parsing,
+    Scanner,
+    Values,
+    discard,
+    escaped,
+    parsed,
+)
 
 # A "call" part holds the call's id, and "arguments" parts hold pieces of their JSON.
 Part = tuple[Literal["reasoning", "text", "call", "arguments"], str]
@@ -93,7 +101,8 @@ class Calls:
         if len(self.whole()) == self.most:
             raise TooManyCallsError
         before = self._salt + self.scanner.text[: self.scanner.at]
-        digest = hashlib.sha256(before.encode(errors="surrogatepass"))  # These are control tokens.
+        # Surrogates in the text stand for control tokens.
+        digest = hashlib.sha256(before.encode(errors="surrogatepass"))
         self.begun.append(Call(f"call_{digest.hexdigest()[:24]}", name))
         self._parts.append(("call", self.begun[-1].id))
 
@@ -104,7 +113,8 @@ class Calls:
 
     def write_key(self, key: str) -> set[str]:
         """Begins an argument, and returns the types that the tool allows for it."""
-        self.write(f'{", " if self.begun[-1].pieces else "{"}"{escaped(key)}": ')
+        lead = ", " if self.begun[-1].pieces else "{"
+        self.write(f'{lead}"{escaped(key)}": ')
         schemas = [part.get("properties", {}).get(key) for part in self._objects()]
         known = [schema for schema in schemas if schema is not None]
         known = known or [part.get("additionalProperties") or True for part in self._objects()]
@@ -152,12 +162,12 @@ def read_json_call(calls: Calls, is_bare: bool = False, alias: str = "parameters
             if is_bare and name not in calls.schemas:
                 raise MalformedError
         elif keys[-1] != "arguments":
-            yield from values.value(len)
+            yield from values.value(discard)
         elif keys.count("arguments") > 1:
             raise MalformedError
         elif not name:
             early_arguments_at = scanner.at
-            yield from values.value(len)
+            yield from values.value(discard)
         else:
             yield from scanner.expect("{")
             calls.begin(name)
@@ -224,7 +234,7 @@ def read_argument(calls: Calls, values: Values, key: str) -> Parsing[None]:
     elif is_quoted or "string" not in types or (yield from scanner.sees("{", "[", "(")):
         yield from values.value(calls.write)
     else:
-        yield from values.value(len)
+        yield from values.value(discard)
         word = scanner.text[start : scanner.at]
         calls.write(_typed(word, types | {"null"}))
 
@@ -265,7 +275,8 @@ def read_tagged_arguments(calls: Calls, tags: Tags, tag: str) -> Parsing[None]:
     scanner = calls.scanner
     seen: set[str] = set()
     while tag == tags.key:
-        seen.add(key := (yield from read_tag_name(scanner, tags)))
+        key = yield from read_tag_name(scanner, tags)
+        seen.add(key)
         for mark in tags.after_key:
             yield from scanner.expect(mark)
         if tags.has_lines:
@@ -278,7 +289,7 @@ def read_tagged_arguments(calls: Calls, tags: Tags, tag: str) -> Parsing[None]:
 def _read_tag_value(calls: Calls, tags: Tags, types: set[str], seen: set[str]) -> Parsing[None]:
     """Reads a value and its closing tag. Strings are not quoted, so the schema gives the type."""
     scanner = calls.scanner
-    start = calls.scanner.at
+    start = scanner.at
     if "string" not in types:
         yield from scanner.skip_spaces()
         if (yield from scanner.sees("{", "[")):
@@ -309,15 +320,17 @@ def _read_tag_value(calls: Calls, tags: Tags, types: set[str], seen: set[str]) -
 
 def _may_be_other(start: str, types: set[str]) -> bool:
     """Says whether a text that begins this way may still spell a value that is not a string."""
-    if not start or start[0] in "{[(":
-        return bool(types & ({"object", "array"} if start else {*TYPES} - {"string"}))
+    if not start:
+        return bool(types & ({*TYPES} - {"string"}))
+    if start[0] in "{[(":
+        return bool(types & {"object", "array"})
     return len(types) > 1 and re.fullmatch(r"[\w.+-]{1,400}", start) is not None
 
 
 def _ends_value(calls: Calls, tags: Tags, seen: set[str], is_as_taught: bool) -> Parsing[bool]:
     """Nothing escapes a closing tag within a value, so only what follows shows that it is real."""
     scanner = calls.scanner
-    start = calls.scanner.at
+    start = scanner.at
     tag = yield from scanner.take_spaced(tags.key, tags.call_end)
     if tag == tags.key:
         key = yield from read_tag_name(scanner, tags)

@@ -159,7 +159,8 @@ class Grammar:
         if branch["type"] != "object":
             return self._number(branch)
         if quote:
-            return self._enclosed("{", self.members(branch, ("", ":"), ",", inner, True), "}")
+            members = self.members(branch, ("", ":"), ",", inner, is_sorted=True)
+            return self._enclosed("{", members, "}")
         listed = {
             name: f'{literal(_as_json(name))} ": " {inner(member)}'
             for name, member in branch["properties"].items()
@@ -180,7 +181,7 @@ class Grammar:
             return self.rule(f"%json {json.dumps(branch | {'x-guidance': JSON_LAYOUT})}")
         if "range" not in branch:
             return self.terminal(f"/{ANY_NUMBER}/")
-        (low, high) = branch["range"]
+        low, high = branch["range"]
         places = branch["places"]
         ending = branch.get("ending")
         options = [_magnitudes(max(low, 0), high, places, ending)] if high >= 0 else []
@@ -211,7 +212,8 @@ class Grammar:
                 if most is not None and most >= end - start:
                     most = None
             elif start == len(members):
-                return self.rule(_repeated(self.rule(either(others)), comma, least, most, True))
+                other = self.rule(either(others))
+                return self.rule(_repeated(other, comma, least, most, is_first=True))
             middle = (start + end) // 2
             options = []
             if not any(is_required[start:middle]):
@@ -228,13 +230,13 @@ class Grammar:
                 second = some(middle, end, lacking, None if most is None else most - count)
                 may_end = lacking <= 0 and not any(is_required[middle:end])
                 if second:
-                    options.append(f"{first} ({comma} {second})" + "?" * may_end)
+                    options.append(f"{first} {_group(f'{comma} {second}', is_optional=may_end)}")
                 elif may_end:
                     options.append(first)
             return self.rule(either(filter(None, options))) if any(options) else None
 
         least = schema.get("minProperties", 0)
-        size = len(members) + bool(others)
+        size = len(members) + 1 if others else len(members)
         found = some(0, size, least, schema.get("maxProperties")) if size else None
         return _group(found, is_optional=not least and not any(is_required)) if found else ""
 
@@ -293,7 +295,8 @@ def _repeated(item: str, comma: str, least: int, most: int | None, is_first: boo
     if most == 0:
         return ""
     if is_first:
-        rest = _repeated(item, comma, least - 1, None if most is None else most - 1, False)
+        left = None if most is None else most - 1
+        rest = _repeated(item, comma, least - 1, left, is_first=False)
         return _group(f"{item} {rest}", is_optional=least <= 0)
     return f"({comma} {item}){_count(max(least, 0), most)}"
 

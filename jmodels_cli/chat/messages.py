@@ -181,7 +181,7 @@ def with_tools_listed(messages: list[Message], tools: Sequence[Any]) -> list[Mes
         for tool in tools
     )
     text = TOOLS_TEXT.format(tools=json.dumps(list(functions), ensure_ascii=False))
-    at = messages[0]["role"] == "system"
+    at = 1 if messages[0]["role"] == "system" else 0
     listing = {"role": "system", "content": text}
     return with_one_leading_system([*messages[:at], listing, *messages[at:]])
 
@@ -209,7 +209,7 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
     waiting: list[Message] = []
     for message in messages:
         if message["role"] != "tool":
-            result = result + waiting
+            result += waiting
             waiting = []
         if len(calls := message.get("tool_calls", ())) > 1:
             later = {"role": message["role"], "content": ""}

@@ -11,7 +11,7 @@ from jmodels_cli.chat.calls import Call, Calls, TooManyCallsError
 from jmodels_cli.chat.calls import Part as Part
 from jmodels_cli.chat.family import Envelope, Kind, Thinking
 from jmodels_cli.chat.forms import GENERIC, RESULT_TAGS
-from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, partial_mark
+from jmodels_cli.chat.scanner import MalformedError, Parsing, Scanner, Write, partial_mark
 from jmodels_cli.chat.tools import ToolCall, Tools
 
 # Decoded text never holds a surrogate, so these can stand for control tokens among stop strings.
@@ -102,7 +102,9 @@ class Reply:
         self.thinking = syntax.starts_thinking
         self.call_start: int | None = None  # This is where the opener that is being read begins.
         self._broken_until = 0  # The last call that broke was read as far as this.
-        self._has_handed_over = self._was_cut_short = self._has_thought = False
+        self._has_handed_over = False
+        self._was_cut_short = False
+        self._has_thought = False
         self._is_in_header = False
         envelope = syntax.thinking and syntax.thinking.envelope
         self._parser = self._read_messages(envelope) if envelope else self._read()
@@ -191,20 +193,21 @@ class Reply:
         kind: Kind | None = None
         if self.thinking or self._syntax.continues:
             kind = "reasoning" if self.thinking else "answer"
-        written = set[bool]()  # It says whether there has been thinking, and whether text.
+        filled: set[Write] = set()  # A blank line parts two messages that go to the same writer.
         while not (self.stopped or (scanner.ended and scanner.at == len(scanner.text))):
             if kind is None:
                 kind = yield from self._read_header_or_call(envelope)
             self.thinking = kind == "reasoning"
             write = self._write_thought if self.thinking else self._write_text
             if kind != "call":
-                if self.thinking in written and (yield from self._has_text_before(ends)):
+                if write in filled and (yield from self._has_text_before(ends)):
                     write("\n\n")
                 start = scanner.at
                 is_constrained = self._is_constrained and kind == "answer"
                 if not (yield from scanner.until(() if is_constrained else ends, write)):
                     return
-                written |= {self.thinking} if scanner.at > start else set()
+                if scanner.at > start:
+                    filled.add(write)
             self._has_handed_over |= kind in envelope.final_kinds
             if not self._has_handed_over:
                 yield from scanner.take(envelope.end)
@@ -219,7 +222,7 @@ class Reply:
         """Text that has no header is taken for the answer, and a broken call is shown as text."""
         scanner = self._scanner
         tools = self._syntax.tools
-        start = self._scanner.at
+        start = scanner.at
         has_header = yield from scanner.take_spaced(*envelope.header_starts)
         scanner.at = start
         if not has_header:
@@ -251,7 +254,7 @@ class Reply:
         if not continues:
             yield from scanner.skip_spaces()
         if (yield from scanner.until((style.closer, *openers), self._write_thought)) in openers:
-            # This is a mention if the thinking is closed after it, but may be a call if it is not.
+            # Within thinking, a call's opener counts only if the thinking is never closed.
             start = scanner.at
             is_closed = yield from scanner.until((style.closer,))
             if not is_closed and not self._was_cut_short:

@@ -31,6 +31,10 @@ class MalformedError(Exception):
     """The text is not what the parser was looking for."""
 
 
+def discard(piece: str) -> None:
+    """Is the `Write` for text that is only skipped."""
+
+
 class Scanner:
     def __init__(self, text: str = "", ended: bool = False) -> None:
         self.text = text
@@ -84,7 +88,7 @@ class Scanner:
     def skip_spaces(self) -> Parsing[str]:
         return self.run(_SPACES)
 
-    def until(self, marks: tuple[str, ...], write: Write = len) -> Parsing[str]:
+    def until(self, marks: tuple[str, ...], write: Write = discard) -> Parsing[str]:
         """Writes the text up to the first of the marks, and returns that mark without taking it.
         It returns an empty string if the text ends first."""
         while True:

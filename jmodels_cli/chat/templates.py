@@ -115,7 +115,8 @@ class Context:
         """Returns how many tokens can follow a prompt, and refuses an empty or too long one."""
         if not tokens:
             raise JModelsError("the prompt is empty")
-        if len(tokens) + needs_reply > self.size:
+        most = self.size - 1 if needs_reply else self.size
+        if len(tokens) > most:
             raise too_long(len(tokens), self.size, " with room for a reply" if needs_reply else "")
         return self.size - len(tokens)
 
@@ -256,7 +257,7 @@ class ChatFormat:
         return text, syntax, pictures
 
     def _preamble(self, chat: Chat) -> Preamble | None:
-        system = list(takewhile(lambda m: m["role"] in ("system", "developer"), chat.messages))
+        system = list(takewhile(lambda m: m["role"] in reshaping.SYSTEM_ROLES, chat.messages))
         if _characters([system, chat.tools]) < LEAST_CHARACTERS:
             return None
         if any(isinstance(checked_message(message)["content"], list) for message in system):
@@ -473,7 +474,10 @@ class ChatFormat:
                 return "".join(map(marked, value))
             return self._protected(value, hides_marks=not may_use_marks or key == "tool_calls")
 
-        return {self._protected_key(k, True): protected(k, value) for k, value in message.items()}
+        return {
+            self._protected_key(key, hides_marks=True): protected(key, value)
+            for key, value in message.items()
+        }
 
     def _protected_key(self, key: object, hides_marks: bool) -> Any:
         return key if key in _KNOWN_KEYS else self._protected(str(key), hides_marks)

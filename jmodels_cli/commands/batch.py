@@ -67,7 +67,9 @@ def batch(
         from jmodels_cli.serving.cluster import Cluster
 
         execute = Cluster(address, workers).execute
-    options |= {name: options[name] and _location(options[name]) for name in ("draft", "lora")}
+    for name in "draft", "lora", "mmproj":
+        if options[name]:
+            options[name] = _location(options[name])
     worker = WorkerOptions(
         _location(model), public_name(model), parallel, load_options(options), truncate
     )

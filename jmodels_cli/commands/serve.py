@@ -164,7 +164,7 @@ def serve(
       jmodels serve model.gguf --port 8080
       jmodels serve --models-dir ~/models --config models.toml --port 11434
     """
-    if api_key is not None and not (api_key.isascii() and api_key.strip() == api_key != ""):
+    if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
         raise click.UsageError("--api-key must be ASCII, not empty, and with no space around it")
     toml = ["tomli"] if sys.version_info < (3, 11) else []
     require_extra("server", "starlette", "uvicorn", "prometheus_client", *toml)
@@ -207,10 +207,9 @@ def _library(
 
     others = options.for_other_models()
     chosen = None if keep_alive is None else seconds_of(keep_alive)
+    for_named = math.inf if chosen is None else chosen
     pinned = [
-        Listing.named(
-            name, source, others if index else options, math.inf if chosen is None else chosen
-        )
+        Listing.named(name, source, options if index == 0 else others, for_named)
         for index, (name, source) in enumerate(named.items())
     ]
     usual = DEFAULT_KEEP_ALIVE if chosen is None else chosen

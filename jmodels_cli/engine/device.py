@@ -51,17 +51,18 @@ class Settings:
         disable_avx2: bool = False,
     ) -> "Settings":
         """Checks what is given, and takes the rest from the machine."""
-        fitting = threads = options.checked("threads", threads)
+        threads = options.checked("threads", threads)
+        usual_for_decode = threads
         if threads is None:
             threads = default_threads()
-            fitting = min(threads, max(ALL_CORES_DECODE_UP_TO, threads // 2))
+            usual_for_decode = min(threads, max(ALL_CORES_DECODE_UP_TO, threads // 2))
         chosen = choose_isa(isa, disable_neon, disable_avx2)
         # Cores share an SME unit, so with many threads their own multipliers may be faster.
         is_in_doubt = chosen == "sme" and _wanted_isa(isa) == "auto"
         return Settings(
             chosen,
             threads,
-            options.checked("decode_threads", decode_threads) or fitting,
+            options.checked("decode_threads", decode_threads) or usual_for_decode,
             options.checked("batch_size", batch_size),
             "neon-i8mm" if is_in_doubt else None,
         )
@@ -146,9 +147,9 @@ def choose_isa(
     name: str | None = None, disable_neon: bool = False, disable_avx2: bool = False
 ) -> str:
     """An option wins over the environment, and `auto` is the fastest that the CPU runs."""
-    own, other = (
-        ("neon", "avx2") if platform.machine() in ("aarch64", "arm64") else ("avx2", "neon")
-    )
+    is_arm = platform.machine() in ("aarch64", "arm64")
+    own = "neon" if is_arm else "avx2"
+    other = "avx2" if is_arm else "neon"
     flags = {"neon": disable_neon, "avx2": disable_avx2}
     if flags[other] or _disabled_by_environment(other):
         log.warning("--disable-%s changes nothing on %s", other, platform.machine())
@@ -187,7 +188,9 @@ def matches_scalar(kernels: Any) -> bool:
 
 
 def _wanted_isa(name: str | None) -> str:
-    return os.environ.get("JMODELS_ISA") or "auto" if name is None else name
+    if name is not None:
+        return name
+    return os.environ.get("JMODELS_ISA") or "auto"
 
 
 def _disabled_by_environment(family: str) -> bool:

@@ -83,7 +83,8 @@ class Graph(OpList):
 
     def layer_norm(self, x: Value, weight: Floats, bias: Floats, epsilon: float) -> Value:
         assert len(bias) == len(weight) == padded(x.width)
-        self.add(ops.Norm(self.read(x), out := Value(x.width), weight, epsilon, bias=bias))
+        out = Value(x.width)
+        self.add(ops.Norm(self.read(x), out, weight, epsilon, bias=bias))
         return self.read(out)
 
     def matmul(
@@ -208,7 +209,8 @@ class Graph(OpList):
 
     def average(self, x: Value) -> Value:
         """A sequence's last row gets the mean of all its rows, if they share a pass."""
-        self.add(ops.Average(self.read(x), out := Value(x.width)))
+        out = Value(x.width)
+        self.add(ops.Average(self.read(x), out))
         self.is_causal = False
         return out
 
@@ -299,7 +301,7 @@ class Graph(OpList):
         state = self.cache.add_state(weights[1:].size)
         if row_weights:
             heads, rest = divmod(self.read(row_weights).width, taps)
-            assert rest == channels % (heads * STRIP) == 0
+            assert rest == 0 and channels % (heads * STRIP) == 0
         self.add(
             ops.Convolve(self.read(x), out, weights, taps, activation, state, bias, row_weights)
         )

@@ -56,7 +56,8 @@ class MemoryAccount:
         self.kv_limit: int | None = None  # It bounds the sum of all reservations, in bytes.
         self.unload: Callable[[], bool] | None = None  # It closes an idle model, if there is one.
         self._weights: WeakKeyDictionary[object, int] = WeakKeyDictionary()
-        self._prefaulted: tuple[memoryview, Callable[[], None]] | None = None  # The call stops it.
+        # Memory that a thread is faulting in, and the function that stops that thread.
+        self._prefaulted: tuple[memoryview, Callable[[], None]] | None = None
         self.after_fork()
         forks.register(self)
 
@@ -144,7 +145,7 @@ class MemoryAccount:
     def allocate_weights(self, size: int) -> memoryview:
         memory = self._take_prefaulted()
         if memory is None or len(memory) < size:
-            memory = None
+            del memory  # A mapping that is too small must be gone before the new one is counted.
             memory = self._map_if_it_fits(size)
         with self._lock:
             self._weights[memory.obj] = size
@@ -173,7 +174,7 @@ class MemoryAccount:
     def _take_prefaulted(self) -> memoryview | None:
         if not self._prefaulted:
             return None
-        (memory, stop) = self._prefaulted
+        memory, stop = self._prefaulted
         self._prefaulted = None
         stop()
         return memory

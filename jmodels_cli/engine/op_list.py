@@ -47,7 +47,9 @@ class OpList:
     def output(self, name: str, value: Value, every_row: bool = False) -> None:
         """Declares floats that the caller gets for each wanted row, or for every row."""
         if every_row:  # The wanted rows of the value itself will move to its front.
-            self.add(ops.Multiply(self.read(value), value := Value(value.width)))
+            source = self.read(value)
+            value = Value(source.width)
+            self.add(ops.Multiply(source, value))
             self.for_every_row.add(value)
         self.outputs[name] = self.read(value)
 

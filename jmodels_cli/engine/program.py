@@ -107,8 +107,9 @@ class Program:
         if skips_head and graph.head:
             outputs[HEAD_INPUT] = self._floats(graph.head.x, call.wanted_count).copy()
         for name, rows in outputs.items():
-            is_heads = graph.head and name == "logits"
-            if call.not_finite[0] if is_heads else not np.isfinite(rows).all():
+            is_checked_in_c = graph.head and name == "logits"
+            is_finite = not call.not_finite[0] if is_checked_in_c else np.isfinite(rows).all()
+            if not is_finite:
                 what = "logits" if name == HEAD_INPUT else name
                 raise JModelsError(f"the model's {what} are not finite; its file may be damaged")
         return outputs

@@ -34,7 +34,7 @@ def quantize(floats: Bytes, source: str, target: str) -> Bytes | None:
     given = FORMATS[source]
     wanted = FORMATS[target]
     count, rest = divmod(floats.size, given.stored_bytes)
-    assert index >= 0 and not given.quantized and rest == count % wanted.columns == 0
+    assert index >= 0 and not given.quantized and rest == 0 and count % wanted.columns == 0
     whole = padded(count)
     floats = floats.ravel()
     if whole > count:

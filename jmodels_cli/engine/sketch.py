@@ -178,7 +178,8 @@ class _Copy:
 
         bits = self._usable if allowed is None else self._usable & self._bits(allowed)
         for token in favoured:
-            self._scores[token // PANEL :][:1] = np.inf  # A drafter may lack the token.
+            if token // PANEL < len(self._scores):  # A drafter may lack the token.
+                self._scores[token // PANEL] = np.inf
         self._scores[self._unusable_panels if allowed is None else bits == 0] = -np.inf
         count = min(panels + panels % 2, len(self._scores))
         chosen = np.sort(np.argpartition(self._scores, -count)[-count:])
@@ -199,7 +200,7 @@ class _Copy:
 
     def _lower(self) -> None:
         head = self._head
-        matrix = self._head.matrix
+        matrix = head.matrix
         graph = Graph(head.int8_activations)
         x = graph.input("x", matrix.columns)
         deviations = graph.input("deviations", matrix.columns)

@@ -75,7 +75,7 @@ class StagedProgram:
         inputs: Mapping[str, Floats],
         media: Media,
         cancelled: Callable[[], bool],
-        advance: Callable[[float], object] = float,
+        advance: Callable[[float], object] | None = None,
     ) -> dict[str, Floats]:
         """Returns views, which the next run overwrites. `advance` gets each share of the work."""
         for name, value in self._graph.inputs.items():
@@ -94,7 +94,8 @@ class StagedProgram:
                 for struct, form, start, size in stage.moving:
                     setattr(struct, form, ffi.cast(_POINTERS[form], start + index * size))
                 self._device.run(self._device.settings.isa, stage.ops, call, None)
-                advance(call.row_count / self.rows / len(self._stages))
+                if advance:
+                    advance(call.row_count / self.rows / len(self._stages))
         return {name: self._floats(x)[:, : x.width] for name, x in self._graph.outputs.items()}
 
     def _call(self, calls: Calls, media: Media) -> Any:
@@ -157,10 +158,9 @@ class _Plan:
             for key, kind in kinds.items():
                 if key not in buffers:
                     _, size, crosses = kind
+                    passes = self._passes if crosses else 1
                     spare = free.setdefault(kind, [])
-                    buffers[key] = (
-                        spare.pop() if spare else make(size * (self._passes if crosses else 1))
-                    )
+                    buffers[key] = spare.pop() if spare else make(size * passes)
             for key, kind in kinds.items():
                 if last_use[key[0]] == index:
                     free[kind].append(buffers[key])

@@ -107,7 +107,8 @@ class Matrix:
     @property
     def size(self) -> int:
         rows = self.stack * padded(self.rows)
-        return rows // PANEL * self.panel_bytes + 4 * rows * self.per_channel
+        scale_bytes = 4 * rows if self.per_channel else 0
+        return rows // PANEL * self.panel_bytes + scale_bytes
 
     def split(self, memory: Bytes) -> tuple[Bytes, Floats | None]:
         """Returns the panels, and the rows' scales if it has any."""
@@ -183,8 +184,11 @@ class Piece:
             stored = stored[rows - rows.min()]
         if self.matrix.format != FORMATS.get(tensor.type.name):
             stored = replace(tensor, rows=stored).dequantize().view(np.uint8)
-        place = () if is_alone else (self.strips.start, self.expert)
-        if not (self.alone if is_alone else self.matrix).pack(memory, stored, *place):
+        if is_alone:
+            is_finite = self.alone.pack(memory, stored)
+        else:
+            is_finite = self.matrix.pack(memory, stored, self.strips.start, self.expert)
+        if not is_finite:
             raise _not_finite(tensor)
         return self.alone.size
 

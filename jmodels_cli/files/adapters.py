@@ -250,7 +250,8 @@ class _Layout:
             heads = self._keys.integer_at("attention.head_count", 0, self._layers)
             implied = self._keys.integer("embedding_length") // heads
             size = self._keys.integer("attention.key_length", implied)
-            b = b[neighbouring_pairs(len(b), size)] if len(b) % size == size % 2 == 0 else b
+            if len(b) % size == 0 and size % 2 == 0:
+                b = b[neighbouring_pairs(len(b), size)]
         elif (
             role in ("attn_q", "attn_k")
             and self._architecture == "glm4"
@@ -272,7 +273,7 @@ class _Layout:
         key_heads, value_heads, size = map(self._keys.section("ssm").integer, names)
         first = 2 * key_heads * size if role == "attn_qkv" else 0
         order = np.arange(count)
-        if count > first and (count - first) % value_heads == value_heads % key_heads == 0:
+        if count > first and (count - first) % value_heads == 0 and value_heads % key_heads == 0:
             grouped = order[first:].reshape(key_heads, value_heads // key_heads, -1)
             order[first:] = grouped.swapaxes(0, 1).flatten()
         return order

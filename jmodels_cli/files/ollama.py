@@ -172,8 +172,9 @@ def _lfm2(keys: Keys, tensors: Tensors) -> None:
 def _llama(keys: Keys, tensors: Tensors) -> None:
     """Names the pre-tokenizer that the first Llama 3 files lack, Ollama's and others' alike."""
     tokens = keys.get("tokenizer.ggml.tokens")
-    is_llama3 = isinstance(tokens, list) and tokens[LLAMA3_END_OF_TURN:][:1] == [b"<|eot_id|>"]
-    if is_llama3 and _lacks_splitter(keys):
+    if not isinstance(tokens, list) or len(tokens) <= LLAMA3_END_OF_TURN:
+        return
+    if tokens[LLAMA3_END_OF_TURN] == b"<|eot_id|>" and _lacks_splitter(keys):
         keys["tokenizer.ggml.pre"] = "llama-bpe"
 
 

@@ -17,7 +17,7 @@ SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 INDEX_FILE = "model.safetensors.index.json"
 MODULES_FILE = "modules.json"  # sentence-transformers lists here what follows the model.
 PROMPTS_FILE = "config_sentence_transformers.json"
-POOLING_FILES = MODULES_FILE, "sentence_bert_config.json", "1_Pooling/config.json"
+POOLING_FILE = "1_Pooling/config.json"
 PREPROCESSOR_FILE = "preprocessor_config.json"  # It counts only if the projector is converted.
 SEEING_TYPES = "idefics3", "smolvlm"
 ENCODER_TYPES = "bert", "roberta", "xlm-roberta"
@@ -29,7 +29,9 @@ COMPANION_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     INDEX_FILE,
-    *POOLING_FILES,
+    MODULES_FILE,
+    "sentence_bert_config.json",
+    POOLING_FILE,
     PROMPTS_FILE,
 )
 

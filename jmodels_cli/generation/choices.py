@@ -37,7 +37,8 @@ class Choices:
         check_size("list of choices", "".join(texts))
         self._size = len(tokenizer.vocabulary)
         self._ends = sorted(ends)
-        self._tokens = {text: _spelled(tokenizer, " " * leads_with_space + text) for text in texts}
+        lead = " " if leads_with_space else ""
+        self._tokens = {text: _spelled(tokenizer, lead + text) for text in texts}
         self.longest = max(map(len, self._tokens.values()))
         if self.longest > room:
             raise GrammarError(

@@ -118,7 +118,8 @@ class GrammarCompiler:
 
     def _has_text(self, branch: Branch) -> bool:
         grammar = Grammar(forces_tokens=False)
-        self._try(text := grammar.text(grammar.json(branch)))
+        text = grammar.text(grammar.json(branch))
+        self._try(text)
         return has_sentence(text)
 
     def _as_lark(self, grammar: str) -> str:

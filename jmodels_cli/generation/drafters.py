@@ -167,7 +167,9 @@ class DraftModel:
             start = time.perf_counter()
             for at in range(0, len(tokens), size):
                 part = [token if 0 <= token < limit else 0 for token in tokens[at : at + size]]
-                inputs = self.join and {JOINED: self.join(part, np.array(hidden[at : at + size]))}
+                inputs = {}
+                if self.join:
+                    inputs[JOINED] = self.join(part, np.array(hidden[at : at + size]))
                 wanted = [len(part) - 1] if at + size >= len(tokens) else []
                 segment = Segment("prompt", sequence, part, wanted, needs_logits=not sketch)
                 outputs = self.program.run([segment], inputs=inputs)

@@ -129,7 +129,8 @@ class TextFormat:
         separator = self._tokenizer.separator
         if truncate:
             room = max(0, self._limit - len(self._opener + separator + self._closer))
-            half = (room + (len(first) > len(second))) // 2
+            # An odd token goes to the longer of the two.
+            half = (room + 1) // 2 if len(first) > len(second) else room // 2
             first = first[: max(half, room - len(second))]
         first = self._opener + first + separator
         return Text(self._fitted(first + second, self._closer, name, truncate), len(first))
@@ -141,9 +142,8 @@ class TextFormat:
             "{(query|document)}", lambda m: self._tokenizer.protect(texts[m[1]]), start + mark
         )
         closer = self._tokenizer.encode_start(end, math.inf, special=True)
-        return Text(
-            self._fitted(self._encode(prompt, name, truncate, True), closer, name, truncate)
-        )
+        tokens = self._encode(prompt, name, truncate, special=True)
+        return Text(self._fitted(tokens, closer, name, truncate))
 
     def _encode(self, text: str, name: str, truncate: bool, special: bool = False) -> list[int]:
         most = most_counted(text, self._limit)
@@ -285,10 +285,9 @@ class Embedder:
         return [rows[0 if self.pooling == "first" else -1]]
 
     def _segment(self, sequence: Sequence, text: Text) -> Segment:
-        sequence.reserve(count := len(text.tokens))
-        return Segment(
-            "prompt", sequence, text.tokens, [0 if self.pooling == "first" else count - 1]
-        )
+        sequence.reserve(len(text.tokens))
+        pooled_row = 0 if self.pooling == "first" else len(text.tokens) - 1
+        return Segment("prompt", sequence, text.tokens, [pooled_row])
 
     def _inputs(self, texts: list[Text]) -> dict[str, Floats]:
         if self._types is None:

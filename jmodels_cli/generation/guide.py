@@ -114,7 +114,8 @@ class Guide:
         opener = self._opener
         self._opener = None
         self._left -= 1
-        self.thinking_tokens += self._reply.thinking
+        if self._reply.thinking:
+            self.thinking_tokens += 1
         if self._forced:
             self._forced.popleft()
         elif token == opener and self._syntax.thinking:

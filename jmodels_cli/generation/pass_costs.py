@@ -23,7 +23,7 @@ class PassCosts:
         self._belief = typical, np.diag([100] + [0.1**2] * 6)  # Threads replace it whole.
 
     def observe(self, rows: int, seconds: float) -> None:
-        (mean, covariance) = self._belief
+        mean, covariance = self._belief
         features = _FEATURES[rows]
         covariance = covariance + self.DRIFT
         spread = covariance @ features

@@ -97,9 +97,9 @@ class MemoryCache(PromptCache):
         super().__init__(layout, memory)
         self._entries: dict[Sequence, Tokens] = {}  # The one used longest ago comes first.
         self._is_closed = False
-        self._changes = 0
-        self._last_used = WeakKeyDictionary[Sequence, int]()  # Its clock is `_changes`.
-        self._footprint = 0, Footprint.of([])  # With the `_changes` at which it was found.
+        self._changes = 0  # The number of changes so far is the cache's clock.
+        self._last_used = WeakKeyDictionary[Sequence, int]()
+        self._footprint = 0, Footprint.of([])  # The time of the last count, and its result.
         self.after_fork()
         forks.register(self)
         memory.add_cache(self)

@@ -105,7 +105,9 @@ class _Ticket:
         name = HEAD_INPUT if self.request.skipped_head else "logits"
         logits = outputs[name][first : first + len(part.wanted)]
         done = part.sequence.length - self.start
-        self.logits[sum(at < done for at in self.segment.wanted) :] = logits
+        # A pass that Ctrl-C kept from being committed runs again, and replaces its logits.
+        known = sum(at < done for at in self.segment.wanted)
+        self.logits[known:] = logits
         if part.kind != "draft":
             part.sequence.commit(len(part.tokens))
 
@@ -370,7 +372,8 @@ class Scheduler:
             first = first_hidden = 0
             hidden = (outputs or {}).get(HIDDEN, ())
             for ticket, part in batch.items():
-                end_hidden = first_hidden + len(part.tokens if len(hidden) == rows else part.wanted)
+                with_hidden = part.tokens if len(hidden) == rows else part.wanted
+                end_hidden = first_hidden + len(with_hidden)
                 # A request that has left the queue is only waiting for the pass to end.
                 if outputs and ticket in self._queue:
                     ticket.advance(part, outputs, first)
@@ -378,7 +381,7 @@ class Scheduler:
                     request.is_decoding = part.kind != "prompt"
                     request.last_pass = timing
                     request.hidden.extend(hidden[first_hidden:end_hidden])
-                first = first + len(part.wanted)
+                first += len(part.wanted)
                 first_hidden = end_hidden
             self._expected = {t.request for t in batch if t in self._queue and not t.left}
             self._queue = [ticket for ticket in self._queue if ticket.left]

@@ -30,7 +30,7 @@ MOST_CROWD = 3  # More requests than this share one reading of the real head wel
 # A probe is a run of one token. It costs what a plain step does, and times the layers and the head
 # apart. Making the sketch takes about as long as it saves in this many tokens, so these come first.
 FIRST_PROBES = 8
-PASSES_BETWEEN_PROBES = 32  # while the sketch does not pay
+PASSES_BETWEEN_PROBES = 32  # Probes are this far apart while the sketch does not pay.
 PROBED_TOKENS = 128
 
 
@@ -81,7 +81,9 @@ class SketchRecords:
         self.unbounded = _Record()
 
     def record_of(self, sampler: Sampler) -> _Record:
-        return self.greedy if sampler.is_greedy else self.top_k if sampler.top_k else self.unbounded
+        if sampler.is_greedy:
+            return self.greedy
+        return self.top_k if sampler.top_k else self.unbounded
 
     def best_run(self, record: _Record, share: float, most: int, crowd: int) -> Run:
         """`share` is the sketch's size over the head's. Requests share the passes through the
@@ -177,7 +179,8 @@ class Sketcher:
             if rows:
                 shared.layer_seconds.append(seconds)
                 request.last_pass = rows, seconds + head_seconds[min(rows, MOST_ROWS)]
-            is_late = 2 * perf_counter() - start > deadline
+            pass_seconds = perf_counter() - start
+            is_late = perf_counter() + pass_seconds > deadline  # Another pass would end too late.
             if (
                 len(inputs) == run.length
                 or is_late

@@ -117,7 +117,7 @@ class Controller:
             return Draft(self._text.before_any_end(guesses))
         if not run:
             return Draft([])
-        self._cost -= 1
+        self._cost -= 1  # The run takes the place of the plain pass.
         self._cost_of_token = run.cost
         return self._sketcher.draft(run, self._lookup_would_pay)
 
@@ -203,8 +203,10 @@ class Controller:
 
         self._is_trial = not would_pay()
         if self._is_trial:
-            record.idle += may_try
-            if not may_try or record.idle < record.rest:
+            if not may_try:
+                return
+            record.idle += 1
+            if record.idle < record.rest:
                 return
             record.rest = min(2 * record.rest, LONGEST_REST)
         record.idle = 0

@@ -170,7 +170,8 @@ def bench(
                         "read_gb_per_s": limit,
                         "read_share": reached / limit,
                     }
-                row |= {"profile_ms": trial.profile()} if profile else {}
+                if profile:
+                    row["profile_ms"] = trial.profile()
                 yield row | {"kv_type": numerics.kv_type}
 
 

@@ -101,7 +101,9 @@ class _Check:
 
         def guess(most: int) -> Draft:
             guesses = (self.expected or [])[len(tokens) :][:most]
-            return Draft([*guesses[:-1], int(not guesses[-1])] if len(guesses) > 1 else guesses)
+            if len(guesses) > 1:  # The last guess is wrong, so that the draft is cut.
+                guesses[-1] = 0 if guesses[-1] else 1
+            return Draft(guesses)
 
         # The last token is picked, and never run.
         with generator.request(len(tokens) + self.steps + 1) as request:

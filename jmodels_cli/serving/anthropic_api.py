@@ -212,8 +212,10 @@ class MessagesJob(Job):
         if result.finish_reason == "length":
             is_full = len(result.token_ids) < self._most_tokens
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
+        elif result.tool_calls:
+            reason = "tool_use"
         else:
-            reason = "tool_use" if result.tool_calls else "stop_sequence" if stop else "end_turn"
+            reason = "stop_sequence" if stop else "end_turn"
         return {"stop_reason": reason, "stop_sequence": stop if reason == "stop_sequence" else None}
 
     def _usage(self, cached_tokens: int) -> Json:

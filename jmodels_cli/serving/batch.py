@@ -28,6 +28,7 @@ class WorkerOptions:
     parallel: int
     load_options: LoadOptions
     truncate: bool = False
+    has_pictures: bool = False  # Only then is the projector looked for, and fingerprinted.
 
     def loading_with(self, **changes: Any) -> "WorkerOptions":
         return replace(self, load_options=replace(self.load_options, **changes))
@@ -46,6 +47,7 @@ def run_job(source: Path, target: Path, options: WorkerOptions, execute: Executo
         raise JModelsError(f"{target} is the input itself; choose another --output")
     with closing(Output(target, requests)) as output:
         options = options.loading_with(date=output.choose_date(options.load_options.date))
+        options = replace(options, has_pictures=requests.has_pictures)
         lines = requests.unanswered(output.answered)
         total = len(requests.digests)
         rows = execute(options, lambda found: output.check_model(options.name, found), lines)
@@ -101,16 +103,17 @@ class Worker:
             numerics.append(f"template-{hashlib.sha256(ascii(template).encode()).hexdigest()[:16]}")
         if setup := self._model.weights.file.setup.digest:
             numerics.append(setup)
-        if options.load_options.mmproj:
-            numerics.append(f"mmproj-{_hash_of(self._model.sight.projector.encoder().file)}")
         if options.load_options.image_tokens:
             numerics.append(f"image-tokens-{options.load_options.image_tokens}")
+        projector = self._model.sight.projector
+        sees = options.has_pictures and not projector.blindness()
         self.fingerprint = Fingerprint(
             _hash_of(self._model.weights.file),
             "+".join(numerics),
             str(options.load_options.date),
             NUMERICS_VERSION,
             self._model.context.size,
+            _hash_of(projector.encoder().file) if sees else None,
         )
 
     def close(self) -> None:

@@ -32,6 +32,8 @@ from jmodels_cli.system.files import REPLACES_OPEN_FILES, lock, replacing
 
 _ROW_START = b'{"id": "batch_req_'
 _ERROR_FREE_END = b'"error": null}'
+# This cannot match within a string, where the quotes would be escaped.
+_PICTURE = re.compile(rb'"(?:image_)?url"\s*:\s*"data:', re.IGNORECASE)
 
 
 class Fingerprint(NamedTuple):
@@ -42,17 +44,19 @@ class Fingerprint(NamedTuple):
     date: str
     version: int = 1  # Of the numerics.
     ctx_size: int | None = None  # A stored fingerprint may lack these two.
+    projector: str | None = None  # The start of its hash, if the job needs one.
 
     @staticmethod
     def parse(stored: str) -> "Fingerprint":
         sha256, numerics, date = stored.split(":")
-        if found := re.fullmatch(r"(.+)\+v(\d+)\+ctx-(\d+)", numerics):
-            return Fingerprint(sha256, found[1], date, int(found[2]), int(found[3]))
+        if found := re.fullmatch(r"(.+)\+v(\d+)\+ctx-(\d+)(?:\+mmproj-(\w+))?", numerics):
+            return Fingerprint(sha256, found[1], date, int(found[2]), int(found[3]), found[4])
         return Fingerprint(sha256, numerics, date)
 
     def __str__(self) -> str:
         limits = f"+v{self.version}+ctx-{self.ctx_size}" if self.ctx_size else ""
-        return f"{self.sha256}:{self.numerics}{limits}:{self.date}"
+        projector = f"+mmproj-{self.projector}" if self.projector else ""
+        return f"{self.sha256}:{self.numerics}{limits}{projector}:{self.date}"
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,11 @@ class Input:
         if not path.is_file():  # It is read more than once, so a pipe will not do.
             raise JModelsError(f"{path} is not a file")
         self._check_format()
-        self.digests = {line.number: line.digest for line in self._lines()}
+        self.digests: dict[int, str] = {}
+        self.has_pictures = False
+        for line in self._lines():
+            self.digests[line.number] = line.digest
+            self.has_pictures |= _PICTURE.search(line.content) is not None
 
     def unanswered(self, answered: dict[int, bytes]) -> Iterator[Line]:
         """Yields the lines that need a row, and stops early where the file has changed. `answered`
@@ -252,7 +260,9 @@ class Output:
     def _would_answer_alike(self, old: Fingerprint, new: Fingerprint) -> bool:
         """A job may go on in another context, to mend its errors, if no answer came near the end of
         either. Thinking is closed early only within the last CALL_RESERVE tokens."""
-        if old._replace(ctx_size=new.ctx_size) != new:
+        if old.projector and new.projector and old.projector != new.projector:
+            return False
+        if old._replace(ctx_size=new.ctx_size, projector=new.projector) != new:
             return False
         if old.ctx_size is None or old.ctx_size == new.ctx_size:
             return True

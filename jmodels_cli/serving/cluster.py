@@ -147,7 +147,8 @@ class _Dispatcher:
             if owners[call].calls.pop(call):
                 yield result
             elif fingerprint is None:
-                check(fingerprint := result)
+                fingerprint = result
+                check(fingerprint)
             elif result != fingerprint:
                 raise JModelsError(
                     f"{self._options.model} is not the same file on every node: "
@@ -157,7 +158,9 @@ class _Dispatcher:
     def _has_room(self, replica: _Replica, line: Line) -> bool:
         """Says whether a worker can take a line now. A line on its last attempt runs alone, so that
         one which exhausts a worker's memory takes no other line down with it."""
-        if None in (held := replica.calls.values()) or len(held) >= self._options.parallel:
+        held = replica.calls.values()
+        is_loading = None in held
+        if is_loading or len(held) >= self._options.parallel:
             return False
         deaths = max(self._deaths[other.number] for other in (line, *held) if other)
         return not held or deaths < MAX_ATTEMPTS - 1

@@ -131,7 +131,8 @@ class RerankJob(PooledJob):
         self._documents = []
         self._texts = []
         for item, name in self._counted(fields, "documents", given):
-            self._documents.append(text := item.get("text") if isinstance(item, dict) else item)
+            text = item.get("text") if isinstance(item, dict) else item
+            self._documents.append(text)
             self._texts.append(text_format.pair(query, text, name, truncate, limit))
 
     def response(self) -> Json:

@@ -241,7 +241,8 @@ class Job(ABC):
 
     def _next_generation(self) -> Generation:
         """Gives a generation away, so that its memory is freed once its choice is written."""
-        self._cancellation.watch(generation := self._pending.popleft())
+        generation = self._pending.popleft()
+        self._cancellation.watch(generation)
         return generation
 
     def _finish(self, generation: Generation, counts_prompt: bool = True) -> Result:

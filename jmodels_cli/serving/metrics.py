@@ -83,7 +83,7 @@ class Wait:
 
     def __init__(self, gauge: Gauge) -> None:
         gauge.inc()
-        self._gauges = [gauge]
+        self._gauges = [gauge]  # Popping is atomic, so only one thread counts down.
 
     def end(self) -> None:
         try:

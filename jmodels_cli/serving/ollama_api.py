@@ -166,7 +166,9 @@ class ReplyJob(OllamaJob):
     def _pictures(self, fields: Fields, is_new: bool) -> list[history.Part]:
         def read(data: object, name: str) -> Picture:
             text = check_text(name, data)
-            return (Picture.of_url if text.startswith("data:") else Picture.of_base64)(text, name)
+            if text.startswith("data:"):
+                return Picture.of_url(text, name)
+            return Picture.of_base64(text, name)
 
         refuse = partial(fields.error, "images") if is_new else None
         return [self._attachments.picture(read, data, refuse) for data in fields.array("images")]
@@ -178,8 +180,10 @@ class ReplyJob(OllamaJob):
             if kind == "call":
                 said = self._said("", "", [_call(calls, call_with_id(generation, piece))])
                 calls += 1
-            elif kind != "arguments":
-                said = self._said(piece, "", []) if kind == "text" else self._said("", piece, [])
+            elif kind == "text":
+                said = self._said(piece, "", [])
+            elif kind == "reasoning":
+                said = self._said("", piece, [])
             else:
                 continue
             yield self._chunk(said, generation)

@@ -62,7 +62,8 @@ class ChoicesJob(Job):
             yield self._chunk(0, {}) | {"choices": [], "usage": self._usage()}
 
     def outgoing(self, event: Json) -> list[Json]:
-        self._choices_sent += any(choice["finish_reason"] for choice in event.get("choices", ()))
+        if any(choice["finish_reason"] for choice in event.get("choices", ())):
+            self._choices_sent += 1
         return [event]
 
     def progress(self) -> list[Json]:

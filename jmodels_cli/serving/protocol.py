@@ -223,8 +223,8 @@ class Fields:
 
     def finish(self) -> None:
         """Refuses any field that was not read, so that none is ignored in silence."""
-        for name in self._unread:
-            raise self.error(name[:100], "is not supported")
+        if unread := self.names():
+            raise self.error(unread[0][:100], "is not supported")
 
     def _checked(self, name: str, check: Callable[..., T], *bounds: float) -> T:
         try:

@@ -95,11 +95,10 @@ class ResponsesJob(Job):
         generation = self._next_generation()
         index = -1
         for step, block in blocks_of(generation):
-            index += step == "start"
-            place = {
-                "item_id": f"{ID_PREFIXES[block.kind]}_{self.id[5:]}{index}",
-                "output_index": index,
-            }
+            if step == "start":
+                index += 1
+            item_id = f"{ID_PREFIXES[block.kind]}_{self.id.removeprefix(self.ID_PREFIX)}{index}"
+            place = {"item_id": item_id, "output_index": index}
             if step == "start":
                 item = self._item(block, place, "in_progress")
                 yield self._event("response.output_item.added", output_index=index, item=item)

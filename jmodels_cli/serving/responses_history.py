@@ -58,11 +58,10 @@ class Conversation:
                 )
             elif kind == TOOL_SEARCH and entry.take("execution") != "client":
                 self._has_hosted_search = True
+            elif entry.flag("defer_loading", False) and may_defer:
+                self._deferred.append(self._tool(entry, kind, namespace))
             else:
-                is_deferred = entry.flag("defer_loading", False) and may_defer
-                (self._deferred if is_deferred else tools).append(
-                    self._tool(entry, kind, namespace)
-                )
+                tools.append(self._tool(entry, kind, namespace))
         return tools
 
     def _tool(self, entry: Fields, kind: object, namespace: str) -> Json:

@@ -136,7 +136,7 @@ class Repository:
         """Downloads a file's content, going on from where an earlier process stopped."""
         from huggingface_hub.file_download import are_symlinks_supported
 
-        (blob, part) = self._blob_paths(remote)
+        blob, part = self._blob_paths(remote)
         placed = self.snapshot / remote.name
         if blob.exists() or placed.exists():
             return
@@ -154,9 +154,8 @@ class Repository:
                 if _complete(remote, target):
                     os.fsync(target.fileno())
                     final.parent.mkdir(parents=True, exist_ok=True)
-                    hub_cache.add_to_receipt(
-                        self.name, *{hub_cache.blob_name(final)} - {remote.etag}
-                    )
+                    if final != blob:
+                        hub_cache.add_to_receipt(self.name, hub_cache.blob_name(final))
                     part.replace(final)
                     return
                 target.truncate(0)

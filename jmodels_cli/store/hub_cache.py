@@ -15,7 +15,7 @@ from jmodels_cli.errors import JModelsError
 from jmodels_cli.files.parts import (
     ENCODER_TYPES,
     MODULES_FILE,
-    POOLING_FILES,
+    POOLING_FILE,
     read_json,
     shard_names,
     weight_files,
@@ -67,7 +67,7 @@ def _find_in(snapshot: Path, quants: Sequence[str], safetensors_only: bool) -> P
     needed = {"config.json", "tokenizer.json", "tokenizer_config.json", *weight_files(snapshot)}
     # transformers downloads an encoder without the files that say how it is pooled.
     if needed <= set(files) and _is_encoder(snapshot) and not _no_modules(snapshot).exists():
-        needed.update(POOLING_FILES[::2])
+        needed |= {MODULES_FILE, POOLING_FILE}
     return snapshot if needed <= set(files) else None
 
 
@@ -134,9 +134,9 @@ def own_blobs(repository: str) -> set[str]:
     return (names - {path.name for path in bare}) | set(map(blob_name, bare))
 
 
-def add_to_receipt(repository: str, *blobs: str) -> None:
+def add_to_receipt(repository: str, blob: str) -> None:
     with (repository_folder(repository) / RECEIPT).open("a", encoding="utf-8") as receipt:
-        receipt.writelines(f"{blob}\n" for blob in blobs)
+        receipt.write(f"{blob}\n")
 
 
 def remove_from_receipt(repository: str, blobs: set[str]) -> None:

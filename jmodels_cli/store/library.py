@@ -133,9 +133,8 @@ def remove(name: str, only_packed: bool = False) -> Removed:
         _delete(item)
     kept = sum(size for path, size in sizes.items() if path.exists())
     what = name
-    if only_packed or (
-        (ollamas or Path(name).is_file()) and chosen[-1].kind == chosen[0].kind == "packed"
-    ):
+    model_stays = ollamas or Path(name).is_file()
+    if only_packed or (model_stays and all(item.kind == "packed" for item in chosen)):
         what = f"the packed weights of {name}"
     elif Path(name).is_dir() and chosen[0].model.folder:
         what = f"the conversions of {name}"

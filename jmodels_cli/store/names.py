@@ -57,9 +57,8 @@ def _first_shards(files: Sequence[str]) -> list[str]:
 
 def stem_of(file: str) -> str:
     name = PurePosixPath(file).name
-    return (
-        match[1] if (match := SHARD_NAME.fullmatch(name)) else name.removesuffix(".gguf")
-    ).upper()
+    shard = SHARD_NAME.fullmatch(name)
+    return (shard[1] if shard else name.removesuffix(".gguf")).upper()
 
 
 def quants_in(file: str) -> list[str]:

@@ -112,7 +112,8 @@ class SafetensorsOffer:
                 hub.read_start(name, folder / name, FIRST_HEADER_BYTES)
                 length = header_length((folder / name).read_bytes())
                 hub.read_start(name, folder / name, length if length <= MAX_JSON_BYTES else 0)
-            size = convert_header(folder, start := folder / "start", self.label, hub.name, sizes)
+            start = folder / "start"
+            size = convert_header(folder, start, self.label, hub.name, sizes)
             header = read_header(start, size, hub.name)
         assert header
         # The weights come last, so a snapshot that has them has everything.
@@ -133,9 +134,8 @@ def choose(repository: Repository, quant: str | None, safetensors_only: bool = F
     name = repository.name
     if chosen := names.pick_named(files, [quant] if quant else names.DEFAULT_QUANTS):
         return GGUFOffer(repository, chosen)
-    if "config.json" in repository.files and {INDEX_FILE, "model.safetensors"} & {
-        *repository.files
-    }:
+    has_weights = INDEX_FILE in repository.files or "model.safetensors" in repository.files
+    if has_weights and "config.json" in repository.files:
         if quant not in (None, *CONVERT_TYPES):
             raise JModelsError(
                 f"{name} has no {quant} file, and its safetensors convert only to "

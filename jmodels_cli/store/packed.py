@@ -187,7 +187,8 @@ class OpenFile:
 
 def _pack_into(file: IO[bytes], piece: Piece) -> list[Bytes]:
     """It writes through no mapping, where a full disk would kill the process."""
-    piece.pack(memory := np.zeros(piece.alone.size, np.uint8), is_alone=True)
+    memory = np.zeros(piece.alone.size, np.uint8)
+    piece.pack(memory, is_alone=True)
     parts = np.split(memory, [piece.spans()[0][1]])
     for part, (offset, _) in zip(parts, piece.spans(), strict=False):
         files.write_at(file, part.data, PACKED_HEADER_BYTES + offset)

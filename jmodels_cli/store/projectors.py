@@ -84,8 +84,10 @@ def _source_folder(name: Path | HubName) -> Path | None:
 
 
 def _here(name: Path | HubName, file: GGUFFile, check: Check) -> GGUFFile | None:
-    if own := GGUFFile(file.setup.projector) if file.setup.projector else file.projector():
-        check(own := own.projector() or own)
+    own = GGUFFile(file.setup.projector) if file.setup.projector else file.projector()
+    if own:
+        own = own.projector() or own  # Ollama's projector layer may be a whole model's file.
+        check(own)
         return own
     if isinstance(name, Path):
         return _beside(file, check)
@@ -130,7 +132,8 @@ def _beside(file: GGUFFile, check: Check) -> GGUFFile | None:
 def _first_fitting(paths: Iterable[Path], check: Check) -> GGUFFile | None:
     for path in paths:
         with suppress(JModelsError):
-            check(projector := GGUFFile(path))
+            projector = GGUFFile(path)
+            check(projector)
             return projector
     return None
 

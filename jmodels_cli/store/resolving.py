@@ -169,7 +169,10 @@ def _check_offer(offer: Offer, purpose: Purpose, task: str | None, overrides: Ov
         log.warning(
             "%s needs %s of memory, and %s is available, so it will run from the disk; "
             "`jmodels info %s` shows what fits",
-            *(name, mebibytes(needed), mebibytes(free), offer.repository.name),
+            name,
+            mebibytes(needed),
+            mebibytes(free),
+            offer.repository.name,
         )
 
 

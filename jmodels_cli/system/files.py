@@ -103,7 +103,7 @@ def write_at(file: IO[bytes], content: memoryview, offset: int) -> None:
     while content:
         count = os.pwrite(file.fileno(), content, offset)
         content = content[count:]
-        offset = offset + count
+        offset += count
 
 
 def open_renamable(path: Path, mode: Literal["r+b", "a+b"]) -> BinaryIO:

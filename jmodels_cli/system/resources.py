@@ -89,14 +89,14 @@ def page_cache_room(root: Path = Path("/"), with_swap: bool = False) -> int:
     bounds = [physical_memory()]
     machine = _figures(root / "proc/meminfo")
     if "MemAvailable" in machine:
-        bounds.append(1024 * (machine["MemAvailable"] + with_swap * machine.get("SwapFree", 0)))
+        swap = machine.get("SwapFree", 0) if with_swap else 0
+        bounds.append(1024 * (machine["MemAvailable"] + swap))
     for folder in _cgroups(root, "memory"):
         for limit_file, usage_file, reclaimable in _CGROUP_MEMORY:
             if (limit := _read(folder / limit_file)).isdigit() and int(limit) < 1 << 62:
                 pages = _figures(folder / "memory.stat")
-                used = int(_read(folder / usage_file) or 0) - sum(
-                    pages.get(k, 0) for k in reclaimable
-                )
+                droppable = sum(pages.get(kind, 0) for kind in reclaimable)
+                used = int(_read(folder / usage_file) or 0) - droppable
                 bounds.append(int(limit) - max(used, 0))
     return max(0, min(bounds))
 
@@ -181,7 +181,9 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            top = root / "sys/fs/cgroup" / (controllers and controller)
+            top = root / "sys/fs/cgroup"
+            if controllers:  # Version 1 has a tree for each controller.
+                top /= controller
             own = Path(group.lstrip("/"))
             yield from (top / level for level in (own, *own.parents))
 

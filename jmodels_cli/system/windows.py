@@ -135,7 +135,8 @@ def core_classes() -> list[int]:
     while offset < size.value:
         length, efficiency, mask = struct.unpack_from("<4xIxB22xQ", records, offset)
         # A process that spans several groups of 64 processors has no mask.
-        classes += [efficiency] if mask & allowed.value or not allowed.value else []
+        if mask & allowed.value or not allowed.value:
+            classes.append(efficiency)
         offset += length
     return classes
 

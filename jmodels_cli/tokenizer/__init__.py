@@ -66,6 +66,7 @@ class Tokenizer:
         self.bos = self.vocabulary.declared("bos", self._scheme.default_bos)
         self.eos = self.vocabulary.declared("eos", self._scheme.default_eos)
         self.adds_space = self._scheme.adds_space
+        self._added_space = " " if self.adds_space else ""
         self.is_lossy = self._scheme.frames  # An encoder's tokens keep no line breaks.
         # Some Gemma 4 files deny the BOS that the model needs.
         self._adds_bos = keys.flag("add_bos_token", self._scheme.adds_bos) or name == "gemma4"
@@ -74,7 +75,8 @@ class Tokenizer:
         self.opener = self._with_bos([])
         self.closer = [self.eos] if adds_eos and self.eos is not None else []
         is_roberta = name != "bert" and keys.text("pre", "") != "modern-bert"
-        self.separator = self.closer * (1 + (is_roberta and keys.flag("add_sep_token", True)))
+        is_doubled = is_roberta and keys.flag("add_sep_token", True)
+        self.separator = self.closer * 2 if is_doubled else self.closer
         self._composes = keys.flag("normalizer.nfc", False)
         self._is_phi3 = bool(PHI3_NAME.search(metadata.text("general.name", "")))
         self._user_defined = self._specials(self.vocabulary.user_defined)
@@ -86,7 +88,10 @@ class Tokenizer:
         """Returns a text's tokens. With `special`, the spelling of a control token becomes that
         token, and otherwise it stays text."""
         tokens = self._encode(check_text("the text", text), special, ctx_size)
-        return self._with_bos(tokens) + self.closer * self._scheme.frames if bos else tokens
+        if not bos:
+            return tokens
+        tokens = self._with_bos(tokens)
+        return tokens + self.closer if self._scheme.frames else tokens
 
     def encode_start(self, text: str, most: float, special: bool = False) -> list[int]:
         """Returns a text's own tokens, but may stop as soon as it has more than `most`."""
@@ -96,7 +101,7 @@ class Tokenizer:
                 tokens.append(part)
             else:
                 plain = composed(part) if self._composes else part
-                tokens += self._scheme.encode(" " * self.adds_space + plain, most - len(tokens))
+                tokens += self._scheme.encode(self._added_space + plain, most - len(tokens))
             if len(tokens) > most:
                 break
         return tokens
@@ -144,7 +149,7 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         text = b"".join(map(self.piece, self.checked(tokens))).decode(errors="replace")
-        return text.removeprefix(" " * self.adds_space)
+        return text.removeprefix(self._added_space)
 
     def checked(self, tokens: object, ctx_size: int | None = None) -> list[int]:
         """Returns a user's token ids as a list. Their number is checked before their values."""

@@ -146,10 +146,10 @@ class Unigram(_Subwords):
         for start in range(len(word)):
             for end in range(start + 1, min(start + self._longest, len(word)) + 1):
                 token = self._ids.get(word[start:end], self._unknown if end == start + 1 else None)
-                if (
-                    token is not None
-                    and (total := best[start][0] + self._scores[token]) > best[end][0]
-                ):
+                if token is None:
+                    continue
+                total = best[start][0] + self._scores[token]
+                if total > best[end][0]:
                     best[end] = total, start, token
         tokens: list[int] = []
         end = len(word)
@@ -176,10 +176,8 @@ class _CharacterMap:
 
         @cache
         def replaced(grapheme: str) -> str:
-            if (
-                len(data := grapheme.encode()) < 6
-                and (found := self._first_match(data)) is not None
-            ):
+            data = grapheme.encode()
+            if len(data) < 6 and (found := self._first_match(data)) is not None:
                 return found
             return "".join(map(replaced, grapheme)) if len(grapheme) > 1 else grapheme
 
@@ -187,13 +185,13 @@ class _CharacterMap:
 
     def _first_match(self, data: bytes) -> str | None:
         units = self._units
-        at = _offset(self._units[0])
+        at = _offset(units[0])
         for byte in data:
             at ^= byte
             if not byte or at >= len(units) or units[at] & 0x800000FF != byte:
                 break
             is_leaf = units[at] & 0x100
-            at = at ^ _offset(units[at])
+            at ^= _offset(units[at])
             if is_leaf and at < len(units):
                 start = units[at] & 0x7FFFFFFF
                 replacement = self._replacements[start : start + LONGEST_PIECE].partition(b"\0")[0]

@@ -64,7 +64,6 @@ def _is_for(kind: type[Encoder], model: GGUFFile) -> bool:
     architecture = model.metadata.text("general.architecture")
     if architecture not in kind.ARCHITECTURES:
         return False
-    is_ambiguous = architecture in ("llama", "granite")
-    return not is_ambiguous or kind.TOKEN.encode() in model.metadata.strings(
-        "tokenizer.ggml.tokens"
-    )
+    if architecture not in ("llama", "granite"):
+        return True
+    return kind.TOKEN.encode() in model.metadata.strings("tokenizer.ggml.tokens")

@@ -73,7 +73,14 @@ class Gemma4(_Budgeted):
         # Each half of a head pairs within itself. In this order, the head's halves pair instead.
         order = np.arange(head_size(top)).reshape(2, 2, -1).swapaxes(0, 1).ravel()
         rotation = axial_rotation(top, BASE, (COLUMN, ROW))
-        block = Block("gelu", True, rotation, scale=1, normalizes_values=True, head_order=order)
+        block = Block(
+            "gelu",
+            is_rms=True,
+            rotation=rotation,
+            scale=1,
+            normalizes_values=True,
+            head_order=order,
+        )
         self.read_positions()
         self._standard: list[Floats] = []
         if "v.std_bias" in top:

@@ -29,7 +29,9 @@ class Idefics3(SigLip):
         while True:
             scaled = _scaled(size, edge)
             columns, rows = _tile_counts(scaled, pixels)
-            tiles = columns * rows + (columns * rows > 1)
+            tiles = columns * rows
+            if tiles > 1:
+                tiles += 1  # The overview.
             if most_tokens is None or tiles * side**2 <= most_tokens:
                 break
             edge = (edge - 1) // pixels * pixels

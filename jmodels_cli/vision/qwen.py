@@ -82,12 +82,9 @@ class Qwen3(OwnSize, SigLip):
 
     @property
     def _deep_blocks(self) -> list[int]:
-        names = (
-            re.fullmatch(r"v\.deepstack\.(\d{1,4})\.fc1\.weight", n) for n in self.file.tensors
-        )
-        return sorted(
-            int(match[1]) for match in names if match and int(match[1]) < self.block_count
-        )
+        merger = re.compile(r"v\.deepstack\.(\d{1,4})\.fc1\.weight")
+        blocks = [int(match[1]) for match in map(merger.fullmatch, self.file.tensors) if match]
+        return sorted(block for block in blocks if block < self.block_count)
 
     def build_tower(self, top: Layer) -> list[Value]:
         block = Block("gelu", rotation=axial_rotation(top, BASE))

@@ -166,3 +166,24 @@ def test_batch(path, expected, tmp_path):
     [choice] = json.loads((tmp_path / "out").read_text())["response"]["body"]["choices"]
     assert choice["message"]["content"] == expected.text
     assert_refused(invoke(*arguments, "--image-tokens", 9), "holds answers from")
+
+
+def test_a_batch_keeps_to_the_projector_that_it_found(tmp_path):
+    def brighter(keys, tensors):
+        tensors["v.patch_embd.bias"] += 1
+
+    def job(*contents):
+        bodies = ({"messages": [user(content)], "max_tokens": 2} for content in contents)
+        lines = ({"custom_id": str(n), "url": CHAT, "body": b} for n, b in enumerate(bodies))
+        (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+        return invoke("batch", path, tmp_path / "in", "--output", tmp_path / "out")
+
+    path = write_seeing(tmp_path, "qwen3.5")
+    quoted = json.dumps(PARTS[0])[:60]
+    assert job(quoted).returncode == 0
+    assert "mmproj" not in (tmp_path / "out").read_text()
+    assert "2 rows, 1 of them new; 0 are errors" in job(quoted, PARTS).stderr
+    write_seeing(tmp_path, "qwen3.5", edit_projector=brighter)
+    assert_refused(job(quoted, PARTS, PARTS), "holds answers from", "mmproj-")
+    write_seeing(tmp_path, "qwen3.5")
+    assert "3 rows, 1 of them new; 0 are errors" in job(quoted, PARTS, PARTS).stderr

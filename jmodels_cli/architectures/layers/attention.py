@@ -52,7 +52,7 @@ class Attention:
         linears = self._linears(layer, heads, x.width, reuses_cache)
         projections = layer.graph.matmul(x, *linears, label="attn_qkv")
         gate = projections.pop(1) if self.gate else None
-        if len(projections) == 2:
+        if len(projections) == 2:  # The keys serve as the values too.
             projections.append(projections[1])
         scale = self.scale or 1 / math.sqrt(heads.key_size)  # IEEE 754 fixes a root's every bit
         norms = self._norms(layer, heads.key_size, reuses_cache)
@@ -127,9 +127,12 @@ def slides(layer: Layer, period: int, whole_first: bool = False) -> bool:
     value = layer.size(key, period, least=0)
     if layer.network.keys.is_array(key):
         return bool(value)
-    return not value or (layer.index + (not whole_first)) % value > 0
+    if value == 0:
+        return True
+    whole_place = 0 if whole_first else value - 1
+    return layer.index % value != whole_place
 
 
 def half_window(window: int) -> int:
     """An encoder's file counts its window on both sides, and a layer on one, with its own token."""
-    return window and window // 2 + 1
+    return window // 2 + 1 if window else 0

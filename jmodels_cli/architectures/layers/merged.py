@@ -33,8 +33,10 @@ class Source:
 
     def narrowed(self, part: Rows | None) -> "Source":
         """`part` counts within the rows that are picked."""
-        if part is None or self.picked is None:
-            return self if part is None else replace(self, picked=part)
+        if part is None:
+            return self
+        if self.picked is None:
+            return replace(self, picked=part)
         return replace(self, picked=np.asarray(self.picked)[np.asarray(part)])
 
 

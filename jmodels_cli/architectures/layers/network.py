@@ -70,7 +70,8 @@ class Network(Trunk):
         self.ctx_size = self._fitting_context(ctx_size)
         # Blocks that draft tokens for speculation come last. Answers do not depend on them.
         count = self.block_count
-        drafts = keys.integer("nextn_predict_layers", 0, least=0, most=count - (not target))
+        most_drafts = count if target else count - 1
+        drafts = keys.integer("nextn_predict_layers", 0, least=0, most=most_drafts)
         indices = range(count - drafts, count) if target else range(count - drafts)
         self.layers = [Layer(self, index) for index in indices]
         self.weights.skip(*(f"blk.{n}." for n in range(count - drafts, count)))
@@ -145,7 +146,8 @@ class Network(Trunk):
             if name == "cls" and "cls.norm.weight" in top:
                 x = top.layer_norm(x, "cls.norm", has_bias=False)
         # A decoder has a logit for yes and one for no.
-        if is_reranker and x.width > 1 + (classified == "last"):
+        most_outputs = 2 if classified == "last" else 1
+        if is_reranker and x.width > most_outputs:
             raise JModelsError(f"the model sorts texts into {x.width} classes; it is no reranker")
         graph.output(POOLED, graph.multiply(x))
 

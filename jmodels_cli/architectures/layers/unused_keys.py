@@ -80,8 +80,12 @@ def check_unused_keys(metadata: Metadata, architecture: str) -> None:
         if key in NEUTRAL_VALUES:
             if not keys.is_among(key, NEUTRAL_VALUES[key]):
                 refused.append(keys.prefix + key)
-        elif not HARMLESS.fullmatch(key):
-            (refused if ARITHMETIC.search(key) else unknown).append(keys.prefix + key)
+        elif HARMLESS.fullmatch(key):
+            continue
+        elif ARITHMETIC.search(key):
+            refused.append(keys.prefix + key)
+        else:
+            unknown.append(keys.prefix + key)
     if refused:
         raise JModelsError(
             f"the model file sets {_listed(refused)}, which jmodels cannot apply; "

@@ -63,7 +63,7 @@ class HarmonyForm(EnvelopeForm):
 
     def read(self, calls: Calls) -> Parsing[None]:
         scanner = calls.scanner
-        start = calls.scanner.at
+        start = scanner.at
         yield from scanner.until((MESSAGE,))
         name = recipient(scanner.text[start : scanner.at])
         yield from scanner.expect(MESSAGE)

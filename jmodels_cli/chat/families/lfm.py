@@ -21,7 +21,7 @@ class PythonForm(Form):
 
     def read(self, calls: Calls) -> Parsing[None]:
         scanner = calls.scanner
-        values = Values(calls.scanner)
+        values = Values(scanner)
         yield from scanner.take(self.opener)
         is_list = yield from scanner.take_spaced("[")
         while True:

@@ -38,7 +38,7 @@ def _is_names(value: Any) -> bool:
 
 _CHECKS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(_BOUNDS, _is_number),
-    **dict.fromkeys(_COUNTS, lambda value: _is_number(value) and value == int(value) >= 0),
+    **dict.fromkeys(_COUNTS, lambda value: _is_number(value) and value >= 0 and value % 1 == 0),
     **dict.fromkeys(_SINGLES, lambda value: isinstance(value, dict | bool)),
     **dict.fromkeys([*_LISTS, "enum"], lambda value: isinstance(value, list)),
     **dict.fromkeys([*_MAPS, *_DEPENDENCIES], lambda value: isinstance(value, dict)),

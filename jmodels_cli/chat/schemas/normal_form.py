@@ -131,8 +131,8 @@ class _Definitions:
         branch |= {"notTexts": case.names("notTexts"), **_sizes(case, "Length")}
         # A trial takes time, and only conditions that meet are likely to leave no text.
         is_limited = case.least or case.most is not None
-        conditions = len(patterns) + bool(branch["notTexts"]) + bool(is_limited)
-        is_doubtful = conditions > 1 or branch["notPatterns"]
+        conditions = [*patterns, *filter(None, [branch["notTexts"], is_limited])]
+        is_doubtful = len(conditions) > 1 or branch["notPatterns"]
         return [] if is_doubtful and not self._has_text(branch) else [branch]
 
     def _object(self, case: Case) -> Branch:

@@ -187,7 +187,7 @@ def _single(piece: str) -> str:
 def _class(piece: str) -> str:
     if piece == "[^]":
         return _ANY
-    negation = "^" * piece.startswith("[^")
+    negation = "^" if piece.startswith("[^") else ""
     members = deque(_IN_CLASS.findall(piece[1 + len(negation) : -1]))
     if not members:
         raise ValueError("a class of characters is empty, or is not closed")

@@ -343,7 +343,7 @@ def _path(name: str) -> Path:
         raise JModelsError("name a file after the command")
     try:
         path = Path(name.strip("\"'")).expanduser().resolve()
-        path.exists()
+        path.exists()  # This raises for a name that is too long.
     except (OSError, RuntimeError, ValueError) as error:
         raise JModelsError(f"cannot use {name!r} as a file's name: {error}") from None
     return path

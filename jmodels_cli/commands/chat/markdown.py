@@ -39,7 +39,9 @@ def _parse(text: str) -> list[Token]:
         opening, indent, _, code, closing = match.groups("")
         if any(line.strip() and not line.startswith(indent) for line in code.split("\n")):
             code = textwrap.indent(code, indent)
-        return opening + code + (closing and indent + closing) if indent else match[0]
+        if closing:
+            closing = indent + closing
+        return opening + code + closing if indent else match[0]
 
     return _PARSER.parse(_FENCED.sub(aligned, text))
 
@@ -119,10 +121,8 @@ class _Stream:
         width, height = (width, height) if width and height else self._console.size
         old = self._shown
         new = self._render(text, width)
-        same = next(
-            (n for n, pair in enumerate(zip(old, new, strict=False)) if len({*pair}) > 1), None
-        )
-        same = min(len(old), len(new)) if same is None else same
+        common = min(len(old), len(new))
+        same = next((n for n in range(common) if old[n] != new[n]), common)
         # A terminal that has narrowed has wrapped the lines that were too long for it.
         rows = sum(max(1, -(-line.cells // width)) for line in old[same:])
         if rows >= height and not is_final:

@@ -94,7 +94,7 @@ def number_option(
     name: str, *others: str, lists: bool = False, **changes: Any
 ) -> Callable[[Command], Command]:
     """Makes the option that options.py declares. With `lists`, it takes values as in 1,2."""
-    (kind, default, _, _, text) = NUMBERS[name]
+    kind, default, _, _, text = NUMBERS[name]
     one = number_type(name)
     letter = "N" if kind is int else "X"
     settings: dict[str, Any] = {

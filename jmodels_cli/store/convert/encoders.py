@@ -67,7 +67,8 @@ def add_pooling(writer: GGUFWriter, folder: Path, is_encoder: bool) -> None:
     settings = {}
     if path := pooling_file(folder):
         settings = read_json(path)
-        flags = [k[13:] for k, v in settings.items() if k.startswith("pooling_mode_") and v]
+        prefix = "pooling_mode_"
+        flags = [k.removeprefix(prefix) for k, v in settings.items() if k.startswith(prefix) and v]
         modes = settings.get("pooling_mode") or flags
         modes = [modes] if isinstance(modes, str) else modes
         if len(modes) != 1 or modes[0] not in POOLINGS:

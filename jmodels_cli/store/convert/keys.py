@@ -127,9 +127,8 @@ class Config:
             raise JModelsError(f"GGUF's {self.architecture} has no {activation!r} activation")
         if self.values.get("use_sliding_window"):
             raise JModelsError(f"GGUF's {self.architecture} has no sliding window")
-        is_causal = self.values.get("is_causal", True) and not self.values.get(
-            "use_bidirectional_attention"
-        )
+        looks_ahead = self.values.get("use_bidirectional_attention")
+        is_causal = self.values.get("is_causal", True) and not looks_ahead
         if not is_causal and self.architecture != "bert":
             raise JModelsError(
                 f"the model attends both ways, and GGUF's {self.architecture} does not; use a GGUF "
@@ -191,9 +190,8 @@ class Config:
 
     def _add_bert_keys(self, writer: GGUFWriter) -> None:
         values = self.values
-        if values.get("position_embedding_type", "absolute") != "absolute" or values.get(
-            "is_decoder"
-        ):
+        positions = values.get("position_embedding_type", "absolute")
+        if positions != "absolute" or values.get("is_decoder"):
             raise JModelsError("GGUF's bert has only absolute positions, and attention both ways")
         writer.add_feed_forward_length(self._size("intermediate_size"))
         writer.add_layer_norm_eps(float(values["layer_norm_eps"]))
@@ -206,9 +204,8 @@ class Config:
 
     def _add_gpt2_keys(self, writer: GGUFWriter) -> None:
         values = self.values
-        if not values.get("scale_attn_weights", True) or values.get(
-            "scale_attn_by_inverse_layer_idx"
-        ):
+        scales_by_layer = values.get("scale_attn_by_inverse_layer_idx")
+        if scales_by_layer or not values.get("scale_attn_weights", True):
             raise JModelsError("GGUF's gpt2 cannot express this model's attention scale")
         writer.add_feed_forward_length(self._size("intermediate_size", 4 * self.width))
         writer.add_layer_norm_eps(float(values["layer_norm_epsilon"]))

@@ -74,9 +74,8 @@ def add_vocabulary(writer: GGUFWriter, folder: Path, config: Config, rows: int) 
             special.chat_template = value
         else:
             getattr(writer, f"add_sampling_{key}")(value)
-    if isinstance(named := special.chat_template, list) and "default" not in (
-        e["name"] for e in named
-    ):
+    named = special.chat_template
+    if isinstance(named, list) and all(entry["name"] != "default" for entry in named):
         special.chat_template = str(configured_template(folder / "tokenizer_config.json"))
     if isinstance(special.chat_template, str):  # Windows may have saved it with a BOM.
         special.chat_template = special.chat_template.removeprefix("\N{BYTE ORDER MARK}")
@@ -101,9 +100,8 @@ def overrides(folder: Path) -> dict[str, Any]:
         if samples and isinstance(value, int | float) and 0 <= value <= MAX_SIZE:
             found[ours] = kind(value)
     template = folder / "chat_template.jinja"
-    if template.exists() and "chat_template" in read_json(
-        folder / "tokenizer_config.json", optional=True
-    ):
+    config = folder / "tokenizer_config.json"
+    if template.exists() and "chat_template" in read_json(config, optional=True):
         check_companion(template)
         found["chat_template"] = template.read_text("utf-8")
     return found
@@ -153,7 +151,8 @@ def _splitter_name(tokenizer: dict[str, Any]) -> str:
     patterns = []
     for step in _steps(tokenizer, "normalizer") + _steps(tokenizer, "pre_tokenizer"):
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-            patterns += [GPT2_WORDS] * step.get("use_regex", True)
+            if step.get("use_regex", True):
+                patterns.append(GPT2_WORDS)
         elif step["type"] == "Digits" and step["individual_digits"]:
             patterns.append(DIGIT)
         elif step["type"] != "NFC":

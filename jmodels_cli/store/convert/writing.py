@@ -114,7 +114,9 @@ def _with_moments(
     if lacking:
         log.warning(
             "%d of %d matrices, such as %s, have no importance, and are rounded plainly",
-            *(len(lacking), len(in_layers), lacking[0]),
+            len(lacking),
+            len(in_layers),
+            lacking[0],
         )
     return [replace(tensor, moments=found.get(tensor.name)) for tensor in tensors]
 
