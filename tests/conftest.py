@@ -13,6 +13,7 @@ from jmodels_cli.engine.native import KERNELS
 from jmodels_cli.generation.drafters import DraftModel
 from jmodels_cli.generation.pass_costs import PassCosts
 from jmodels_cli.store.resolving import find_source
+from jmodels_cli.system.sandbox import Sandbox
 from random_model import as_type, write_model
 from reference import GPT2, SMOLLM2
 from support import require
@@ -20,6 +21,7 @@ from tiny import DRAFTING, TINY, mixed_types
 from tiny_encoders import ENCODERS, write_encoder
 
 collect_ignore = [] if "sme" in KERNELS and sys.platform == "linux" else ["native/test_sme.py"]
+sandbox_for = cache(Sandbox)
 
 
 def pytest_addoption(parser):
@@ -29,9 +31,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     """Marks the tests in slow/, and those that need a download or torch, and leaves them out."""
     for item in items:
-        if item.path.parent.name == "slow" or {"smollm2_folder", "gpt2_folder", "transformers"} & {
-            *item.fixturenames
-        }:
+        is_heavy = {"smollm2_folder", "gpt2_folder", "transformers"} & {*item.fixturenames}
+        if is_heavy or item.path.parent.name == "slow":
             item.add_marker("slow")
     items.sort(key=lambda item: item.path.parent.name != "slow")  # Or one core would end alone.
     if not config.getoption("--slow"):
@@ -68,6 +69,15 @@ def clean_environment(tmp_path_factory):
         # A background job starts with Ctrl-C ignored, and would pass that on.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         yield
+
+
+@pytest.fixture(autouse=True)
+def shared_sandboxes(request, monkeypatch):
+    """A sandbox's process takes longer to start than most tests take to run, so a quick run has one
+    for each task. Under --slow, and in a test that is marked so, each model starts its own."""
+    if not (request.config.getoption("--slow") or request.node.get_closest_marker("own_sandbox")):
+        run = Sandbox.run
+        monkeypatch.setattr(Sandbox, "run", lambda own, *given: run(sandbox_for(own._task), *given))
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,8 @@ DOUBLING = (
     "{{% set n = namespace(x={}) %}}{{% for _ in range(60) %}}{{% set n.x = {} %}}{{% endfor %}}"
 )
 
+pytestmark = pytest.mark.own_sandbox
+
 
 def render(source, sandbox=None, **variables):
     return (sandbox or Sandbox("templates")).run(source, variables, None)["text"]
