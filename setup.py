@@ -58,9 +58,8 @@ class Build(build_ext):
                 extension.define_macros.append((f"JM_WITHOUT_{left_out.upper()}", "1"))
         command = [*compiler.compiler_so, *extension.extra_compile_args]
         command += [f"-I{path}" for path in (*extension.include_dirs, *compiler.include_dirs)]
-        command += [
-            f"-D{name}" + f"={value}" * bool(value) for name, value in extension.define_macros
-        ]
+        for macro, value in extension.define_macros:
+            command.append(f"-D{macro}={value}" if value else f"-D{macro}")
         compile_one = partial(recipe["compile_once"], command, folder=OBJECTS)
         compiler.compile = lambda sources, **_: on_all_cores(compile_one, sources)
         super().build_extension(extension)
@@ -72,7 +71,8 @@ class Build(build_ext):
             raise PlatformError("on Windows, jmodels needs a Python for x86-64; install that one")
         if not importlib.util.find_spec("ziglang"):
             raise PlatformError("on Windows, jmodels needs Zig's C compiler: `pip install ziglang`")
-        python, folder = Path(WINDOWS_PYTHON or sys.base_prefix), Path(self.build_temp)
+        python = Path(WINDOWS_PYTHON or sys.base_prefix)
+        folder = Path(self.build_temp)
         clang = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu"]
         flags = [flag for flag in extension.extra_compile_args if flag != "-pthread"]
         flags += [f"-I{path}" for path in (*extension.include_dirs, python / "include")]
@@ -87,7 +87,8 @@ class Build(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         inputs = [*on_all_cores(compile_one, sources), f"{python}/libs/python3.lib"]
         # The linker leaves files beside its output, which must not get into the wheel.
-        linked, target = folder / "_native.dll", Path(self.get_ext_fullpath(extension.name))
+        linked = folder / "_native.dll"
+        target = Path(self.get_ext_fullpath(extension.name))
         subprocess.run([*clang, "-shared", "-O2", "-s", *inputs, "-o", linked], check=True)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(linked, target)

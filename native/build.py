@@ -27,10 +27,11 @@ FLAGS = [
     "-Wall",
 ]
 
-# The vector kernels leave these passes of gcc's nothing to find, and they take a tenth of its time.
+# These passes of gcc's take time, and find nothing in the vector kernels. PRE is not among them,
+# since norms and activations are slower without it.
 X86_GCC_FLAGS = [
-    *("-fno-tree-vrp", "-fno-tree-pre", "-fno-code-hoisting", "-fno-tree-dominator-opts"),
-    *("-fno-thread-jumps", "-fno-expensive-optimizations", "-fno-rerun-cse-after-loop"),
+    *("-fno-tree-vrp", "-fno-tree-dominator-opts", "-fno-thread-jumps"),
+    *("-fno-expensive-optimizations", "-fno-rerun-cse-after-loop"),
 ]
 
 
