@@ -15,8 +15,8 @@ from tiny_seeing import drawn, write_seeing
 
 PAGES = [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *sorted(PROJECT.glob("docs/*.md"))]
 PAGES.remove(PROJECT / "docs/reference.md")
-# These take long, need safetensors or a cluster, or would not end. They are only parsed.
-PARSED = re.compile(r"^serve|--ray|my-\w+/|run2/|^bench .*(4096|sme)|^rm |^pull ")
+# These take long, or need safetensors, the hub or a cluster. They are only parsed.
+PARSED = re.compile(r"--ray|my-\w+/|run2/|^bench .*(4096|sme)|^rm |^pull ")
 
 
 def blocks(page, language):
@@ -76,6 +76,10 @@ def test_commands(tiny, files, tmp_path, monkeypatch, line):
         words[0] = write_seeing(tmp_path, "qwen3.5")
     stand_in = tiny({"embed": "bert", "rerank": "bert-reranker"}.get(name, "llama"))
     words = [stand_in if re.fullmatch(r"[\w-]+/[\w.:-]+", str(word)) else word for word in words]
+    if name == "serve":
+        with serving(*dict.fromkeys(words), "--port", 0) as server:
+            assert server.ask("/v1/models")[0] == 200
+        return
     short = ["-n", 20] if name in ("run", "chat") else []
     done = invoke(name, *words, *short, stdin=b"Hi\n")
     assert done.returncode == 0, done.stderr
